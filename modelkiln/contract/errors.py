@@ -1,0 +1,63 @@
+"""Failures, in the user's terms."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+ErrorCode = Literal[
+    "unrecognized_model",
+    "corrupt_model",
+    "missing_files",
+    "needs_options",
+    "invalid_options",
+    "unsupported_op",
+    "unsafe_model",
+    "validation_failed",
+    "tensorrt_unavailable",
+    "limit_exceeded",
+    "internal_error",
+    "invalid_request",
+    "unauthorized",
+    "not_found",
+    "conflict",
+    "busy",
+]
+
+REPORT_IT = "This is a fault in Modelkiln, not in your request. Report it, with the job's job.log if there is one."
+
+
+class Failure(BaseModel):
+    """What went wrong and what to do about it."""
+
+    code: ErrorCode
+    message: str
+    hint: str
+    details: dict[str, Any] = Field(default_factory=dict)
+
+
+class ModelkilnError(Exception):
+    """Carries a `Failure` to whoever answers the user."""
+
+    def __init__(self, code: ErrorCode, message: str, hint: str, **details: Any) -> None:
+        super().__init__(message)
+        self.failure = Failure(code=code, message=message, hint=hint, details=details)
+
+
+def nearest(wanted: str, known: Iterable[str], count: int = 3) -> list[str]:
+    """The known names that a mistyped one most likely stands for, best first."""
+    return difflib.get_close_matches(wanted, list(known), n=count, cutoff=0)
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    """Names for a sentence, cut short so that a message stays readable."""
+    every = list(names)
+    rest = f" and {len(every) - limit} more" if len(every) > limit else ""
+    return ", ".join(every[:limit]) + rest
+
+
+def gist(error: BaseException, limit: int = 400) -> str:
+    """A library's exception as one line; the whole of it belongs in the log."""
+    text = " ".join(str(getattr(error, "message", None) or error).split()) or type(error).__name__
+    return text if len(text) <= limit else f"{text[:limit]}…"

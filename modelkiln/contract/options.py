@@ -1,0 +1,151 @@
+"""What a caller can ask of a conversion."""
+
+import json
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from modelkiln.contract.errors import ModelkilnError, nearest
+
+MIN_OPSET = 11
+DEFAULT_OPSET = 17
+MAX_OPSET = 24
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+_NAME_WITH_SHAPE = re.compile(r"(?P<name>[^\[\]]+)\[(?P<shape>[^\[\]]*)\]")
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _split_names(value: Any) -> Any:
+    if isinstance(value, str):
+        return [name for name in _COMMA_OUTSIDE_BRACKETS.split(value) if name.strip()]
+    return value
+
+
+def _dimension(value: Any) -> Any:
+    if isinstance(value, str):
+        value = value.strip()
+        if re.fullmatch(r"-?\d+", value):
+            value = int(value)
+        elif value.lower() in ("none", "null", "?"):
+            return None
+    if value in (-1, None):
+        return None
+    is_size = type(value) is int and 0 < value < 2**31
+    if not is_size and not (isinstance(value, str) and value.isidentifier()):
+        raise ValueError('a dimension is a positive size, a symbol such as "batch", or -1')
+    return value
+
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+AskedDimension = Annotated[int | str | None, BeforeValidator(_dimension)]
+LabelKey = Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$", max_length=128)]
+LabelValue = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$", max_length=512), Field(coerce_numbers_to_str=True)]
+
+
+class _KnownKeysOnly(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_nearest_key(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in sorted(given.keys() - cls.model_fields.keys()):
+            raise ValueError(f"there is no key {key!r}; the nearest is {nearest(key.lower(), cls.model_fields)[0]!r}")
+        return {key: value for key, value in given.items() if value is not None}
+
+
+class InputOption(_KnownKeysOnly):
+    """An input of the result: one of the model's own, or an inner tensor to cut the graph at."""
+
+    name: Name
+    shape: list[AskedDimension] | None = None
+    dtype: Annotated[str, BeforeValidator(_lower)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_tf2onnx_spelling(cls, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        if match := _NAME_WITH_SHAPE.fullmatch(given.strip()):
+            return {"name": match["name"], "shape": _split_names(match["shape"])}
+        return {"name": given}
+
+
+class ValidationOptions(_KnownKeysOnly):
+    """Giving `atol` or `rtol` replaces the derived tolerance with `atol + rtol * |original|`."""
+
+    atol: float | None = Field(None, ge=0)
+    rtol: float | None = Field(None, ge=0)
+    required: bool = Field(True, description="Fail the job if the model could not be checked.")
+
+
+class Options(_KnownKeysOnly):
+    """Every key is optional, and none is the normal request."""
+
+    inputs: Annotated[list[InputOption], BeforeValidator(_split_names)] = []
+    outputs: Annotated[list[Name], BeforeValidator(_split_names)] = []
+    constants: dict[Name, JsonValue] = {}
+    model: Name | None = None
+    signature: Name | None = None
+    checkpoint: Name | None = None
+    moving_averages: bool = False
+    keras_backend: Annotated[Literal["tensorflow", "theano"], BeforeValidator(_lower)] | None = None
+    opset: int | None = Field(None, ge=MIN_OPSET, le=MAX_OPSET)
+    dynamic_batch: Annotated[Literal["auto"] | bool, BeforeValidator(_lower)] = "auto"
+    optimize: bool = True
+    precision: Annotated[Literal["fp32", "fp16", "bf16", "int8"], BeforeValidator(_lower)] = "fp32"
+    validation: ValidationOptions = ValidationOptions()
+    tensorrt: bool | Literal["check"] | dict[str, JsonValue] = False
+    labels: dict[LabelKey, LabelValue] = Field({}, max_length=64)
+    webhook: str | None = None
+
+    @field_validator("precision", "webhook")
+    @classmethod
+    def _refuse_what_is_not_built(cls, value: str | None) -> str | None:
+        if value not in ("fp32", None):
+            raise ValueError(f"{value!r} is not available in this release; leave the key out")
+        return value
+
+    @classmethod
+    def parse(cls, text: bytes | str) -> Self:
+        """Read options as a user sent them, or raise the error to answer with."""
+        try:
+            options = cls.model_validate(json.loads(text) if text.strip() else {})
+        except ValidationError as error:
+            raise _explain(error) from error
+        except (ValueError, RecursionError) as error:
+            hint = 'Send one JSON object with double-quoted keys, such as {"opset": 17}.'
+            raise ModelkilnError("invalid_options", f"The options are not valid JSON: {error}.", hint) from error
+        if options.tensorrt is not False:
+            hint = "Leave out `tensorrt` to get the validated ONNX model, and build the engine from it with trtexec."
+            raise ModelkilnError("tensorrt_unavailable", "This release does not build TensorRT engines.", hint)
+        return options
+
+    def as_given(self) -> dict[str, Any]:
+        """The keys that the caller set, in their normal spelling."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+def _explain(error: ValidationError) -> ModelkilnError:
+    problems = [
+        f"{'.'.join(map(str, ('options', *entry['loc'])))}: {entry['msg'].removeprefix('Value error, ')}"
+        for entry in error.errors()
+    ]
+    hint = f"Correct the options, or leave them out. The keys are {', '.join(Options.model_fields)}."
+    return ModelkilnError("invalid_options", f"{'; '.join(problems)}.", hint)

@@ -1,0 +1,62 @@
+"""What a conversion or an inspection found."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from modelkiln.contract.errors import Failure
+
+Format = Literal["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "onnx"]
+Dimension = int | str | None
+
+
+class TensorSpec(BaseModel):
+    name: str
+    dtype: str = Field(description="A NumPy type name, or `string`.")
+    shape: list[Dimension] | None = Field(description="Sizes and symbols; null where not known.")
+
+
+class OutputCheck(BaseModel):
+    name: str
+    max_abs_error: float | None = Field(description="Over all trials; null if shapes, NaNs or strings differ.")
+    tolerance_used: float | None = Field(description="The worst error as a fraction of what was allowed there.")
+    passed: bool
+
+
+class Validation(BaseModel):
+    verdict: Literal["passed", "failed", "not_run"]
+    reason: str | None = None
+    inputs: Literal["generated", "samples"] | None = None
+    trials: int = 0
+    batch_sizes: list[int] = []
+    outputs: list[OutputCheck] = []
+    inner_tensors: list[OutputCheck] = Field([], description="Compared because the outputs alone show little.")
+    reference_changes: list[str] = Field([], description="How the reference differs from the upload as it is.")
+
+
+class Provenance(BaseModel):
+    sources: dict[str, str] = Field(description="The SHA-256 of each file that the model was read from.")
+    versions: dict[str, str]
+
+
+class Findings(BaseModel):
+    """What reading a model shows. It is filled in as the work goes, so a failure keeps what was learnt."""
+
+    format: Format | None = None
+    inputs: list[TensorSpec] = []
+    outputs: list[TensorSpec] = []
+    candidate_outputs: list[str] = []
+    signatures: list[str] = []
+    operators: dict[str, int] = Field({}, description="How often each operator or layer occurs in the upload.")
+    decisions: list[str] = []
+    warnings: list[str] = []
+
+
+class Inspection(Findings):
+    obstacle: Failure | None = Field(None, description="What a conversion with these options would fail with.")
+
+
+class Report(Findings):
+    opset: int | None = None
+    validation: Validation = Validation(verdict="not_run", reason="The job ended before there was a model to check.")
+    provenance: Provenance | None = None
