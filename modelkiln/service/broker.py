@@ -1,0 +1,80 @@
+"""The Celery application. Its messages carry only job ids; the database is the truth about a job."""
+
+import logging
+from typing import Any
+
+from celery import Celery
+
+from modelkiln.service.settings import Settings
+
+RUN_JOB = "modelkiln.run_job"
+
+_log = logging.getLogger(__name__)
+
+
+def create_celery(settings: Settings) -> Celery:
+    """The application as a worker needs it: it waits for a broker that is away."""
+    celery = Celery("modelkiln", set_as_current=False)
+    celery.conf.update(
+        task_default_queue="cpu",
+        task_ignore_result=True,
+        # Late acknowledgement stops a busy worker from holding a second job.
+        task_acks_late=True,
+        worker_prefetch_multiplier=1,
+        # The work happens in a child process, so threads are enough.
+        worker_pool="threads",
+        worker_concurrency=settings.concurrency,
+        worker_enable_remote_control=False,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        **_transport(settings),
+    )
+    return celery
+
+
+def _transport(settings: Settings) -> dict[str, Any]:
+    if settings.broker_url:
+        # With emulation, a Redis outage during an acknowledgement leaves the worker alive but deaf. Without it
+        # nothing is redelivered, which is the sweep's job anyway.
+        return {
+            "broker_url": settings.broker_url.get_secret_value(),
+            "broker_transport_options": {"ack_emulation": False},
+        }
+    messages = str(settings.folder("broker/messages"))
+    return {
+        "broker_url": "filesystem://",
+        "broker_transport": "modelkiln.service.folder_transport:Transport",
+        "broker_transport_options": {
+            "data_folder_in": messages,
+            "data_folder_out": messages,
+            "control_folder": str(settings.folder("broker/control")),
+            "polling_interval": 0.02,
+        },
+    }
+
+
+class Dispatcher:
+    """Sends job ids, and gives up within a second on a broker that is away."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._celery = create_celery(settings)
+        self._celery.conf.task_publish_retry = False
+        self._celery.conf.broker_transport_options |= {
+            "max_retries": 0,
+            "socket_timeout": 1,
+            "socket_connect_timeout": 1,
+        }
+
+    def send(self, job_id: str) -> bool:
+        """Call after the job is committed. A job whose message fails is sent again by the sweep."""
+        try:
+            self._celery.send_task(RUN_JOB, args=[job_id])
+        except Exception as error:  # Each transport has errors of its own.
+            _log.warning("Job %s stays queued until the broker is back: %s", job_id, error)
+            return False
+        return True
+
+    def check(self) -> None:
+        """Raise if the broker cannot be reached."""
+        with self._celery.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)

@@ -1,0 +1,108 @@
+"""The database schema. A change here needs a migration in `migrations/versions`."""
+
+from datetime import UTC, datetime
+from typing import Any, ClassVar, TypedDict
+
+from sqlalchemy import JSON, DateTime, Dialect, ForeignKey, Index, MetaData, String, TypeDecorator, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from modelkiln.contract.job import Status
+from modelkiln.contract.steps import Stage, Step
+
+
+class StoredFile(TypedDict):
+    name: str
+    key: str
+    size: int
+    sha256: str
+
+
+class UtcDateTime(TypeDecorator[datetime]):
+    """SQLite forgets time zones, so they are put back on reading."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Base(DeclarativeBase):
+    # Named constraints are the only ones that a later migration can alter on SQLite.
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {datetime: UtcDateTime, dict[str, Any]: JSON, list[StoredFile]: JSON}
+
+
+class UploadRow(Base):
+    """The files of one request. Reruns share it, and it goes with the last job that uses it."""
+
+    __tablename__ = "uploads"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    files: Mapped[list[StoredFile]]
+    samples: Mapped[StoredFile | None] = mapped_column(JSON)
+
+
+class LabelRow(Base):
+    __tablename__ = "labels"
+    __table_args__ = (Index(None, "key", "value", "job_number"),)
+
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number", ondelete="CASCADE"), primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class JobRow(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        UniqueConstraint("owner", "idempotency_key"),
+        Index(None, "owner", "number"),
+        Index(None, "owner", "status", "number"),
+        Index(None, "status", "due_at"),
+    )
+
+    number: Mapped[int] = mapped_column(primary_key=True)  # Orders the list; never shown as the job's identity.
+    id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str]
+    upload_id: Mapped[str] = mapped_column(ForeignKey("uploads.id"), index=True)
+    options: Mapped[dict[str, Any]]
+    idempotency_key: Mapped[str | None]
+    request_digest: Mapped[str]
+
+    step: Mapped[Step] = mapped_column(String)
+    status: Mapped[Status] = mapped_column(String, default="queued")
+    stage: Mapped[Stage | None] = mapped_column(String)
+    attempt: Mapped[int] = mapped_column(default=0)
+    lost_attempts: Mapped[int] = mapped_column(default=0)
+    # While the job runs, the end of its lease. While it is queued, when to send its message again.
+    due_at: Mapped[datetime]
+
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    started_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+    error: Mapped[dict[str, Any] | None]
+    report: Mapped[dict[str, Any] | None]
+    inspection: Mapped[dict[str, Any] | None]
+    artifacts: Mapped[list[StoredFile]] = mapped_column(default=list)
+
+    upload: Mapped[UploadRow] = relationship(lazy="raise")
+    labels: Mapped[list[LabelRow]] = relationship(lazy="raise", passive_deletes="all")
+
+
+class WorkerRow(Base):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    alive_until: Mapped[datetime]
+    description: Mapped[dict[str, Any]]

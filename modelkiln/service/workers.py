@@ -1,0 +1,36 @@
+"""Which workers are alive, by their heartbeats in the database."""
+
+from datetime import timedelta
+
+from pydantic import BaseModel
+from sqlalchemy import Engine, delete, select
+from sqlalchemy.orm import sessionmaker
+
+from modelkiln.service.tables import WorkerRow, now
+
+
+class WorkerDescription(BaseModel):
+    id: str
+    concurrency: int
+    versions: dict[str, str]
+    gpus: list[str] = []
+
+
+class WorkerRegistry:
+    def __init__(self, engine: Engine) -> None:
+        self._sessions = sessionmaker(engine)
+
+    def announce(self, worker: WorkerDescription, seconds: float) -> None:
+        alive_until = now() + timedelta(seconds=seconds)
+        with self._sessions.begin() as session:
+            session.execute(delete(WorkerRow).where(WorkerRow.alive_until < now()))
+            session.merge(WorkerRow(id=worker.id, alive_until=alive_until, description=worker.model_dump()))
+
+    def withdraw(self, worker_id: str) -> None:
+        with self._sessions.begin() as session:
+            session.execute(delete(WorkerRow).filter_by(id=worker_id))
+
+    def alive(self) -> list[WorkerDescription]:
+        query = select(WorkerRow.description).where(WorkerRow.alive_until >= now()).order_by(WorkerRow.id)
+        with self._sessions() as session:
+            return [WorkerDescription.model_validate(description) for description in session.scalars(query)]

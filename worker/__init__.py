@@ -1,0 +1,1 @@
+"""The Celery worker. `celery -A worker worker` finds its application in `worker.celery`."""
