@@ -1,0 +1,186 @@
+"""Stream a multipart request into storage.
+
+FastAPI's `UploadFile` would spool the whole body to a temporary file before the API key is checked, and we would
+then write it a second time.
+"""
+
+import uuid
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+import anyio
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from modelkiln.contract.errors import ModelkilnError, nearest
+from modelkiln.contract.filenames import relative_path
+from modelkiln.contract.options import Options
+from modelkiln.service.settings import Settings
+from modelkiln.service.storage import FileWriter, Storage, upload_prefix
+from modelkiln.service.tables import StoredFile, UploadRow
+
+_BATCH_BYTES = 2**20  # Larger batches hold the interpreter lock long enough to delay other requests.
+_HOW_TO_SEND = "Send multipart/form-data with each file in a part called `files`: curl -F files=@model.h5 …"
+_PARTS: dict[str, dict[str, Any]] = {
+    "files": {
+        "type": "array",
+        "items": {"type": "string", "format": "binary"},
+        "description": "The model's files, or one .zip, .tar or .tar.gz of them.",
+    },
+    "options": {"type": "string", "default": "{}", "description": "A JSON object; none is needed."},
+    "samples": {"type": "string", "format": "binary", "description": "An .npz of real inputs to validate on."},
+}
+OPENAPI_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"multipart/form-data": {"schema": {"type": "object", "required": ["files"], "properties": _PARTS}}},
+    }
+}
+
+
+@dataclass(frozen=True)
+class Submission:
+    upload: UploadRow
+    options: Options
+
+
+async def receive(request: Request, storage: Storage, settings: Settings) -> Submission:
+    """Store the request's files. If it is refused or the client hangs up, nothing stays behind."""
+    media_type, parameters = parse_options_header(request.headers.get("content-type"))
+    if media_type != b"multipart/form-data" or b"boundary" not in parameters:
+        raise ModelkilnError("invalid_request", "The request is not a multipart form.", _HOW_TO_SEND)
+    _check_size(int(request.headers.get("content-length", 0)), settings)
+
+    form = _Form(storage, settings)
+    try:
+        parser = form.parser(parameters[b"boundary"])
+        batch, received = bytearray(), 0
+        async for chunk in request.stream():
+            batch += chunk
+            received += len(chunk)
+            _check_size(received, settings)
+            if len(batch) >= _BATCH_BYTES:
+                await run_in_threadpool(parser.write, bytes(batch))
+                batch.clear()
+        await run_in_threadpool(parser.write, bytes(batch))
+        return form.submission()
+    except BaseException as error:
+        with anyio.CancelScope(shield=True):
+            await run_in_threadpool(form.discard)
+        if isinstance(error, FormParserError):
+            raise ModelkilnError("invalid_request", f"The form is malformed: {error}.", _HOW_TO_SEND) from error
+        raise
+
+
+def _check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_upload_bytes:
+        message = f"The request is larger than {settings.max_upload_bytes:,} bytes."
+        hint = "Upload only the model's own files, or have MODELKILN_MAX_UPLOAD_BYTES raised."
+        raise ModelkilnError("limit_exceeded", message, hint)
+
+
+def check_options_size(size: int, settings: Settings) -> None:
+    if size > settings.max_options_bytes:
+        message = f"The options are larger than {settings.max_options_bytes:,} bytes."
+        hint = "Check that `options` holds JSON and not a model, or have MODELKILN_MAX_OPTIONS_BYTES raised."
+        raise ModelkilnError("limit_exceeded", message, hint)
+
+
+class _Form:
+    """Takes the parser's callbacks, and sends each part where it belongs."""
+
+    def __init__(self, storage: Storage, settings: Settings) -> None:
+        self._storage, self._settings = storage, settings
+        self._upload_id = uuid.uuid4().hex
+        self._stored: dict[str, list[StoredFile]] = {"files": [], "samples": []}
+        self._options: Options | None = None
+        self._paths: set[PurePosixPath] = set()
+        self._folders: set[PurePosixPath] = set()
+        self._writer: FileWriter | None = None
+        self._complete = False
+        self._begin_part()
+
+    def parser(self, boundary: bytes) -> MultipartParser:
+        return MultipartParser(
+            boundary,
+            {
+                "on_part_begin": self._begin_part,
+                "on_header_begin": lambda: self._headers.append((bytearray(), bytearray())),
+                "on_header_field": lambda data, start, end: self._headers[-1][0].extend(data[start:end]),
+                "on_header_value": lambda data, start, end: self._headers[-1][1].extend(data[start:end]),
+                "on_headers_finished": self._open_part,
+                "on_part_data": lambda data, start, end: self._write(data[start:end]),
+                "on_part_end": self._end_part,
+                "on_end": self._end,
+            },
+        )
+
+    def submission(self) -> Submission:
+        if not self._complete:
+            raise ModelkilnError("invalid_request", "The form ends before its last part does.", "Send it again.")
+        if not self._stored["files"]:
+            raise ModelkilnError("invalid_request", "The request holds no model file.", _HOW_TO_SEND)
+        samples = next(iter(self._stored["samples"]), None)
+        upload = UploadRow(id=self._upload_id, files=self._stored["files"], samples=samples)
+        return Submission(upload, self._options or Options())
+
+    def discard(self) -> None:
+        self._writer = None  # Dropping an unfinished writer aborts its upload.
+        self._storage.delete(upload_prefix(self._upload_id))
+
+    def _begin_part(self) -> None:
+        self._headers: list[tuple[bytearray, bytearray]] = []
+        self._field = ""
+        self._text = bytearray()
+        self._writer = None
+
+    def _open_part(self) -> None:
+        header = next((bytes(value) for name, value in self._headers if name.lower() == b"content-disposition"), b"")
+        _, disposition = parse_options_header(header)
+        self._field = disposition.get(b"name", b"").decode(errors="replace").removesuffix("[]")
+        filename = disposition.get(b"filename", b"").decode(errors="replace")
+        if self._field not in _PARTS:
+            message = f"There is no part called {self._field!r}; the nearest is {nearest(self._field, _PARTS)[0]!r}."
+            raise ModelkilnError("invalid_request", message, _HOW_TO_SEND)
+        if {"options": self._options, "samples": self._stored["samples"]}.get(self._field):
+            raise ModelkilnError("invalid_request", f"`{self._field}` was sent twice.", "Send it once.")
+        if self._field != "options" and filename:
+            name = self._reserve(filename) if self._field == "files" else filename
+            key = f"{upload_prefix(self._upload_id)}/{sum(map(len, self._stored.values()))}"
+            self._writer = self._storage.writer(key, name)
+
+    def _reserve(self, filename: str) -> str:
+        if len(self._paths) >= self._settings.max_files:
+            message = f"The request holds more than {self._settings.max_files:,} files."
+            hint = "Upload only the model's own files, or have MODELKILN_MAX_FILES raised."
+            raise ModelkilnError("limit_exceeded", message, hint)
+        path = relative_path(filename)
+        if path in self._paths or path in self._folders or not self._paths.isdisjoint(path.parents):
+            hint = "Keep each file's folder in its name (curl -F 'files=@a/x;filename=a/x'), or upload one archive."
+            raise ModelkilnError("invalid_request", f"Two files or folders claim the name {str(path)!r}.", hint)
+        self._paths.add(path)
+        self._folders.update(path.parents)
+        return str(path)
+
+    def _write(self, data: bytes) -> None:
+        if self._writer:
+            self._writer.write(data)
+        elif self._field == "options":
+            self._text += data
+            check_options_size(len(self._text), self._settings)
+        elif data:  # An empty part with no file name is how a browser sends a file field that was left blank.
+            message = f"The part `{self._field}` is text, not a file."
+            raise ModelkilnError("invalid_request", message, f"With curl, put @ before the path: -F {self._field}=@…")
+
+    def _end_part(self) -> None:
+        if self._writer:
+            self._stored[self._field].append(self._writer.finish())
+        elif self._field == "options":
+            self._options = Options.parse(bytes(self._text))
+
+    def _end(self) -> None:
+        self._complete = True

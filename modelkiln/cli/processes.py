@@ -1,0 +1,73 @@
+"""Start the API and the worker as processes. Importing them could pick up a user's own `app` or `worker`."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic import ValidationError
+
+import modelkiln
+from modelkiln.service.settings import Settings
+
+_INSTALL_ROOT = Path(modelkiln.__file__).parent.parent
+_OPEN_REQUEST_SECONDS = 5  # A long poll would otherwise hold up a shutdown.
+
+
+def api_command(host: str, port: int) -> list[str]:
+    return [
+        *_module("uvicorn"),
+        "app.main:app",
+        f"--app-dir={_INSTALL_ROOT}",
+        f"--host={host}",
+        f"--port={port}",
+        f"--timeout-graceful-shutdown={_OPEN_REQUEST_SECONDS}",
+    ]
+
+
+def worker_command() -> list[str]:
+    # Celery looks for its application in the working folder first.
+    return [*_module("celery"), f"--workdir={_INSTALL_ROOT}", "--quiet", "--app=worker", "worker", "--loglevel=INFO"]
+
+
+def _module(name: str) -> list[str]:
+    return [sys.executable, "-P", "-m", name]
+
+
+def checked_settings() -> Settings:
+    """The settings, or an exit that names the bad ones."""
+    try:
+        return Settings()
+    except ValidationError as error:
+        sys.exit("\n".join(f"MODELKILN_{str(entry['loc'][0]).upper()}: {entry['msg']}" for entry in error.errors()))
+
+
+def environment(data: Path | None, concurrency: int | None) -> dict[str, str]:
+    """This process's environment, with the flags as settings."""
+    settings = checked_settings()
+    return os.environ | {
+        "MODELKILN_DATA_DIR": str((data or settings.data_dir).resolve()),
+        "MODELKILN_CONCURRENCY": str(concurrency or settings.concurrency),
+    }
+
+
+def become(command: list[str], environment: dict[str, str]) -> NoReturn:
+    os.execve(command[0], command, environment)
+
+
+def supervise(commands: list[list[str]], environment: dict[str, str]) -> int:
+    """Run the commands until one ends or we are told to stop, then stop them all. Returns an exit status."""
+    received: list[int] = []
+    for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop_signal, lambda number, _frame: received.append(number))
+    children = [subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) for command in commands]
+    while not received and all(child.poll() is None for child in children):
+        time.sleep(0.1)
+    for child in children:
+        child.terminate()
+    for child in children:
+        child.wait()
+    return 0 if received else 1
