@@ -1,0 +1,1 @@
+"""Conversion as a plain library: files and options in, artifacts and a report out. `pipeline` has the stages."""

@@ -1,0 +1,79 @@
+"""Write what a conversion made, and describe it in the report."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import modelkiln
+from modelkiln.contract.options import Options
+from modelkiln.contract.report import Provenance, Report
+from modelkiln.contract.steps import MODEL, TRIALS, Workspace
+from modelkiln.contract.versions import library_versions
+from modelkiln.conversion.attempts import Result
+from modelkiln.conversion.onnx_specs import input_specs, output_specs
+from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.validate.reference import Trial
+
+_METADATA_PREFIX = "modelkiln."
+_BOOKKEEPING_OPTIONS = ("labels", "webhook")  # They say nothing about the model, so must not change its bytes.
+
+
+def provenance(found: FoundModel, workspace: Workspace) -> Provenance:
+    files = {file.name: file.path for file in found.files}
+    if workspace.samples.exists():
+        files["(samples)"] = workspace.samples
+    return Provenance(sources={name: _sha256(files[name]) for name in sorted(files)}, versions=library_versions())
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write(path: Path, content: bytes) -> None:
+    """A process that is killed halfway leaves no artifact, rather than half of one."""
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(content)
+    draft.rename(path)
+
+
+def deliver(result: Result, options: Options, report: Report, folder: Path) -> None:
+    report.decisions += result.decisions
+    report.warnings += result.warnings
+    report.validation = result.validation
+    report.inputs, report.outputs = input_specs(result.model), output_specs(result.model)
+    _stamp(result.model, options, report)
+    write(folder / MODEL, result.model.SerializeToString(deterministic=True))
+    if result.trials:
+        _write_trials(folder / TRIALS, result.trials)
+
+
+def _stamp(model: onnx.ModelProto, options: Options, report: Report) -> None:
+    assert report.provenance
+    model.producer_name, model.producer_version = "modelkiln", modelkiln.__version__
+    facts = {
+        "sources": report.provenance.sources,
+        "versions": report.provenance.versions,
+        "options": {key: value for key, value in options.as_given().items() if key not in _BOOKKEEPING_OPTIONS},
+    }
+    ours = {name: json.dumps(value, sort_keys=True) for name, value in facts.items()}
+    ours |= {"format": str(report.format), "validation": report.validation.verdict}
+    theirs = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, theirs | {_METADATA_PREFIX + name: value for name, value in ours.items()})
+
+
+def _write_trials(path: Path, trials: list[Trial]) -> None:
+    arrays = {
+        # Object arrays could only be stored as pickles.
+        f"s{number}/{side}/{name}": array.astype(str) if array.dtype == object else array
+        for number, trial in enumerate(trials)
+        for side, tensors in (("in", trial.feed), ("out", trial.expected))
+        for name, array in tensors.items()
+    }
+    draft = path.with_suffix(".draft")
+    with draft.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+    draft.rename(path)

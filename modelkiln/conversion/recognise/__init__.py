@@ -1,0 +1,15 @@
+"""Find the model among the uploaded files, by their content and without any framework."""
+
+from modelkiln.contract.options import Options
+from modelkiln.contract.report import Findings
+from modelkiln.contract.steps import StepLimits, Workspace
+from modelkiln.conversion.recognise.choice import choose_model
+from modelkiln.conversion.recognise.found import FoundModel
+from modelkiln.conversion.recognise.unpack import unpack
+
+__all__ = ["FoundModel", "recognise"]
+
+
+def recognise(workspace: Workspace, options: Options, limits: StepLimits, findings: Findings) -> FoundModel:
+    files = unpack(workspace.upload, workspace.scratch / "unpacked", limits)
+    return choose_model(files, options, findings.decisions)

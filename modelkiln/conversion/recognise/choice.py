@@ -1,0 +1,137 @@
+"""Choose the one model to convert, and gather its files."""
+
+import re
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.options import Options
+from modelkiln.conversion.names import unknown_name
+from modelkiln.conversion.recognise.checkpoints import choose_checkpoint, find_checkpoints, require_whole
+from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind, natural_order
+from modelkiln.conversion.recognise.refusals import no_model, refuse_pointers
+
+# An export says what its owner wants served, so it wins over what training left beside it.
+_PREFERENCE = (
+    (Kind.SAVED_MODEL,),
+    (Kind.KERAS_ZIP, Kind.KERAS_H5),
+    (Kind.FROZEN_GRAPH,),
+    (Kind.META_GRAPH,),
+    (Kind.BARE_GRAPH,),
+    (Kind.KERAS_JSON,),
+    (Kind.ONNX,),
+)
+_CHECKPOINT_GRAPHS = (Kind.META_GRAPH, Kind.BARE_GRAPH)
+
+
+def choose_model(files: list[File], options: Options, decisions: list[str]) -> FoundModel:
+    models = [file for kinds in _PREFERENCE for file in files if file.kind in kinds]
+    if not models:
+        raise no_model(files)
+    if options.model:
+        contenders = [_named(options.model, models)]
+    else:
+        eligible = [file for file in models if options.checkpoint and file.kind in _CHECKPOINT_GRAPHS] or models
+        best = next(kinds for kinds in _PREFERENCE if eligible[0].kind in kinds)
+        contenders = [file for file in eligible if file.kind in best]
+
+    found = _gather(contenders, files, options, decisions)
+    passed_over = [file.name for file in models if file not in contenders and file.kind is not Kind.BARE_GRAPH]
+    if passed_over and not options.model:
+        decisions.append(
+            f"Converted {found.main.name}, {found.main.kind.value}, and not {listed(passed_over)}. "
+            "`model` chooses another."
+        )
+    if options.checkpoint and found.format != "tf_checkpoint":
+        raise unknown_name(options.checkpoint, [], "checkpoint")
+    refuse_pointers(found.files)
+    return replace(found, others=[file for file in files if file not in found.files])
+
+
+def _named(asked: str, models: list[File]) -> File:
+    path = asked.replace("\\", "/").strip("/")
+    matches = [file for file in models if path in (file.name, str(file.folder))]
+    matches = matches or [file for file in models if file.name.endswith(f"/{path}")]
+    if len(matches) != 1:
+        raise unknown_name(asked, [file.name for file in models], "single model file")
+    return matches[0]
+
+
+def _gather(contenders: list[File], files: list[File], options: Options, decisions: list[str]) -> FoundModel:
+    if contenders[0].kind in _CHECKPOINT_GRAPHS:
+        return _with_checkpoint(contenders, files, options, decisions)
+    main = _one_of(contenders, decisions)
+    match main.kind:
+        case Kind.SAVED_MODEL:
+            return FoundModel("tf_saved_model", main, _variables_of(main, files))
+        case Kind.FROZEN_GRAPH:
+            return FoundModel("tf_graph", main)
+        case Kind.KERAS_JSON:
+            return FoundModel("keras", main, weights=_weights_for(main, files))
+        case Kind.ONNX:
+            return FoundModel("onnx", main)
+        case _:
+            return FoundModel("keras", main)
+
+
+def _one_of(contenders: list[File], decisions: list[str]) -> File:
+    if len(contenders) == 1:
+        return contenders[0]
+    names = sorted((file.name for file in contenders), key=natural_order)
+    are_versions = len({re.sub(r"(^|/)[0-9]+/", "/", name) for name in names}) == 1
+    if contenders[0].kind is Kind.SAVED_MODEL and are_versions:
+        decisions.append(f"Took {names[-1]}, the highest of {len(names)} versions. `model` chooses another.")
+        return next(file for file in contenders if file.name == names[-1])
+    raise ModelkilnError(
+        "needs_options",
+        f"The upload holds several models: {listed(names)}.",
+        "Upload one, or name it with the `model` option.",
+        suggested_options=[{"model": name} for name in names],
+    )
+
+
+def _with_checkpoint(graphs: list[File], files: list[File], options: Options, decisions: list[str]) -> FoundModel:
+    checkpoints = find_checkpoints(files)
+    if not checkpoints:
+        raise ModelkilnError(
+            "missing_files",
+            f"{graphs[0].name} is a graph whose weights are in a checkpoint, and the upload has none.",
+            "Add the checkpoint's .index and .data-* files, or upload a frozen graph.",
+        )
+    checkpoint = choose_checkpoint(checkpoints, files, options.checkpoint, decisions)
+    own = [graph for graph in graphs if graph.name.lower() == f"{checkpoint.prefix}.meta".lower()]
+    # A run may write its graph only with the first of its checkpoints.
+    same_run = len({re.sub(r"[0-9]+", "", graph.name) for graph in graphs}) == 1
+    latest = [max(graphs, key=lambda graph: natural_order(graph.name))] if same_run else graphs
+    return FoundModel("tf_checkpoint", _one_of(own or latest, decisions), checkpoint)
+
+
+def _variables_of(saved_model: File, files: list[File]) -> Checkpoint | None:
+    """Where they belong, or else anywhere: a browser's file picker flattens folders."""
+    checkpoints = [
+        entry for entry in find_checkpoints(files) if PurePosixPath(entry.prefix).name.lower() == "variables"
+    ]
+    places = (saved_model.folder / "variables", saved_model.folder)
+    near = [entry for place in places for entry in checkpoints if PurePosixPath(entry.prefix).parent == place]
+    if not near and sum(file.kind is Kind.SAVED_MODEL for file in files) == 1:
+        near = checkpoints
+    return require_whole(near[0]) if near else None
+
+
+def _weights_for(architecture: File, files: list[File]) -> File:
+    weights = [file for file in files if file.kind is Kind.KERAS_WEIGHTS]
+    if not weights:
+        refuse_pointers(files)
+        for file in files:
+            if file.kind is Kind.DAMAGED:
+                raise file.damaged()
+        message = f"{architecture.name} is a Keras architecture without its weights."
+        raise ModelkilnError("missing_files", message, "Add the .h5 file that save_weights() wrote.")
+    stem = str(PurePosixPath(architecture.name).with_suffix(""))
+    namesakes = [file for file in weights if file.name.startswith(stem)]
+    beside = [file for file in weights if file.folder == architecture.folder]
+    for choice in (weights, beside, namesakes):
+        if len(choice) == 1:
+            return choice[0]
+    message = f"Several weights files could belong to {architecture.name}: {listed(file.name for file in weights)}."
+    raise ModelkilnError("needs_options", message, "Upload the architecture with just one of them.")

@@ -1,0 +1,79 @@
+"""What recognising hands to a source."""
+
+import re
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path, PurePosixPath
+
+from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.report import Format
+
+
+class Kind(Enum):
+    """What one file holds. The value describes it to the user."""
+
+    SAVED_MODEL = "a SavedModel"
+    META_GRAPH = "a checkpoint's graph"
+    FROZEN_GRAPH = "a frozen TensorFlow graph"
+    BARE_GRAPH = "a TensorFlow graph without its weights"
+    CHECKPOINT_TABLE = "a checkpoint's weights"
+    KERAS_H5 = "a Keras model"
+    KERAS_ZIP = "a Keras archive"
+    KERAS_JSON = "a Keras architecture"
+    KERAS_WEIGHTS = "Keras weights"
+    ONNX = "an ONNX model"
+    ZIP = "a zip archive"
+    TAR = "a tar archive"
+    DAMAGED = "damaged or cut short"
+    EMPTY = "empty"
+    LFS_POINTER = "a Git LFS pointer"
+    WEB_PAGE = "a web page"
+    UTF16_TEXT = "text saved as UTF-16"
+    TFLITE = "a TensorFlow Lite model"
+    PYTORCH = "a PyTorch file"
+    PICKLE = "a Python pickle"
+    OTHER = "not a model"
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # As the user knows it. An archive's members are named as if they had been uploaded loose.
+    path: Path
+    kind: Kind
+
+    @property
+    def folder(self) -> PurePosixPath:
+        return PurePosixPath(self.name).parent
+
+    def damaged(self, detail: str = "") -> ModelkilnError:
+        return ModelkilnError(
+            "corrupt_model",
+            f"{self.name} is damaged or cut short ({self.path.stat().st_size:,} bytes). {detail}".strip(),
+            "Compare its size with the original's, then copy or save it again and upload that.",
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    prefix: str
+    parts: dict[str, File]  # By the ending that TensorFlow expects after the prefix.
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    format: Format
+    main: File
+    checkpoint: Checkpoint | None = None
+    weights: File | None = None
+    others: list[File] = field(default_factory=list)  # Where a source looks for assets and external data.
+    also_read: list[File] = field(default_factory=list)  # A source adds those of `others` that it uses.
+
+    @property
+    def files(self) -> list[File]:
+        checkpoint = self.checkpoint.parts.values() if self.checkpoint else ()
+        return [self.main, *checkpoint, *filter(None, [self.weights]), *self.also_read]
+
+
+def natural_order(name: str) -> list[int | str]:
+    """A sort key under which step 1000 comes after step 900."""
+    return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -1,0 +1,53 @@
+"""Say what an upload holds instead of a model, and what to upload."""
+
+from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.conversion.recognise.checkpoints import find_checkpoints
+from modelkiln.conversion.recognise.found import File, Kind
+
+_FORMATS = (
+    "Upload a TensorFlow checkpoint (.meta, .index and .data), a frozen .pb, a SavedModel, a Keras .h5 or .keras, "
+    "or an ONNX model: loose, or in a .zip, .tar or .tar.gz."
+)
+_HINTS = {
+    Kind.LFS_POINTER: "Run `git lfs pull` in the repository, and upload the file that replaces it.",
+    Kind.WEB_PAGE: "The download saved the page about the file. Use its raw or direct link (curl needs -L).",
+    Kind.TFLITE: "This release does not read TFLite. Upload the Keras model or SavedModel that it was made from.",
+    Kind.PYTORCH: "This release does not read PyTorch. Export the model with torch.onnx.export, and upload that.",
+    Kind.UTF16_TEXT: "If it is a graph or a Keras architecture, save it as UTF-8 and upload it again.",
+    Kind.PICKLE: "Pickles are never opened, since that runs code. Save the model with its framework's own function.",
+}
+
+
+def no_model(files: list[File]) -> ModelkilnError:
+    by_kind = {file.kind: file for file in reversed(files)}
+    if damaged := by_kind.get(Kind.DAMAGED):
+        return damaged.damaged()
+    if pointer := by_kind.get(Kind.LFS_POINTER):
+        return _not_a_model(pointer)
+    if weights := by_kind.get(Kind.KERAS_WEIGHTS):
+        return ModelkilnError(
+            "missing_files",
+            f"{weights.name} holds only weights, as save_weights() writes them; the architecture is missing.",
+            "Add the JSON from model.to_json(), or load the weights and upload what model.save() writes.",
+        )
+    if checkpoints := find_checkpoints(files):
+        return ModelkilnError(
+            "missing_files",
+            f"The checkpoint {checkpoints[-1].prefix} holds only weights; its graph (.meta) is missing.",
+            "Add the .meta file or the graph's .pb. TensorFlow 2 checkpoints have neither: restore the model in "
+            "Python and upload what tf.saved_model.save() writes.",
+        )
+    if known := next((by_kind[kind] for kind in _HINTS if kind in by_kind), None):
+        return _not_a_model(known)
+    contents = listed(f"{file.name} ({file.kind.value})" for file in files) or "nothing"
+    return ModelkilnError("unrecognized_model", f"No model was found. The upload holds {contents}.", _FORMATS)
+
+
+def refuse_pointers(files: list[File]) -> None:
+    for file in files:
+        if file.kind is Kind.LFS_POINTER:
+            raise _not_a_model(file)
+
+
+def _not_a_model(file: File) -> ModelkilnError:
+    return ModelkilnError("unrecognized_model", f"{file.name} is {file.kind.value}.", _HINTS[file.kind])

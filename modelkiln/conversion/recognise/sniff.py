@@ -1,0 +1,95 @@
+"""What one file holds, by its content."""
+
+import mmap
+import re
+import tarfile
+import zipfile
+from pathlib import Path
+
+import h5py
+
+from modelkiln.conversion.recognise.found import Kind
+from modelkiln.conversion.recognise.wire import VARIABLE_OPERATORS, protobuf_kind
+
+_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends a LevelDB table, which is what a checkpoint's index is.
+_TEXT = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*"
+_HEADS = {
+    Kind.LFS_POINTER: _TEXT + rb"version https://git-lfs",
+    Kind.WEB_PAGE: _TEXT + rb"(?i:<!doctype html|<html)",
+    Kind.UTF16_TEXT: rb"\xff\xfe(?:[\t-~]\x00){4}|\xfe\xff(?:\x00[\t-~]){4}",
+    Kind.TFLITE: rb"(?s:....)TFL3",
+    Kind.PICKLE: rb"\x80[\x02-\x05]",
+    Kind.SAVED_MODEL: _TEXT + rb"saved_model_schema_version\s*:",
+    Kind.META_GRAPH: _TEXT + rb"meta_info_def\s*:?\s*\{",
+}
+_TEXT_GRAPH = re.compile(_TEXT + rb"node\s*:?\s*\{")
+_TEXT_VARIABLE = re.compile(rb'\bop\s*:\s*"(?:' + b"|".join(VARIABLE_OPERATORS) + rb')"')
+_JSON_OBJECT = re.compile(_TEXT + rb"\{")
+_KERAS_LAYER = re.compile(rb'"class_name"\s*:\s*"(?:Sequential|Functional|Model|InputLayer)"')
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+# Raw weights can begin with any bytes, so these alone go by name.
+_RAW_DATA = re.compile(r".*\.(data-\d+-of-\d+|onnx[._]data)", re.IGNORECASE)
+
+
+def sniff(path: Path, name: str) -> Kind:
+    if path.stat().st_size == 0:
+        return Kind.EMPTY
+    with path.open("rb") as file:
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    head = bytes(data[:4096])
+    kind = next((kind for kind, pattern in _HEADS.items() if re.match(pattern, head)), None)
+    if _RAW_DATA.fullmatch(name):
+        return kind if kind is Kind.LFS_POINTER else Kind.OTHER
+    if data[-8:] == _TABLE_MAGIC:
+        return Kind.CHECKPOINT_TABLE
+    if kind:
+        return kind
+    if head.startswith(b"\x89HDF"):
+        return _hdf5_kind(path)
+    if head.startswith(b"PK\x03\x04"):
+        return _zip_kind(path)
+    if head[257:262] == b"ustar" or head.startswith(_COMPRESSED):
+        return _tar_kind(path)
+    if _TEXT_GRAPH.match(head):
+        return Kind.BARE_GRAPH if _TEXT_VARIABLE.search(data) else Kind.FROZEN_GRAPH
+    if _JSON_OBJECT.match(head) and _KERAS_LAYER.search(data):
+        return Kind.KERAS_JSON
+    return protobuf_kind(data)
+
+
+def is_text_message(content: bytes) -> bool:
+    """Whether a protocol buffer is in its text form."""
+    return any(
+        re.match(pattern, content) for pattern in (_TEXT_GRAPH, _HEADS[Kind.META_GRAPH], _HEADS[Kind.SAVED_MODEL])
+    )
+
+
+def _hdf5_kind(path: Path) -> Kind:
+    try:
+        with h5py.File(path) as file:
+            if "model_config" in file.attrs:
+                return Kind.KERAS_H5
+            has_layers = any(name.startswith("layer_names") for name in file.attrs)
+            return Kind.KERAS_WEIGHTS if has_layers or {"vars", "layers", "model_weights"} & set(file) else Kind.OTHER
+    except (OSError, KeyError, RuntimeError):
+        return Kind.DAMAGED
+
+
+def _zip_kind(path: Path) -> Kind:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except zipfile.BadZipFile:
+        return Kind.DAMAGED
+    if {"config.json", "metadata.json"} <= set(names):
+        return Kind.KERAS_ZIP
+    if any(name.endswith(("/data.pkl", "/archive_format")) for name in names):
+        return Kind.PYTORCH
+    return Kind.OTHER if all(name.endswith(".npy") for name in names) else Kind.ZIP
+
+
+def _tar_kind(path: Path) -> Kind:
+    try:
+        return Kind.TAR if tarfile.is_tarfile(path) else Kind.OTHER
+    except EOFError:
+        return Kind.DAMAGED

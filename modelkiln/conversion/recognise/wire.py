@@ -1,0 +1,77 @@
+"""Tell protocol buffers apart by their fields. They have no magic number, and the schemas come with frameworks."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from modelkiln.conversion.recognise.found import Kind
+
+_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_OPERATOR = re.compile(rb"[A-Za-z_][\w>]*")
+_MAX_IR_VERSION = 64
+_ONNX_GRAPH, _ONNX_FIELDS = 7, {1, 2, 3, 4, 5, 6, 7, 8, 14, 20, 25, 26}
+VARIABLE_OPERATORS = (b"Variable", b"VariableV2", b"VarHandleOp")
+
+_Field = tuple[int, int | memoryview]
+
+
+def protobuf_kind(data: memoryview) -> Kind:
+    """A file that is cut short still gets its kind; parsing it for real then says that it is damaged."""
+    head = dict(islice(_fields(data), 8))
+    first = head.get(1)
+    if isinstance(first, int) and 0 < first <= _MAX_IR_VERSION:
+        if _is_meta_graph(head.get(2)):
+            return Kind.SAVED_MODEL
+        if isinstance(head.get(_ONNX_GRAPH), memoryview) and head.keys() <= _ONNX_FIELDS:
+            return Kind.ONNX
+    if _is_meta_graph(data):
+        return Kind.META_GRAPH
+    if _is_graph(data):
+        has_variables = any(_operator(node) in VARIABLE_OPERATORS for number, node in _fields(data) if number == 1)
+        return Kind.BARE_GRAPH if has_variables else Kind.FROZEN_GRAPH
+    return Kind.OTHER
+
+
+def _is_meta_graph(message: int | memoryview | None) -> bool:
+    return isinstance(message, memoryview) and _is_graph(dict(islice(_fields(message), 2)).get(2))
+
+
+def _is_graph(message: int | memoryview | None) -> bool:
+    return isinstance(message, memoryview) and bool(_operator(dict(islice(_fields(message), 1)).get(1)))
+
+
+def _operator(node: int | memoryview | None) -> bytes | None:
+    """A TensorFlow node begins with its name and its operator."""
+    fields = dict(islice(_fields(node), 2)) if isinstance(node, memoryview) else {}
+    name, operator = fields.get(1), fields.get(2)
+    if isinstance(name, memoryview) and isinstance(operator, memoryview) and _OPERATOR.fullmatch(operator):
+        return bytes(operator)
+    return None
+
+
+def _fields(data: memoryview) -> Iterator[_Field]:
+    """Yields fields until the data ends or stops looking like a message."""
+    position = 0
+    while position < len(data):
+        key, position = _varint(data, position)
+        number, wire_type = key >> 3, key & 7
+        if number == 0 or wire_type not in (_VARINT, _FIXED64, _BYTES, _FIXED32):
+            return
+        if wire_type in (_FIXED64, _FIXED32):
+            position += 8 if wire_type == _FIXED64 else 4
+            continue
+        value, position = _varint(data, position)
+        if wire_type == _VARINT:
+            yield number, value
+        else:
+            yield number, data[position : position + value]
+            position += value
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << (7 * count)
+        if byte < 0x80:
+            return value, position + count + 1
+    return 0, len(data)

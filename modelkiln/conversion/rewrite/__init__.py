@@ -1,0 +1,1 @@
+"""Passes over the ONNX graph, which every source shares."""

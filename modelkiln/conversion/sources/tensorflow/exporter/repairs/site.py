@@ -1,0 +1,90 @@
+"""The node that a repair works on, and a short way to write the ONNX nodes that replace it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from tf2onnx import utils
+
+from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.sources.tensorflow.graph.tables import Table
+
+Repair = Callable[["Site"], None]
+HANDLERS: dict[str, Repair] = {}
+
+Operand = str | Array
+
+
+def repairs(*operators: str) -> Callable[[Repair], Repair]:
+    def register(repair: Repair) -> Repair:
+        HANDLERS.update(dict.fromkeys(operators, repair))
+        return repair
+
+    return register
+
+
+class Site:
+    def __init__(
+        self, graph: Any, node: Any, operator: str, stock: Mapping[str, Any], tables: Mapping[str, Table]
+    ) -> None:
+        self.graph, self.node, self.operator, self.tables = graph, node, operator, tables
+        self.inputs: list[str] = list(node.input)
+        self.opset: int = graph.opset
+        self._stock = stock
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        value = self.node.get_attr_value(name, default)
+        return value.decode() if isinstance(value, bytes) else value
+
+    def dtype(self, tensor: str) -> np.dtype[Any]:
+        return onnx.helper.tensor_dtype_to_np_dtype(self.graph.get_dtype(tensor))
+
+    def shape(self, tensor: str) -> list[int] | None:
+        """-1 stands for a size that is not known."""
+        shape: list[int] | None = self.graph.get_shape(tensor)
+        return shape
+
+    def constant(self, tensor: str) -> Array | None:
+        producer = self.graph.get_node_by_output(tensor)
+        return np.asarray(producer.get_tensor_value(as_list=False)) if producer and producer.is_const() else None
+
+    def op(self, operator: str, *operands: Operand, **attributes: Any) -> str:
+        """Adds an ONNX node, and returns its result."""
+        inputs = [operand if isinstance(operand, str) else self._make_constant(operand) for operand in operands]
+        domain = "ai.onnx.ml" if onnx.defs.has(operator, "ai.onnx.ml") else ""
+        return str(
+            self.graph.make_node(operator, inputs, attributes, op_name_scope=self.node.name, domain=domain).output[0]
+        )
+
+    def cast(self, tensor: str, dtype: Any) -> str:
+        wanted = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        return tensor if self.graph.get_dtype(tensor) == wanted else self.op("Cast", tensor, to=wanted)
+
+    def with_axes(self, operator: str, tensor: str, axes: Sequence[int], **attributes: Any) -> str:
+        """For operators whose axes moved from an attribute to an input."""
+        moved_at = 13 if operator in ("Squeeze", "Unsqueeze", "ReduceSum") else 18
+        if self.opset >= moved_at:
+            return self.op(operator, tensor, np.array(axes, np.int64), **attributes)
+        return self.op(operator, tensor, axes=list(axes), **attributes)
+
+    def _make_constant(self, value: Array) -> str:
+        return str(self.graph.make_const(utils.make_name(f"{self.node.name}/constant"), np.asarray(value)).output[0])
+
+    def becomes(self, *results: Operand) -> None:
+        """Replaces the node. Its outputs keep their names, types and shapes."""
+        graph, node = self.graph, self.node
+        known = [(name, graph.get_shape(name), graph.get_dtype(name)) for name in node.output]
+        graph.remove_node(node.name)
+        for result, (name, shape, dtype) in zip(results, known, strict=False):
+            source = result if isinstance(result, str) else self._make_constant(result)
+            graph.make_node(
+                "Identity", [source], outputs=[name], op_name_scope=node.name, shapes=[shape], dtypes=[dtype]
+            )
+
+    def as_stock(self) -> None:
+        """Hands the node to tf2onnx's own handler."""
+        convert, arguments = self._stock[self.operator]
+        if "onnx_op" in arguments:
+            self.node.type = arguments["onnx_op"]
+        convert(self.graph, self.node, **arguments | {"tf_op": self.operator})

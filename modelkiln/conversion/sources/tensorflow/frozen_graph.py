@@ -1,0 +1,13 @@
+"""A frozen `.pb` or `.pbtxt`."""
+
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.sources.interface import Context, Source
+from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto, read_message
+from modelkiln.conversion.sources.tensorflow.graph.source import Annotations, load_graph
+
+
+def load(found: FoundModel, context: Context) -> Source:
+    context.refuse_options("signature")
+    return load_graph(graph_from_proto(read_message(found.main, GraphDef())), Annotations(), found, context)

@@ -1,0 +1,50 @@
+"""Families of TensorFlow operators."""
+
+import re
+
+VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
+PLACEHOLDERS = {"Placeholder", "PlaceholderV2"}
+TABLES = {"HashTable", "HashTableV2"}
+# Their first output is their first input.
+PASS_THROUGH = {
+    "Identity",
+    "RefIdentity",
+    "Snapshot",
+    "StopGradient",
+    "PreventGradient",
+    "CheckNumerics",
+    "EnsureShape",
+}
+# They hand a tensor into a branch or a loop.
+GATES = {"Switch", "RefSwitch", "Enter", "RefEnter"}
+SWITCHES = {"Switch", "RefSwitch"}
+IFS = {"If", "StatelessIf"}
+WHILES = {"While", "StatelessWhile"}
+CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+# Their result does not depend on their input's values.
+SHAPE_ONLY = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
+LAYERS = {
+    *("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "BiasAdd", "Einsum", "MatMul"),
+    *("Conv2D", "Conv2DBackpropInput", "Conv3D", "Conv3DBackpropInputV2", "DepthwiseConv2dNative"),
+    *("BlockLSTM", "CudnnRNN", "CudnnRNNV2", "CudnnRNNV3", "GRUBlockCell", "LSTMBlockCell"),
+    *BATCH_NORMS,
+}
+LOOKUPS = {"Gather", "GatherV2", "ResourceGather"}
+RANDOM = {
+    *("Multinomial", "ParameterizedTruncatedNormal", "RandomCrop", "RandomGamma", "RandomPoissonV2", "RandomShuffle"),
+    *("RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"),
+}
+PLAIN_ASSIGNMENTS = {"Assign", "AssignVariableOp"}
+DECREMENTS = {"AssignSub", "AssignSubVariableOp"}
+
+_OPTIMISER_STEP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]\w*")
+_WRITE = re.compile(r"Assign(Add|Sub)?(VariableOp)?|(Resource)?Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|CountUpTo")
+
+
+def is_optimiser_step(operator: str) -> bool:
+    return bool(_OPTIMISER_STEP.fullmatch(operator))
+
+
+def writes_variable(operator: str) -> bool:
+    return bool(_WRITE.fullmatch(operator)) or is_optimiser_step(operator)

@@ -1,0 +1,1 @@
+"""Keras models, from 1.2 to 3."""

@@ -1,0 +1,85 @@
+"""A graph with its signatures, saver and collections, as in a `.meta` file or a SavedModel."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
+
+from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.conversion.names import match_name
+from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.sources.interface import Context, Source
+from modelkiln.conversion.sources.tensorflow.graph.endpoints import Signature
+from modelkiln.conversion.sources.tensorflow.graph.inlining import inlined
+from modelkiln.conversion.sources.tensorflow.graph.nodes import tensor_name
+from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto
+from modelkiln.conversion.sources.tensorflow.graph.source import Annotations, load_graph
+from modelkiln.conversion.sources.tensorflow.traced_functions import call_traced_function
+
+_DEFAULT_SIGNATURE = "serving_default"
+_INIT_SIGNATURE = "__saved_model_init_op"
+_STANDARD_COLLECTIONS = {
+    value for key, value in vars(tf.compat.v1.GraphKeys).items() if key.isupper() and isinstance(value, str)
+}
+
+
+def load_meta_graph(meta_graph: Any, found: FoundModel, context: Context) -> Source:
+    graph = graph_from_proto(meta_graph.graph_def)
+    signatures = sorted(name for name in meta_graph.signature_def if not name.startswith("__"))
+    context.findings.signatures = signatures
+    is_tf2 = meta_graph.HasField("object_graph_def")
+    if is_tf2 and not signatures:
+        signature = call_traced_function(
+            graph, meta_graph.object_graph_def, meta_graph.saver_def.restore_op_name, context
+        )
+    else:
+        name = _choose_signature(signatures, is_tf2, context)
+        signature = _read_signature(meta_graph.signature_def[name]) if name else Signature()
+
+    restore_op, assets = meta_graph.saver_def.restore_op_name, _assets(meta_graph)
+    if is_tf2:  # Its top level is only calls; the operators, which options may name, are inside.
+        initialisers = meta_graph.signature_def[_INIT_SIGNATURE].outputs.values()
+        roots = [*signature.inputs.values(), *signature.outputs.values(), *(entry.name for entry in initialisers)]
+        asset_paths = graph.descendants(assets) - graph.descendants(signature.inputs.values())
+        graph = inlined(graph, [*roots, *asset_paths, *filter(None, [restore_op])])
+    marked = [
+        tensor
+        for name, collection in meta_graph.collection_def.items()
+        if name not in _STANDARD_COLLECTIONS
+        for tensor in collection.node_list.value
+    ]
+    return load_graph(graph, Annotations(signature, restore_op, marked, assets), found, context)
+
+
+def _choose_signature(signatures: list[str], is_needed: bool, context: Context) -> str | None:
+    if context.options.signature:
+        return match_name(context.options.signature, signatures, "signature")
+    if _DEFAULT_SIGNATURE in signatures or len(signatures) == 1:
+        name = _DEFAULT_SIGNATURE if _DEFAULT_SIGNATURE in signatures else signatures[0]
+        others = listed(other for other in signatures if other != name)
+        context.findings.decisions.append(f"Took the signature {name}" + (f", and not {others}." if others else "."))
+        return name
+    if signatures and (is_needed or not context.options.outputs):
+        raise ModelkilnError(
+            "needs_options",
+            f"The model has several signatures and no {_DEFAULT_SIGNATURE}: {listed(signatures)}.",
+            "Choose one with the `signature` option.",
+            suggested_options=[{"signature": name} for name in signatures],
+        )
+    return None
+
+
+def _read_signature(definition: Any) -> Signature:
+    if composite := [key for side in (definition.inputs, definition.outputs) for key in side if not side[key].name]:
+        message = f"The signature has sparse or ragged tensors, which an ONNX model cannot take or give: {listed(sorted(composite))}."
+        raise ModelkilnError("unsupported_op", message, "Save the model with a signature of dense tensors.")
+    return Signature(
+        inputs={key: tensor_name(definition.inputs[key].name) for key in sorted(definition.inputs)},
+        outputs={key: tensor_name(definition.outputs[key].name) for key in sorted(definition.outputs)},
+    )
+
+
+def _assets(meta_graph: Any) -> dict[str, str]:
+    packed = meta_graph.collection_def["saved_model_assets"].any_list.value
+    definitions = [*meta_graph.asset_file_def, *(AssetFileDef.FromString(entry.value) for entry in packed)]
+    return {tensor_name(entry.tensor_info.name): entry.filename for entry in definitions}

@@ -1,0 +1,21 @@
+"""A SavedModel from TensorFlow 1 or 2, read as TensorFlow Serving reads it: as a graph with a saver."""
+
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from modelkiln.contract.errors import listed
+from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.sources.interface import Context, Source
+from modelkiln.conversion.sources.tensorflow.graph.reading import read_message
+from modelkiln.conversion.sources.tensorflow.meta_graph import load_meta_graph
+
+
+def load(found: FoundModel, context: Context) -> Source:
+    meta_graphs = read_message(found.main, SavedModel()).meta_graphs
+    # The plainest serving graph: "serve" alone comes before "serve, gpu", and both before "train".
+    chosen = min(
+        meta_graphs, key=lambda entry: ("serve" not in entry.meta_info_def.tags, len(entry.meta_info_def.tags))
+    )
+    if len(meta_graphs) > 1:
+        tags = listed(chosen.meta_info_def.tags)
+        context.findings.decisions.append(f"Of the SavedModel's {len(meta_graphs)} graphs, took the one tagged {tags}.")
+    return load_meta_graph(chosen, found, context)

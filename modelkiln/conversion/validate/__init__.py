@@ -1,0 +1,1 @@
+"""Show that the ONNX model computes what the original computes."""

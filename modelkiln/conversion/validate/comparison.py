@@ -1,0 +1,208 @@
+"""Compare a candidate with the original on a set of trials."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from modelkiln.contract.options import ValidationOptions
+from modelkiln.contract.report import OutputCheck
+from modelkiln.conversion.runtime import OnnxRunner
+from modelkiln.conversion.sources.interface import Array, InnerTensor, RunError, Tensors, Traits, probe_name
+from modelkiln.conversion.validate.reference import Reference, Trial
+from modelkiln.conversion.validate.tolerance import Difference, Tolerance, compare, noise_between
+from modelkiln.conversion.validate.weakness import weakness
+
+# ONNX Runtime approximates these to an absolute error of a few float32 steps of 1, however small the result.
+_APPROXIMATED = {"Sigmoid", "Tanh", "Erf", "Elu", "Selu", "Softplus", "LSTM", "GRU"}
+_APPROXIMATION_ERROR = 4 * float(np.finfo(np.float32).eps)
+_KEEPS_SCALE = {
+    "Cast",
+    "Concat",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    tensor: str
+    description: str
+    trial: Trial
+
+
+@dataclass
+class Comparison:
+    outputs: list[OutputCheck] = field(default_factory=list)
+    inner_tensors: list[OutputCheck] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    mismatch: Mismatch | None = None
+
+
+class Comparer:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        with_probes: Callable[[], onnx.ModelProto],
+        reference: Reference,
+        traits: Traits,
+        options: ValidationOptions,
+        seconds: float,
+    ) -> None:
+        self._runner = OnnxRunner(model, seconds)
+        self._with_probes, self._seconds = with_probes, seconds
+        self._reference, self._traits = reference, traits
+        self._tolerance = Tolerance(options, traits.resolution)
+        self._approximated = _approximated_outputs(model.graph)
+        self._outputs: dict[str, list[Difference]] = defaultdict(list)
+        self._inner: dict[str, list[Difference]] = defaultdict(list)
+        self._result = Comparison()
+
+    @cached_property
+    def _prober(self) -> OnnxRunner:
+        return OnnxRunner(self._with_probes(), self._seconds)
+
+    def run(self, trials: list[Trial]) -> Comparison:
+        for trial in trials:
+            self._compare_outputs(trial)
+        if not self._result.mismatch:
+            for name in trials[0].expected:
+                self._look_beneath(name, trials)
+        self._result.outputs, self._result.inner_tensors = _checks(self._outputs), _checks(self._inner)
+        return self._result
+
+    def _compare_outputs(self, trial: Trial) -> None:
+        try:
+            actual = self._runner.run(trial.feed, list(trial.expected))
+        except RunError as error:
+            self._result.mismatch = self._result.mismatch or Mismatch("The ONNX model", f"fails: {error}", trial)
+            return
+        for name, expected in trial.expected.items():
+            difference = self._fairly(name, expected, actual[name], trial, {})
+            if not difference.acceptable:
+                difference = self._allowing_ties(name, actual[name], trial) or difference
+            self._record(self._outputs, name, difference, trial)
+
+    def _record(self, into: dict[str, list[Difference]], name: str, difference: Difference, trial: Trial) -> None:
+        into[name].append(difference)
+        if not difference.acceptable and not self._result.mismatch:
+            self._result.mismatch = Mismatch(name, difference.description, trial)
+
+    def _fairly(self, name: str, expected: Array, actual: Array, trial: Trial, forced: Tensors) -> Difference:
+        """If the plain tolerance fails, allow for what a last-bit change of input does to the original itself."""
+        tolerance = replace(
+            self._tolerance,
+            step=self._traits.output_steps.get(name, 0),
+            floor=_APPROXIMATION_ERROR if name in self._approximated else 0,
+        )
+        difference = compare(expected, actual, tolerance)
+        if difference.acceptable or math.isinf(difference.tolerance_used):
+            return difference
+        nudged = _nudged(trial.whole_feed)
+        is_plain_output = name in trial.expected and not forced
+        try:
+            again = (
+                self._reference.again(trial, nudged)
+                if is_plain_output
+                else self._reference.inner(trial, nudged, [name], forced)
+            )
+        except RunError:
+            return difference
+        return compare(expected, actual, replace(tolerance, noise=noise_between(expected, again[name])))
+
+    def _allowing_ties(self, name: str, actual: Array, trial: Trial) -> Difference | None:
+        """A tie is no fault: the scores agree, and given our scores the original decides as we did."""
+        scores = [tensor.name for tensor in self._traits.beneath.get(name, []) if tensor.decides]
+        if not scores:
+            return None
+        forced: Tensors = {}
+        try:
+            ours = self._prober.run(trial.feed, [probe_name(score) for score in scores])
+            for score in scores:
+                theirs = self._reference.inner(trial, trial.whole_feed, [score], forced)[score]
+                if not self._fairly(score, theirs, ours[probe_name(score)], trial, forced).acceptable:
+                    return None
+                forced[score] = ours[probe_name(score)]
+            decided = self._reference.inner(trial, trial.whole_feed, [name], forced)[name]
+        except RunError:
+            return None
+        difference = self._fairly(name, decided, actual, trial, forced)
+        return difference if difference.acceptable else None
+
+    def _look_beneath(self, output: str, trials: list[Trial]) -> None:
+        arrays = [trial.expected[output] for trial in trials]
+        weak = weakness(arrays)
+        beneath = self._traits.beneath.get(output, [])
+        is_a_decision = arrays[0].dtype.kind in "biuO" or any(tensor.decides for tensor in beneath)
+        if not weak and not is_a_decision:
+            return
+        if not self._compare_inner(beneath, trials) and weak:
+            self._result.warnings.append(
+                f"The check of {output} is weak: it was {weak} on every input tried, and no tensor beneath it "
+                "showed more. Send `samples` of real inputs."
+            )
+
+    def _compare_inner(self, tensors: list[InnerTensor], trials: list[Trial]) -> bool:
+        """Whether any of them was compared and is not weak itself."""
+        seen: dict[str, list[Array]] = defaultdict(list)
+        for trial in trials if tensors else []:
+            forced: Tensors = {}
+            try:
+                ours = self._prober.run(trial.feed, [probe_name(tensor.name) for tensor in tensors])
+                theirs = self._reference.inner(trial, trial.whole_feed, [tensor.name for tensor in tensors], {})
+                for tensor in tensors:
+                    name, actual = tensor.name, ours[probe_name(tensor.name)]
+                    difference = self._fairly(name, theirs[name], actual, trial, {})
+                    if not difference.acceptable and forced:  # An earlier tie may have fallen the other way.
+                        expected = self._reference.inner(trial, trial.whole_feed, [name], forced)[name]
+                        difference = self._fairly(name, expected, actual, trial, forced)
+                    self._record(self._inner, name, difference, trial)
+                    seen[name].append(theirs[name])
+                    forced |= {name: actual} if tensor.decides else {}
+            except RunError:
+                return False
+        return any(not weakness(arrays) for arrays in seen.values())
+
+
+def _nudged(feed: Tensors) -> Tensors:
+    """Each real number moved to its neighbour. Whole numbers stay, since they may be ids or padding."""
+    random = np.random.default_rng(0)
+
+    def nudge(array: Array) -> Array:
+        towards = np.where(random.random(array.shape) < 0.5, -np.inf, np.inf).astype(array.dtype)
+        return np.where(array == np.round(array), array, np.nextafter(array, towards))
+
+    return {name: nudge(array) if array.dtype.kind == "f" else array for name, array in feed.items()}
+
+
+def _approximated_outputs(graph: onnx.GraphProto) -> set[str]:
+    approximated: set[str] = set()
+    for node in graph.node:
+        if node.op_type in _APPROXIMATED or (node.op_type in _KEEPS_SCALE and approximated.intersection(node.input)):
+            approximated.update(node.output)
+    return approximated
+
+
+def _checks(differences: dict[str, list[Difference]]) -> list[OutputCheck]:
+    def finite(number: float) -> float | None:
+        return number if math.isfinite(number) else None
+
+    return [
+        OutputCheck(
+            name=name,
+            max_abs_error=finite(max(entry.max_abs_error for entry in entries)),
+            tolerance_used=finite(max(entry.tolerance_used for entry in entries)),
+            passed=all(entry.acceptable for entry in entries),
+        )
+        for name, entries in differences.items()
+    ]

@@ -1,0 +1,102 @@
+"""Compare one tensor with the original's, within a tolerance that follows the tensor's own scale."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelkiln.contract.options import ValidationOptions
+from modelkiln.conversion.sources.interface import Array
+
+_RELATIVE = 1e-4  # Of the element, plus the tensor's median size, which covers elements near zero by cancellation.
+_OF_LARGEST = 1e-6  # About eight float32 steps of the largest element.
+_ROUNDING_STEPS = 4  # For an original that computes in less than float32.
+_QUANTISATION_STEPS = 1.01
+_NOISE_MULTIPLE = 8
+_NOISE_CAP = 1e-2  # Of the largest element. A model that is noisier than this cannot be told from a wrong one.
+
+
+@dataclass(frozen=True)
+class Difference:
+    max_abs_error: float
+    tolerance_used: float
+    description: str
+
+    @property
+    def acceptable(self) -> bool:
+        return self.tolerance_used <= 1
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    options: ValidationOptions
+    resolution: float = 0
+    step: float = 0
+    floor: float = 0
+    noise: float = 0
+
+    def allowed(self, expected: Array) -> Array:
+        sizes: Array = np.abs(expected)
+        if self.options.atol is not None or self.options.rtol is not None:
+            return (self.options.atol or 0) + (self.options.rtol or 0) * sizes
+        nonzero = sizes[sizes > 0]
+        typical, largest = (float(np.median(nonzero)), float(nonzero.max())) if nonzero.size else (0, 0)
+        return (
+            _RELATIVE * (sizes + typical)
+            + (_OF_LARGEST + _ROUNDING_STEPS * self.resolution) * largest
+            + _QUANTISATION_STEPS * self.step
+            + min(_NOISE_MULTIPLE * self.noise, _NOISE_CAP * largest)
+            + self.floor
+        )
+
+
+def compare(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+    if actual.shape != expected.shape:
+        return _outright(f"has the shape {list(actual.shape)}, where the original's is {list(expected.shape)}")
+    if actual.dtype != expected.dtype:
+        return _outright(f"is {actual.dtype}, where the original's is {expected.dtype}")
+    if expected.dtype.kind in "biuO":
+        return _compare_exactly(expected, actual)
+
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    expected, actual = expected.astype(wide), actual.astype(wide)
+    finite = np.isfinite(expected)
+    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
+        return _outright("has NaN or infinity in other places than the original")
+    expected, actual = expected[finite], actual[finite]
+    errors = np.abs(actual - expected)
+    if not errors.any():
+        return Difference(0, 0, "is equal")
+    used = errors / np.maximum(tolerance.allowed(expected), np.finfo(np.float32).tiny)
+    worst = used.argmax()
+    description = f"is {actual[worst]:.7g} where the original has {expected[worst]:.7g}"
+    return Difference(float(errors.max()), float(used[worst]), description)
+
+
+def _compare_exactly(expected: Array, actual: Array) -> Difference:
+    wrong = np.asarray(expected != actual)
+    if not wrong.any():
+        return Difference(0, 0, "is equal")
+    description = (
+        f"is {actual[wrong].flat[0]} where the original has {expected[wrong].flat[0]} "
+        f"({wrong.sum()} of {wrong.size} values differ)"
+    )
+    if expected.dtype.kind == "O":
+        return _outright(description)
+    return Difference(float(np.abs(actual.astype(float) - expected.astype(float)).max()), math.inf, description)
+
+
+def _outright(description: str) -> Difference:
+    return Difference(math.inf, math.inf, description)
+
+
+def noise_between(expected: Array, nudged: Array) -> float:
+    """How much the original moves by itself. The rare element that jumps a threshold is left out."""
+    if expected.shape != nudged.shape or expected.dtype.kind not in "fc":
+        return 0
+    with np.errstate(invalid="ignore"):
+        changes = np.abs(nudged - expected).astype(np.float64)
+    changes = changes[np.isfinite(changes)]
+    return (
+        float(np.quantile(changes, 0.999, method="lower" if changes.size > 1000 else "higher")) if changes.size else 0
+    )

@@ -1,0 +1,134 @@
+"""Judge one candidate: make its trials, check its form, and compare it with the original."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.options import ValidationOptions
+from modelkiln.contract.report import Validation
+from modelkiln.conversion.candidate import Candidate
+from modelkiln.conversion.input_shapes import InputShapes
+from modelkiln.conversion.runtime import OnnxRunner
+from modelkiln.conversion.sources.interface import RunError, Source
+from modelkiln.conversion.validate.comparison import Comparer, Mismatch
+from modelkiln.conversion.validate.reference import NotRowByRow, Reference, Trial
+from modelkiln.conversion.validate.samples import Samples
+from modelkiln.conversion.validate.trials import NothingRuns, TrialMaker, batch_sizes, trials_from_samples
+
+
+@dataclass
+class Verdict:
+    model: onnx.ModelProto
+    validation: Validation
+    trials: list[Trial] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    mismatch: Mismatch | None = None
+    needs_samples: bool = False
+
+
+@dataclass(frozen=True)
+class Judge:
+    source: Source
+    options: ValidationOptions
+    samples: Samples | None
+    seconds: float
+
+    def judge(self, candidate: Candidate, shapes: InputShapes) -> Verdict:
+        batches = batch_sizes(shapes)
+        if shapes.new_batch is None:
+            return self._at(candidate, shapes, shapes.batch_symbol, batches)
+        # At one fixed size, a model that mixes rows could agree with the original by luck.
+        proof = self._at(candidate, shapes, shapes.batch_symbol, batches)
+        if proof.validation.verdict == "failed":
+            return proof
+        return self._at(candidate, shapes, shapes.new_batch, [shapes.new_batch] * len(batches))
+
+    def _at(self, candidate: Candidate, shapes: InputShapes, batch: int | str, batches: Sequence[int]) -> Verdict:
+        reference = Reference(self.source, shapes)
+        validation = Validation(verdict="not_run", reference_changes=self.source.traits.reference_changes)
+        try:
+            trials = self._trials(candidate, shapes, reference, batches)
+        except (NothingRuns, NotRowByRow) as error:
+            verdict = Verdict(candidate.finished(shapes.with_batch(batch), []), validation)
+            if isinstance(error, NotRowByRow):
+                return _failed(verdict, str(error))
+            validation.reason = f"The original model ran on none of the generated inputs: {error}"
+            verdict.needs_samples = True
+            return verdict
+
+        verdict = Verdict(candidate.finished(shapes.with_batch(batch), trials), validation, trials)
+        validation.inputs = "samples" if self.samples else "generated"
+        try:
+            onnx.checker.check_model(verdict.model, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            return _failed(verdict, f"The ONNX checker refuses it: {gist(error)}")
+        try:
+            validation.reason = self._why_not_comparable(reference, trials)
+            if validation.reason:
+                OnnxRunner(verdict.model, self.seconds).run(trials[0].feed, list(trials[0].expected))
+                return verdict
+            if candidate.random_operators:
+                return _failed(verdict, f"It is random, unlike the original: {listed(candidate.random_operators)}")
+            comparer = Comparer(
+                verdict.model, candidate.with_probes, reference, self.source.traits, self.options, self.seconds
+            )
+        except RunError as error:
+            return _failed(verdict, str(error))
+        return self._compared(verdict, comparer, shapes)
+
+    def _trials(
+        self, candidate: Candidate, shapes: InputShapes, reference: Reference, batches: Sequence[int]
+    ) -> list[Trial]:
+        maker = TrialMaker(self.source, shapes, candidate.usages, reference)
+        if not self.samples:
+            return maker.make(batches)
+        try:
+            trials = trials_from_samples(self.samples, shapes, reference, batches)
+        except NothingRuns as error:
+            message = f"The original model refuses the samples: {error}"
+            raise ModelkilnError("invalid_options", message, "Send inputs that it runs on, or none.") from error
+        if shapes.own_batch and self.samples.count(shapes.shapes) <= shapes.own_batch:
+            # Too few examples to show that rows stay apart.
+            with contextlib.suppress(NothingRuns):
+                trials += maker.make(batches)
+        return trials
+
+    def _why_not_comparable(self, reference: Reference, trials: list[Trial]) -> str | None:
+        if random := self.source.traits.random_operators:
+            return f"The model is random at inference, so two runs cannot be compared: {listed(random)}."
+        trial = trials[min(1, len(trials) - 1)]
+        for name, again in reference.again(trial, trial.whole_feed).items():
+            if not np.array_equal(again, trial.expected[name], equal_nan=again.dtype.kind in "fc"):
+                return f"The original gives another {name} each time it runs on the same input."
+        return None
+
+    def _compared(self, verdict: Verdict, comparer: Comparer, shapes: InputShapes) -> Verdict:
+        comparison = comparer.run(verdict.trials)
+        validation = verdict.validation
+        validation.trials = len(verdict.trials)
+        validation.batch_sizes = sorted(
+            {trial.batch for trial in verdict.trials if trial.batch} or _fixed_batch(shapes)
+        )
+        validation.outputs, validation.inner_tensors = comparison.outputs, comparison.inner_tensors
+        verdict.warnings, verdict.mismatch = comparison.warnings, comparison.mismatch
+        if mismatch := comparison.mismatch:
+            sizes = listed(f"{name} {list(array.shape)}" for name, array in mismatch.trial.feed.items())
+            return _failed(
+                verdict, f"{mismatch.tensor} {mismatch.description}, on {mismatch.trial.description} ({sizes})"
+            )
+        validation.verdict = "passed"
+        return verdict
+
+
+def _fixed_batch(shapes: InputShapes) -> list[int]:
+    widest = max(shapes.shapes.values(), key=len, default=[])
+    return [size for size in widest[:1] if isinstance(size, int) and len(widest) > 1]
+
+
+def _failed(verdict: Verdict, reason: str) -> Verdict:
+    verdict.validation.verdict, verdict.validation.reason = "failed", f"{reason.rstrip('.')}."
+    return verdict
