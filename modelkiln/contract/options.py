@@ -105,7 +105,6 @@ class Options(_KnownKeysOnly):
     signature: Name | None = None
     checkpoint: Name | None = None
     moving_averages: bool = False
-    keras_backend: Annotated[Literal["tensorflow", "theano"], BeforeValidator(_lower)] | None = None
     opset: int | None = Field(None, ge=MIN_OPSET, le=MAX_OPSET)
     dynamic_batch: Annotated[Literal["auto"] | bool, BeforeValidator(_lower)] = "auto"
     optimize: bool = True

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def load(found: FoundModel, context: Context) -> Source:
-    context.refuse_options("constants", "signature", "moving_averages", "keras_backend")
+    context.refuse_options("constants", "signature", "moving_averages")
     try:
         model = onnx.load_from_string(found.main.path.read_bytes())
     except DecodeError as error:

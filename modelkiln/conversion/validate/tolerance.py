@@ -8,7 +8,11 @@ import numpy as np
 from modelkiln.contract.options import ValidationOptions
 from modelkiln.conversion.sources.interface import Array
 
-_RELATIVE = 1e-4  # Of the element, plus the tensor's median size, which covers elements near zero by cancellation.
+# Of the element plus the tensor's scale, since an element near zero carries the rounding of the large ones that
+# cancelled in it. Rounding alone moves a trained DeepLab's logits by half of this.
+_RELATIVE = 1e-4
+_SCALE_OVER_TYPICAL = 10
+_ROWS_FOR_A_COLUMN_SCALE = 8
 _OF_LARGEST = 1e-6  # About eight float32 steps of the largest element.
 _ROUNDING_STEPS = 4  # For an original that computes in less than float32.
 _QUANTISATION_STEPS = 1.01
@@ -41,13 +45,18 @@ class Tolerance:
             return (self.options.atol or 0) + (self.options.rtol or 0) * sizes
         nonzero = sizes[sizes > 0]
         typical, largest = (float(np.median(nonzero)), float(nonzero.max())) if nonzero.size else (0, 0)
-        return (
-            _RELATIVE * (sizes + typical)
+        # A few large values, or columns of them, must not hide errors in the rest: boxes beside scores, say.
+        columns = sizes.reshape(-1, sizes.shape[-1])
+        by_column = columns.max(axis=0) if len(columns) >= _ROWS_FOR_A_COLUMN_SCALE else typical
+        scale = np.minimum(largest, _SCALE_OVER_TYPICAL * np.minimum(typical, by_column))
+        allowed: Array = (
+            _RELATIVE * (sizes + scale)
             + (_OF_LARGEST + _ROUNDING_STEPS * self.resolution) * largest
             + _QUANTISATION_STEPS * self.step
             + min(_NOISE_MULTIPLE * self.noise, _NOISE_CAP * largest)
             + self.floor
         )
+        return allowed
 
 
 def compare(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
@@ -63,12 +72,12 @@ def compare(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
     finite = np.isfinite(expected)
     if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
         return _outright("has NaN or infinity in other places than the original")
-    expected, actual = expected[finite], actual[finite]
+    expected, actual = np.atleast_1d(np.where(finite, expected, 0), np.where(finite, actual, 0))
     errors = np.abs(actual - expected)
     if not errors.any():
         return Difference(0, 0, "is equal")
     used = errors / np.maximum(tolerance.allowed(expected), np.finfo(np.float32).tiny)
-    worst = used.argmax()
+    worst = np.unravel_index(used.argmax(), used.shape)
     description = f"is {actual[worst]:.7g} where the original has {expected[worst]:.7g}"
     return Difference(float(errors.max()), float(used[worst]), description)
 

@@ -71,7 +71,7 @@ def _choose_signature(signatures: list[str], is_needed: bool, context: Context) 
 
 def _read_signature(definition: Any) -> Signature:
     if composite := [key for side in (definition.inputs, definition.outputs) for key in side if not side[key].name]:
-        message = f"The signature has sparse or ragged tensors, which an ONNX model cannot take or give: {listed(sorted(composite))}."
+        message = f"An ONNX model cannot have the signature's sparse or ragged tensors: {listed(sorted(composite))}."
         raise ModelkilnError("unsupported_op", message, "Save the model with a signature of dense tensors.")
     return Signature(
         inputs={key: tensor_name(definition.inputs[key].name) for key in sorted(definition.inputs)},

@@ -15,7 +15,10 @@ from modelkiln.conversion.sources.tensorflow.graph.nodes import make_node, make_
 from modelkiln.conversion.sources.tensorflow.graph.variables import saver_locations
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
-_SAVE_WITH_A_SIGNATURE = "Save it with one: tf.saved_model.save(model, path, signatures=model.f.get_concrete_function(tf.TensorSpec(shape)))."
+_SAVE_WITH_A_SIGNATURE = (
+    "Save it with one: "
+    "tf.saved_model.save(model, path, signatures=tf.function(model).get_concrete_function(tf.TensorSpec(shape)))."
+)
 # Keras adds these to every model that it saves.
 _KERAS_INTERNALS = ("call_and_return_all_conditional_losses", "_default_save_signature")
 

@@ -53,7 +53,7 @@ def refuse_unknown(graph: Graph, inputs: Collection[str], outputs: Collection[st
 
 
 def _lacking(graph: Graph, inputs: Collection[str], exportable: set[str]) -> list[tuple[str, str, str]]:
-    """The top-level node, the operator and its place. What depends only on constants gets folded, and is no obstacle."""
+    """The top-level node, the operator and its place. What depends only on constants is folded, so it is fine."""
     sources = [node.name for node in graph if node.op in RANDOM or definition(node.op) is None]
     live = graph.descendants([*inputs, *sources])
     return [

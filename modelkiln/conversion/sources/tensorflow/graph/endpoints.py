@@ -115,7 +115,7 @@ def _as_value(graph: Graph, placeholder: str, given: object) -> Array:
             if not np.isfinite(numbers).all() or not (dtype.is_floating or np.array_equal(value, numbers)):
                 raise ValueError(f"it is not a {dtype.name}")
         if shape is not None and not tf.TensorShape(shape).is_compatible_with(value.shape):
-            value = np.broadcast_to(value, [size or 1 for size in shape])
+            value = np.broadcast_to(value, [size if isinstance(size, int) else 1 for size in shape])
     except (ValueError, TypeError) as error:
         message = (
             f"{placeholder} takes {dtype.name} of shape {shape}, and cannot be fixed at {given!r:.80}: {gist(error)}"
@@ -147,10 +147,8 @@ def _choose(
         message = "No tensor in the graph looks like a prediction made from an input."
         raise ModelkilnError("needs_options", message, "Name the tensors with `inputs` and `outputs`.")
     if len(readings) > 1 and not fed:
-        networks = [
-            f"{listed(reading, limit=3)} from {listed(sorted({stands_for[name] for entry in group for name in entry.inputs}))}"
-            for reading, group in zip(readings, groups, strict=True)
-        ]
+        sources = [sorted({stands_for[name] for entry in group for name in entry.inputs}) for group in groups]
+        networks = [f"{listed(ends, limit=3)} from {listed(ins)}" for ends, ins in zip(readings, sources, strict=True)]
         raise ModelkilnError(
             "needs_options",
             f"The graph holds {len(readings)} networks with separate inputs: {'; '.join(networks)}.",

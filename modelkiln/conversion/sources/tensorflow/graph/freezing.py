@@ -1,6 +1,6 @@
 """Turn variables into constants, through branches, loops and functions."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.sources.tensorflow.graph.inlining import inlined
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     Node,
     called_functions,
@@ -24,6 +25,15 @@ from modelkiln.conversion.sources.tensorflow.graph.state import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
 _CARRIERS = {"Identity", "Switch", "Enter", "Exit", "Merge", "NextIteration"}
+
+
+def inference_part(graph: Graph, outputs: Collection[str]) -> Graph:
+    """Only what computes the outputs' values, with calls inlined."""
+    graph = graph.copy()
+    drop_side_effects(graph)
+    graph = inlined(graph, outputs)
+    drop_side_effects(graph)  # Inlining brings those of the functions.
+    return graph.pruned(outputs)
 
 
 def freeze(graph: Graph, values: Mapping[str, Array]) -> None:
@@ -113,7 +123,10 @@ def _freeze_argument(graph: Graph, caller: Node, position: int, value: Array) ->
             function.attr.pop("_input_shapes", None)
             nodes, handles = {node.name: node for node in function.node_def}, {(argument.name, 0): value}
             _follow_handles(graph, nodes, handles, in_function=True)
-            body = [edited(node) for node in nodes.values()]
+            # Inside a function a tensor goes by its output's name, which differs between a read and an identity.
+            renamed = {f"{node.name}:value:0": f"{node.name}:output:0" for node in nodes.values() if node.op == "Identity"}
+            body = [edited(node, [renamed.get(name, name) for name in node.input]) for node in nodes.values()]
+            function.ret.update({key: renamed[name] for key, name in function.ret.items() if name in renamed})
             del function.node_def[:]
             function.node_def.extend(body)
             for result in function.signature.output_arg:

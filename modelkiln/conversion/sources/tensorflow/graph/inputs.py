@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-import numpy as np
 import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError
@@ -48,11 +47,8 @@ def _features(graph: Graph, parser: Node) -> Iterator[tuple[str, str, Shape]]:
         keys = list(parser.attr["dense_keys"].list.s)
     else:
         key_tensors = inputs[3:4] if parser.op == "ParseExampleV2" else inputs[2 + sparse :][: len(shapes)]
-        keys = [
-            key
-            for tensor in key_tensors
-            for key in np.ravel(graph.constant(tensor) if graph.constant(tensor) is not None else [])
-        ]
+        constants = [graph.constant(tensor) for tensor in key_tensors]
+        keys = [key for constant in constants if constant is not None for key in constant.flat]
     for number, (key, shape) in enumerate(zip(keys, shapes, strict=False)):
         tensor = f"{parser.name}:{3 * sparse + number}"
         is_batched = parser.op != "ParseSingleExample" and graph.stated_shapes.get(tensor) != shape

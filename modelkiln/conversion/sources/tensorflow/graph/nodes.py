@@ -82,6 +82,12 @@ def make_placeholder(name: str, dtype: int, shape: Sequence[Dimension] | None) -
     return node
 
 
+def make_variable(name: str, like: Array) -> Node:
+    node = make_placeholder(name, tf.as_dtype(like.dtype).as_datatype_enum, like.shape)
+    node.op = "VarHandleOp"
+    return node
+
+
 def edited(node: Node, inputs: Sequence[str] | None = None, operator: str | None = None) -> Node:
     copy = NodeDef()
     copy.CopyFrom(node)

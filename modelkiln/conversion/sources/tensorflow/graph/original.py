@@ -3,6 +3,9 @@
 import logging
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+import tensorflow as tf
+
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Array, RunError
@@ -10,7 +13,7 @@ from modelkiln.conversion.sources.tensorflow.graph import tables
 from modelkiln.conversion.sources.tensorflow.graph.branches import with_values
 from modelkiln.conversion.sources.tensorflow.graph.freezing import drop_side_effects
 from modelkiln.conversion.sources.tensorflow.graph.inlining import inlined
-from modelkiln.conversion.sources.tensorflow.graph.nodes import data_inputs
+from modelkiln.conversion.sources.tensorflow.graph.nodes import data_inputs, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.operators import PLACEHOLDERS, TABLES, VARIABLES
 from modelkiln.conversion.sources.tensorflow.graph.plan import Plan
 from modelkiln.conversion.sources.tensorflow.graph.restoring import add_restorers
@@ -63,11 +66,16 @@ class Original:
             if graph.nodes[name].op in VARIABLES:  # A flag kept in a variable cannot be fed.
                 graph = with_values(graph, {name: value})
         running = graph.pruned(self._plan.outputs)
-        self._values = {
-            f"{name}:0": values[name] for name in values if name in running.nodes and running.nodes[name].op != "Const"
+        fed = {
+            name: value for name, value in values.items() if name in running.nodes and running.nodes[name].op != "Const"
         }
-        if unfed := {node.name for node in running if node.op in PLACEHOLDERS} - self._inputs - values.keys():
-            raise RunError(f"it needs {sorted(unfed)}")
+        for node in running:
+            if node.op in PLACEHOLDERS and node.name not in self._inputs and node.name not in fed:
+                if shape_of(node.attr["shape"].shape):
+                    raise RunError(f"it also needs {node.name}")
+                # A setting of a branch that never runs, such as a drop rate. TensorFlow wants it fed all the same.
+                fed[node.name] = np.zeros((), tf.as_dtype(node.attr["dtype"].type).as_numpy_dtype)
+        self._values = {f"{name}:0": value for name, value in fed.items()}
         refuse_unsafe(running)
         variables = [node.name for node in running if node.op in VARIABLES]
         self._weights.require(variables)

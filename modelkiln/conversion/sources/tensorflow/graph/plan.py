@@ -62,6 +62,11 @@ def make_plan(endpoints: Endpoints, weights: Weights, findings: Findings) -> tup
     plan = Plan(outputs, endpoints.constants | values, dropouts, trained, statistics, averages)
     plan.edit(graph)
     _use_defaults(graph, outputs, findings)
+    idle = needed - graph.ancestors(outputs)
+    if idle_inputs := [
+        public for name, public in endpoints.input_names.items() if name in idle and name not in plan.values
+    ]:
+        findings.decisions.append(f"Left out {listed(idle_inputs)}, which only dropout used.")
     refuse_state(graph, outputs, endpoints.input_names)
     return plan, graph
 

@@ -87,11 +87,15 @@ def _ends(anatomy: Anatomy, model: set[str]) -> tuple[set[str], set[str]]:
     peeled: set[str] = set()
     measured: set[str] = set()  # Peeled nodes that lead straight into a logarithm or a square.
 
+    def loss_users(node: Node) -> list[Node]:
+        users = (user for user in anatomy.users(node.name) if user.name in peeled or user.name in anatomy.loss)
+        return [last for user in users for last in (loss_users(user) if user.op == "Identity" else [user])]
+
     def is_trained(node: Node) -> bool:
-        users = [user for user in anatomy.users(node.name) if user.name in peeled or user.name in anatomy.loss]
         if node.op in _PROBABILITIES:
-            return bool(users)
-        return node.op not in _LOSS_STEPS and any(_is_distance(anatomy, user) for user in users)
+            return bool(loss_users(node))
+        is_a_step = node.op in _LOSS_STEPS or _is_a_mere_copy(node)
+        return not is_a_step and any(_is_distance(anatomy, user) for user in loss_users(node))
 
     for node in reversed(graph.ordered()):
         if node.name not in model or any(user.name in model for user in anatomy.users(node.name)):
@@ -107,7 +111,8 @@ def _ends(anatomy: Anatomy, model: set[str]) -> tuple[set[str], set[str]]:
 
 
 def _is_distance(anatomy: Anatomy, node: Node) -> bool:
-    return node.op in DISTANCES and all(node_name(name) in anatomy.from_data for name in data_inputs(node))
+    operands = set(map(node_name, data_inputs(node)))
+    return node.op in DISTANCES and operands <= anatomy.from_data and operands.isdisjoint(anatomy.collapsed)
 
 
 def _is_scaffolding(anatomy: Anatomy, node: Node, is_measured: bool) -> bool:
@@ -116,6 +121,8 @@ def _is_scaffolding(anatomy: Anatomy, node: Node, is_measured: bool) -> bool:
         return True
     if not consumers:
         return bool(node.op == "Exit" and _loop_is_used(anatomy, node))
+    if node.name in anatomy.collapsed or _is_a_mere_copy(node):
+        return True
     if not users:  # It only feeds summaries, updates or shapes.
         is_plotted = any(consumer.op == "HistogramSummary" for consumer in consumers)
         return not (is_plotted or node.op in _PROBABILITIES)
@@ -141,6 +148,10 @@ def _loop_is_used(anatomy: Anatomy, exit_node: Node) -> bool:
 def _named_by_author(node: Node) -> bool:
     name = re.sub(r"_\d+$", "", node.name.rpartition("/")[2]).lower()
     return name not in _AUTOMATIC_NAMES and name != re.sub(r"V\d$", "", node.op).lower()
+
+
+def _is_a_mere_copy(node: Node) -> bool:
+    return node.op == "Identity" and not _named_by_author(node)
 
 
 def _under_argmax(anatomy: Anatomy, ends: set[str]) -> set[str]:

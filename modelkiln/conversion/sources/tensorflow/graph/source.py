@@ -10,8 +10,7 @@ from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.tensorflow.exporter.support import refuse_unknown
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.endpoints import Endpoints, Signature, find_endpoints
-from modelkiln.conversion.sources.tensorflow.graph.freezing import drop_side_effects, freeze
-from modelkiln.conversion.sources.tensorflow.graph.inlining import inlined
+from modelkiln.conversion.sources.tensorflow.graph.freezing import freeze, inference_part
 from modelkiln.conversion.sources.tensorflow.graph.operators import PLACEHOLDERS, TABLES, VARIABLES
 from modelkiln.conversion.sources.tensorflow.graph.original import Original
 from modelkiln.conversion.sources.tensorflow.graph.plan import make_plan
@@ -33,7 +32,6 @@ class Annotations:
 
 
 def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, context: Context) -> Source:
-    context.refuse_options("keras_backend")
     findings = context.findings
     findings.operators = dict(Counter(node.op for node in graph.all_nodes()).most_common())
     mend_references(graph)
@@ -41,11 +39,7 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
     endpoints = find_endpoints(graph, annotations.signature, annotations.marked, context)
     plan, planned = make_plan(endpoints, weights, findings)
 
-    inference = planned.copy()
-    drop_side_effects(inference)
-    inference = inlined(inference, plan.outputs)
-    drop_side_effects(inference)
-    inference = inference.pruned(plan.outputs)
+    inference = inference_part(planned, plan.outputs)
     refuse_unsafe(inference)
     inputs = _inputs(inference, endpoints, context)
     refuse_unknown(inference, inputs.values(), plan.outputs)

@@ -1,0 +1,69 @@
+"""Trace a Keras model into a frozen graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.sources.tensorflow.frozen import Frozen
+from modelkiln.conversion.sources.tensorflow.graph.freezing import freeze, inference_part
+from modelkiln.conversion.sources.tensorflow.graph.nodes import (
+    make_constant,
+    make_node,
+    make_placeholder,
+    make_variable,
+    node_name,
+)
+from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto
+from modelkiln.conversion.sources.tensorflow.graph.safety import refuse_unsafe
+from modelkiln.conversion.sources.tensorflow.graph.tables import Table
+from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+
+Call = Callable[[list[Any]], list[Any]]
+
+
+def trace(call: Call, inputs: list[TensorSpec], output_names: list[str]) -> Frozen:
+    """The batch is traced as free even where the model fixes it, so that Keras bakes it into nothing."""
+    signature = [
+        tf.TensorSpec([None, *(spec.shape or [])[1:]], spec.dtype, f"input_{number}")
+        for number, spec in enumerate(inputs)
+    ]
+    function = tf.function(call, autograph=False).get_concrete_function(signature)
+    graph = graph_from_proto(function.graph.as_graph_def())
+    refuse_unsafe(graph)
+
+    variables = {id(variable.handle): variable for variable in function.variables}
+    values, resources = {}, {}
+    for outer, inner in function.graph.captures:
+        name = inner.op.name
+        if id(outer) in variables:
+            values[name] = variables[id(outer)].numpy()
+            graph.put(make_variable(name, values[name]))
+        elif outer.dtype == tf.resource:
+            resources[name] = outer
+        else:
+            graph.put(make_constant(name, outer.numpy()))
+
+    outputs = {name: tensor.name for name, tensor in zip(output_names, function.outputs, strict=True)}
+    graph.stated_shapes |= {
+        tensor.name: tensor.shape.as_list() for tensor in function.outputs if tensor.shape.rank is not None
+    }
+    graph = inference_part(graph, list(outputs.values()))
+    freeze(graph, {name: value for name, value in values.items() if name in graph.nodes})
+    placeholders = {spec.name: tensor.op.name for spec, tensor in zip(inputs, function.inputs, strict=False)}
+    for spec in inputs:
+        graph.put(make_placeholder(placeholders[spec.name], tf.as_dtype(spec.dtype).as_datatype_enum, spec.shape))
+    return Frozen(graph, placeholders, outputs, _tables(graph, resources))
+
+
+def _tables(graph: Graph, resources: dict[str, Any]) -> dict[str, Table]:
+    tables = {}
+    for node in graph:
+        name = node_name(graph.origin(node.input[0])) if node.op == "LookupTableFindV2" else None
+        if name in resources:
+            key_type, value_type = node.attr["Tin"].type, node.attr["Tout"].type
+            content = tf.raw_ops.LookupTableExportV2(table_handle=resources[name], Tkeys=key_type, Tvalues=value_type)
+            tables[name] = Table.in_key_order(*(tensor.numpy() for tensor in content))
+            graph.put(make_node(name, "HashTableV2", key_dtype=key_type, value_dtype=value_type))
+    return tables
