@@ -29,8 +29,7 @@ def api_command(host: str, port: int) -> list[str]:
 
 
 def worker_command() -> list[str]:
-    # Celery looks for its application in the working folder first.
-    return [*_module("celery"), f"--workdir={_INSTALL_ROOT}", "--quiet", "--app=worker", "worker", "--loglevel=INFO"]
+    return _module("worker")
 
 
 def _module(name: str) -> list[str]:
@@ -48,10 +47,18 @@ def checked_settings() -> Settings:
 def environment(data: Path | None, concurrency: int | None) -> dict[str, str]:
     """This process's environment, with the flags as settings."""
     settings = checked_settings()
-    return os.environ | {
-        "MODELKILN_DATA_DIR": str((data or settings.data_dir).resolve()),
-        "MODELKILN_CONCURRENCY": str(concurrency or settings.concurrency),
-    }
+    # Ours come first, where the user's own path may hold an `app` or a `worker`.
+    path = (
+        {"PYTHONPATH": f"{_INSTALL_ROOT}{os.pathsep}{os.environ['PYTHONPATH']}"} if "PYTHONPATH" in os.environ else {}
+    )
+    return (
+        os.environ
+        | path
+        | {
+            "MODELKILN_DATA_DIR": str((data or settings.data_dir).resolve()),
+            "MODELKILN_CONCURRENCY": str(concurrency or settings.concurrency),
+        }
+    )
 
 
 def become(command: list[str], environment: dict[str, str]) -> NoReturn:

@@ -45,6 +45,11 @@ class ModelkilnError(Exception):
         self.failure = Failure(code=code, message=message, hint=hint, details=details)
 
 
+def out_of_memory(message: str) -> Failure:
+    hint = "Send small `samples`, or ask for smaller sizes with `inputs`; or have MODELKILN_JOB_MEMORY_BYTES raised."
+    return Failure(code="limit_exceeded", message=message, hint=hint)
+
+
 def nearest(wanted: str, known: Iterable[str], count: int = 3) -> list[str]:
     """The known names that a mistyped one most likely stands for, best first."""
     return difflib.get_close_matches(wanted, list(known), n=count, cutoff=0)

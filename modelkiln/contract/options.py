@@ -31,6 +31,8 @@ def _lower(value: Any) -> Any:
 
 
 def _split_names(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [value]
     if isinstance(value, str):
         return [name for name in _COMMA_OUTSIDE_BRACKETS.split(value) if name.strip()]
     return value
@@ -124,8 +126,11 @@ class Options(_KnownKeysOnly):
     @classmethod
     def parse(cls, text: bytes | str) -> Self:
         """Read options as a user sent them, or raise the error to answer with."""
+        content = (
+            text.encode(errors="replace") if isinstance(text, str) else text
+        )  # Only bytes may have a byte-order mark.
         try:
-            options = cls.model_validate(json.loads(text) if text.strip() else {})
+            options = cls.model_validate(json.loads(content) if content.strip() else {})
         except ValidationError as error:
             raise _explain(error) from error
         except (ValueError, RecursionError) as error:

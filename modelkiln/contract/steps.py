@@ -60,6 +60,7 @@ class StepLimits(BaseModel):
     max_unpacked_bytes: int = 20 * 2**30
     max_files: int = 10_000
     trial_seconds: float = 60
+    job_memory_bytes: int | None = None  # None is three quarters of the machine's.
 
 
 class StepRequest(BaseModel):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import sys
 import threading
 from pathlib import Path
@@ -12,6 +13,15 @@ from modelkiln.contract.steps import Outcome, StageStarted, StepRequest, Workspa
 def _exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
+
+
+def _limit_memory(size: int | None) -> None:
+    """A generated input can make a model ask for any amount. The limit is on data: address space runs far higher."""
+    size = size or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (size if ceiling == resource.RLIM_INFINITY else min(size, ceiling), ceiling)
+    )
 
 
 def main() -> None:
@@ -27,6 +37,7 @@ def main() -> None:
 
     request = StepRequest.model_validate_json(sys.stdin.readline())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _limit_memory(request.limits.job_memory_bytes)
 
     from modelkiln.conversion import pipeline
 

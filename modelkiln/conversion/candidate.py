@@ -35,6 +35,9 @@ class Candidate:
         tidy.lower_ir_version(self._model)
         infer_shapes(self._model, self._shapes.shapes)
         self.usages = usages(self._model)
+        self.ignored_inputs = [
+            str(value.name) for value in self._model.graph.inputs if not value.uses() and not value.is_graph_output()
+        ]
         self.random_operators = random_nodes(self._model)
 
     def with_probes(self) -> onnx.ModelProto:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from modelkiln.contract.errors import REPORT_IT, Failure, ModelkilnError, gist
+from modelkiln.contract.errors import REPORT_IT, Failure, ModelkilnError, gist, out_of_memory
 from modelkiln.contract.report import Findings, Inspection, Report
 from modelkiln.contract.steps import FROZEN_GRAPH, Outcome, Stage, StepRequest, Workspace
 from modelkiln.conversion import artifacts
@@ -48,8 +48,7 @@ def _failure_of(work: Callable[[], None]) -> Failure | None:
         return error.failure
     except MemoryError:
         _log.exception("Out of memory")
-        hint = "Ask for smaller input shapes, or give the worker more memory."
-        return Failure(code="limit_exceeded", message="The conversion ran out of memory.", hint=hint)
+        return out_of_memory("The conversion ran out of memory.")
     except Exception as error:
         _log.exception("Failed unexpectedly")
         return Failure(code="internal_error", message=f"The conversion failed: {gist(error)}", hint=REPORT_IT)

@@ -3,20 +3,23 @@
 import contextlib
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO
 
 from pydantic import ValidationError
 
-from modelkiln.contract.errors import REPORT_IT, Failure
+from modelkiln.contract.errors import REPORT_IT, Failure, out_of_memory
 from modelkiln.contract.steps import EVENT, LOG, REPORT, Outcome, Stage, StageStarted, StepRequest, Workspace
 
 _TICK_SECONDS = 0.1
+_OUT_OF_MEMORY = re.compile(rb"std::bad_alloc|MemoryError|Memory allocation (still )?failed")
 # Anything else in the parent's environment may be a secret.
 _INHERITED = ("HOME", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "PATH", "PYTHONPATH", "PYTHONUSERBASE")
 
@@ -30,7 +33,7 @@ def run_step(
     An exception from it kills the process and reaches the caller.
     """
     with _started(request, workspace) as child:
-        outcome = _follow(child, seconds, watch)
+        outcome = _follow(child, workspace.output / LOG, seconds, watch)
     if outcome.report:
         (workspace.output / REPORT).write_text(outcome.report.model_dump_json(indent=2), encoding="utf-8")
     return outcome
@@ -75,7 +78,9 @@ def _environment(workspace: Workspace) -> dict[str, str]:
     }
 
 
-def _follow(child: subprocess.Popen[bytes], seconds: float, watch: Callable[[Stage | None], None]) -> Outcome:
+def _follow(
+    child: subprocess.Popen[bytes], log: Path, seconds: float, watch: Callable[[Stage | None], None]
+) -> Outcome:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_read_lines, args=(child.stdout, lines), daemon=True).start()
     deadline = time.monotonic() + seconds
@@ -87,7 +92,7 @@ def _follow(child: subprocess.Popen[bytes], seconds: float, watch: Callable[[Sta
         except queue.Empty:
             continue
         except ValidationError:  # The pipe ended, perhaps in the middle of a line.
-            return Outcome(error=_death(child, stage))
+            return Outcome(error=_death(child, log, stage))
         if not isinstance(event, StageStarted):
             return event
         stage = event.stage
@@ -103,14 +108,18 @@ def _read_lines(pipe: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:
     lines.put(b"")
 
 
-def _death(child: subprocess.Popen[bytes], stage: Stage | None) -> Failure:
+def _end_of(log: Path) -> bytes:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 2**16, 0))
+        return file.read()
+
+
+def _death(child: subprocess.Popen[bytes], log: Path, stage: Stage | None) -> Failure:
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(timeout=5)
     status = child.returncode or 0
     where = f"in the {stage or 'first'} stage"
-    if status == -signal.SIGKILL:
-        message = f"The conversion process was killed {where}, most likely for lack of memory."
-        hint = "Submit the model again when the machine is less busy, or give the worker more memory."
-        return Failure(code="limit_exceeded", message=message, hint=hint)
+    if status == -signal.SIGKILL or _OUT_OF_MEMORY.search(_end_of(log)):
+        return out_of_memory(f"The conversion process was stopped {where}, most likely for lack of memory.")
     cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return Failure(code="internal_error", message=f"The conversion process crashed {where} ({cause}).", hint=REPORT_IT)

@@ -23,6 +23,7 @@ class Settings(BaseSettings):
     concurrency: PositiveInt = 1
     job_seconds: PositiveFloat = 1800
     trial_seconds: PositiveFloat = _STEP_DEFAULTS.trial_seconds
+    job_memory_bytes: PositiveInt | None = None
     wait_seconds: PositiveFloat = 900
     lease_seconds: PositiveFloat = 30
     max_attempts: PositiveInt = 3

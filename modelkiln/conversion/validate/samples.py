@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,8 @@ _HOW = "Save one array for each input, with examples along its first axis: np.sa
 
 @dataclass(frozen=True)
 class Samples:
+    """An array has either its input's rank, with a row for each example, or one more, with a whole input for each."""
+
     arrays: Tensors
 
     def count(self, shapes: Shapes) -> int:
@@ -32,6 +34,11 @@ class Samples:
                 raise _misfit(f"The samples for {name} have the shape {list(array.shape)}, but it takes {list(shape)}.")
         return max(len(array) if array.ndim else 1 for array in self.arrays.values())
 
+    def as_rows(self, shapes: Shapes, names: Collection[str]) -> "Samples":
+        """With the whole batches that were given for these inputs joined into one array of rows."""
+        stacked = [name for name in names if self.arrays[name].ndim > len(shapes[name])]
+        return Samples(self.arrays | {name: np.concatenate(self.arrays[name]) for name in stacked})
+
     def feed(self, shapes: Shapes, batch: int, start: int) -> Tensors:
         """Examples from `start` on, going round again when they run out."""
         return {name: _take(array, shapes[name], batch, start) for name, array in self.arrays.items()}
@@ -40,15 +47,12 @@ class Samples:
 def _take(array: Array, shape: Sequence[int | str], batch: int, start: int) -> Array:
     if array.ndim == 0:
         return array
-    if array.ndim > len(shape):  # Each example is a whole input.
+    if array.ndim > len(shape):
         return np.asarray(array[start % len(array)], array.dtype)
-    rows = shape[0] if isinstance(shape[0], int) else batch if shape[0] == BATCH else len(array)
-    return np.take(
-        array,
-        range(start, start + rows) if shape[0] == BATCH or rows < len(array) else range(rows),
-        axis=0,
-        mode="wrap",
-    )
+    if shape[0] == len(array) or (isinstance(shape[0], str) and shape[0] != BATCH):  # It is one whole input.
+        return array
+    rows = shape[0] if isinstance(shape[0], int) else batch
+    return np.take(array, range(start, start + rows), axis=0, mode="wrap")
 
 
 def read_samples(path: Path, inputs: list[TensorSpec]) -> Samples:

@@ -49,6 +49,8 @@ def batch_sizes(shapes: InputShapes) -> list[int]:
 def trials_from_samples(
     samples: Samples, shapes: InputShapes, reference: Reference, batches: Sequence[int]
 ) -> list[Trial]:
+    if shapes.own_batch or len(set(batches)) == 1:  # The batch size is then not the samples' to choose.
+        samples = samples.as_rows(shapes.shapes, shapes.batched)
     count = samples.count(shapes.shapes)
     fixed_rows = [shape[0] for shape in shapes.shapes.values() if shape and isinstance(shape[0], int)]
     stacked = any(samples.arrays[name].ndim > len(shape) > 0 for name, shape in shapes.shapes.items())
@@ -58,6 +60,8 @@ def trials_from_samples(
         if start >= count and number >= len(set(batches)):
             break
         feed = samples.feed(shapes.shapes, reference.rows_needed(batch), start)
+        if stacked and shapes.batched and not shapes.own_batch:
+            batch = len(feed[shapes.batched[0]])
         try:
             trials.append(reference.trial(f"your samples from number {start % count}", batch, feed))
         except NotRowByRow:
@@ -81,14 +85,15 @@ class TrialMaker:
         sizings = self._accepted_sizings(batches[0])
         trials = []
         for batch, style, sizing in zip(batches, cycle(_STYLES), cycle(sizings), strict=False):
-            trials += self._first_good(batch, sizing, (style, *values.FALLBACKS))
+            trials += self._first_good(batch, sizing, (style, values.PADDED_POSITIVE, *values.CAUTIOUS))
         if sizings:
             if any(usage.table_rows for usage in self._usages.values()):
                 trials += self._first_good(batches[1], sizings[0], [values.NEGATIVE_IDS])
             if len(self._free_inputs()) > 1 and sizings[0] == _Sizing(sizings[0].free):
                 trials += self._first_good(batches[0], replace(sizings[0], later_ratio=2), [values.UNIT])
         # NaN or empty results are better than none: the check is then reported as weak.
-        trials = trials or list({trial.batch: trial for trial in reversed(self._poor)}.values())
+        by_size = {str([array.shape for array in trial.feed.values()]): trial for trial in self._poor}
+        trials = trials or list(by_size.values())[: len(batches)]
         if not trials:
             raise NothingRuns(self._refusal)
         return trials
@@ -102,7 +107,7 @@ class TrialMaker:
         ):
             return [_Sizing(_LENGTHS[0])]
         for family in self._sizing_families():
-            probes = (values.UNIT, values.FALLBACKS[1], values.FALLBACKS[2])
+            probes = (values.UNIT, *values.CAUTIOUS)
             accepted = list(islice((size for size in family if self._first_good(batch, size, probes)), len(_STYLES)))
             if accepted:
                 return accepted
@@ -128,12 +133,13 @@ class TrialMaker:
                 break
             self._seed += 1
             feed = values.generate(self._source.inputs, sizes, self._usages, style, self._seed)
+            _log.info("Trying %s at %s", style.name, sizes)
             try:
                 trial = self._reference.trial(style.name, batch, feed)
             except NotRowByRow:
                 raise
             except RunError as error:
-                _log.info("The original refuses %s at %s: %s", style.name, sizes, error)
+                _log.info("The original refuses that: %s", error)
                 self._timeouts += isinstance(error, RunTimeout)
                 self._refusal = self._refusal or str(error)
                 continue

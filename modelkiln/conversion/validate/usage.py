@@ -27,6 +27,7 @@ class Usage:
     keys: tuple[int | str, ...] = ()  # It is looked up among these.
     is_length: bool = False
     is_pixels: bool = False
+    divides: float | None = None  # It is divided into this constant, so it is likely of that size.
 
 
 def usages(model: ir.Model) -> dict[str, Usage]:
@@ -50,6 +51,7 @@ def _usage(value: ir.Value) -> Usage:
         is_length=is_integer
         and any(_LENGTH_INPUT.get(node.op_type) == at or node.op_type in _LENGTH_TESTS for node, at in direct),
         is_pixels=any(_scales_pixels(node, at) for node, at in direct),
+        divides=next(filter(None, (_dividend(node) for node, at in direct if (node.op_type, at) == ("Div", 1))), None),
     )
 
 
@@ -73,6 +75,9 @@ def _table_rows(uses: list[_Use]) -> list[int]:
             rows += [size] if isinstance(size, int) else []
         elif node.op_type == "OneHot" and position == 0 and (depth := constant(node.inputs[1])) is not None:
             rows.append(int(depth.item()))
+        elif node.op_type == "Equal" and (others := constant(node.inputs[1 - position])) is not None:
+            is_one_hot = others.size > 1 and np.array_equal(others.ravel(), np.arange(others.size))
+            rows += [others.size] if is_one_hot else []
     return rows
 
 
@@ -84,6 +89,11 @@ def _keys(node: ir.Node) -> list[int | str]:
     if node.op_type != "LabelEncoder":
         return []
     return [*node.attributes.get_strings("keys_strings", []), *node.attributes.get_ints("keys_int64s", [])]
+
+
+def _dividend(division: ir.Node) -> float | None:
+    dividend = constant(division.inputs[0])
+    return float(dividend.item()) if dividend is not None and dividend.size == 1 else None
 
 
 def _scales_pixels(node: ir.Node, position: int) -> bool:

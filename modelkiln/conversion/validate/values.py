@@ -29,11 +29,12 @@ UNIT = Style("values in 0…1", (0, 1), (0, 1), (0, 1))
 SIGNED = Style("signed values with zero padding", (-2.5, 2.5), (-1, 1), (-9, 9), padded=True)
 WIDE = Style("wide values", (-12, 12), (0, 255), (-100, 100))
 NEGATIVE_IDS = Style("negative ids", (-1, 1), (0, 1), (-9, 9), negative_ids=True)
-# For a model that refuses one of the above, or makes NaN of it.
-FALLBACKS = (
-    Style("positive values with zero padding", (0.05, 3), (0, 1), (1, 9), padded=True),
+# For a model that refuses one of the above, or makes NaN or nothing of it.
+PADDED_POSITIVE = Style("positive values with zero padding", (0.05, 3), (0, 1), (1, 9), padded=True)
+CAUTIOUS = (
     Style("small positive values", (0.1, 0.9), (0.1, 0.9), (1, 2), id_fraction=0.5),
-    Style("the smallest ids and integers", (0.1, 0.9), (0.1, 0.9), (0, 0), id_fraction=0),
+    # Thresholds this low let a detector find something in any picture.
+    Style("values near zero", (1e-4, 1e-3), (0.1, 0.9), (0, 0), id_fraction=0),
 )
 
 
@@ -71,8 +72,9 @@ def _values(
     if kind in "iu":
         low, high = style.integers
         return _pad(np.asarray(random.integers(max(low, 0) if kind == "u" else low, high + 1, shape)), style)
-    if not shape:  # A threshold, a temperature or a rate.
-        return np.asarray(random.uniform(0.3, 0.9))
+    if not shape:  # A threshold, a temperature, a rate, or a size that a scale is derived from.
+        fraction = random.uniform(0.3, 0.9)
+        return np.asarray(usage.divides / fraction if usage.divides else fraction * min(style.reals[1], 1))
     low, high = (0, 255) if usage.is_pixels and style is not SIGNED else style.reals
     values = random.uniform(low, high, shape)
     return _pad(values, style) if len(shape) == 3 else values

@@ -78,7 +78,13 @@ class Judge:
             )
         except RunError as error:
             return _failed(verdict, str(error))
-        return self._compared(verdict, comparer, shapes)
+        verdict = self._compared(verdict, comparer, shapes)
+        if verdict.warnings and candidate.ignored_inputs and validation.verdict == "passed":
+            # An export that collapsed to constants agrees with any original that happens to be constant here.
+            return _failed(
+                verdict, f"It ignores {listed(candidate.ignored_inputs)}, and the trials cannot show that it may"
+            )
+        return verdict
 
     def _trials(
         self, candidate: Candidate, shapes: InputShapes, reference: Reference, batches: Sequence[int]

@@ -24,6 +24,11 @@ _DECISIONS = {
     *("Sign", "TopKV2"),
 }
 _SQUASHES = {"ClipByValue", "Exp", "Log", "Maximum", "Minimum", "Relu", "Relu6", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
+# They repeat another tensor, hold no data, or sit inside a pattern that the exporter has to see whole.
+_NOT_WORTH_EXPOSING = {
+    *("Placeholder", "IdentityN", *PASS_THROUGH),
+    *("TensorArrayV3", "TensorArrayScatterV3", "TensorArraySizeV3", "TensorArrayWriteV3", "Exit", "SpaceToBatchND"),
+}
 _MAX_DECISIONS = 32
 _MAX_SQUASHES = 4
 
@@ -52,9 +57,7 @@ def exposable_tensors(frozen: Frozen) -> dict[str, str]:
         tensor: graph.producer(tensor).op
         for tensor in sorted(used, key=lambda tensor: (order[node_name(tensor)], port(tensor)))
         if node_name(tensor) in names
-        and graph.producer(tensor).op not in ("Placeholder", "IdentityN", *PASS_THROUGH)
-        and not graph.producer(tensor).op.startswith("TensorArray")
-        and graph.producer(tensor).op not in ("Exit", "SpaceToBatchND")
+        and graph.producer(tensor).op not in _NOT_WORTH_EXPOSING
         and _is_real(graph, tensor, or_whole=True)
     }
 

@@ -1,9 +1,7 @@
 """Export a frozen graph with tf2onnx."""
 
-import contextlib
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
@@ -14,12 +12,17 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 from modelkiln.contract.errors import gist, listed
 from modelkiln.conversion.sources.interface import Effort, ExportError, Shapes, probe_name
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
+from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, control_flow
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.nodes import make_node, make_placeholder
+from modelkiln.conversion.sources.tensorflow.graph.operators import WHILES
 from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto
+from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
 _CUT_IT_OFF = "Try another `opset`, or leave that part out with `inputs` or `outputs`."
+
+_log = logging.getLogger(__name__)
 
 
 def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str]) -> onnx.ModelProto:
@@ -34,30 +37,40 @@ def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: 
         results[f"{end.name}:0"] = name
     inputs = {f"{node}:0": name for name, node in frozen.inputs.items()}
 
-    with _failed_nodes() as failed:
+    try:
+        with tf.Graph().as_default():
+            simplified = graph_from_proto(tf_loader.tf_optimize(list(inputs), list(results), graph.to_proto()))
+    except (ValueError, tf.errors.OpError) as error:
+        raise ExportError(
+            "unsupported_op", f"TensorFlow refuses the frozen graph: {gist(error)}", _CUT_IT_OFF
+        ) from error
+    control_flow.gate_constant_branches(simplified)
+    control_flow.separate_function_names(simplified)
+
+    def convert(plain_arrays: bool) -> onnx.ModelProto:
         try:
-            model = _convert(graph.to_proto(), list(inputs), list(results), frozen, min(opset, NEWEST_OPSET), effort)
-        except Exception as error:  # tf2onnx raises whatever its handlers trip over.
-            where = listed(f"{graph.nodes[name].op} at {name}" if name in graph.nodes else name for name in failed)
-            message = f"The exporter cannot convert {where or 'this graph'}: {gist(error)}"
-            raise ExportError("unsupported_op", message, _CUT_IT_OFF, nodes=failed) from error
-    return _finish(model, inputs | results, opset)
+            prepared = arrays.as_plain_tensors(simplified) if plain_arrays else simplified
+            model = _convert(prepared, list(inputs), list(results), frozen, min(opset, NEWEST_OPSET), effort)
+        except Exception as error:  # tf2onnx raises whatever it trips over.
+            raise _refusal(error, simplified) from error
+        return _finish(model, inputs | results, opset)
+
+    if not arrays.has_arrays(simplified):
+        return convert(plain_arrays=False)
+    if effort is not Effort.LITERAL:
+        try:  # tf2onnx's own way with arrays gives the better graph, where it works.
+            return convert(plain_arrays=False)
+        except ExportError as error:
+            _log.info("Trying again with TensorArrays as plain tensors: %s", error)
+    return convert(plain_arrays=True)
 
 
 def _convert(
-    proto: Any, inputs: list[str], outputs: list[str], frozen: Frozen, opset: int, effort: Effort
+    graph: Graph, inputs: list[str], outputs: list[str], frozen: Frozen, opset: int, effort: Effort
 ) -> onnx.ModelProto:
-    with tf.Graph().as_default():
-        simplified = graph_from_proto(tf_loader.tf_optimize(inputs, outputs, proto))
-    with tf.Graph().as_default() as imported, repairs.applied(effort):
-        tf.graph_util.import_graph_def(simplified.pruned([*inputs, *outputs]).to_proto(), name="")
-        converted = tfonnx.process_tf_graph(
-            imported,
-            opset=opset,
-            input_names=inputs,
-            output_names=outputs,
-            custom_op_handlers=repairs.handlers(opset, frozen.tables),
-        )
+    with tf.Graph().as_default() as imported, repairs.applied(effort, frozen.tables):
+        tf.graph_util.import_graph_def(graph.pruned([*inputs, *outputs]).to_proto(), name="")
+        converted = tfonnx.process_tf_graph(imported, opset=opset, input_names=inputs, output_names=outputs)
         if effort is Effort.OPTIMISED:
             # Catching errors would copy the graph, weights included, before each pass. A retry costs less.
             converted = optimizer.optimize_graph(converted, catch_errors=False)
@@ -65,21 +78,14 @@ def _convert(
     return model
 
 
-@contextlib.contextmanager
-def _failed_nodes() -> Iterator[list[str]]:
-    """tf2onnx raises a handler's error bare, and names the node only in its log."""
-    names: list[str] = []
-
-    def note(record: logging.LogRecord) -> bool:
-        if str(record.msg).startswith("Failed to convert node") and isinstance(record.args, tuple):
-            names.append(str(record.args[0]))
-        return True
-
-    tfonnx.logger.addFilter(note)
-    try:
-        yield names
-    finally:
-        tfonnx.logger.removeFilter(note)
+def _refusal(error: Exception, graph: Graph) -> ExportError:
+    if isinstance(error, repairs.NodeError):
+        return ExportError("unsupported_op", f"The exporter cannot convert {error}", _CUT_IT_OFF)
+    loops = [f"{node.op} at {node.name}" for node in graph if node.op in ("LoopCond", *WHILES)]
+    suspects = f" Its loops are the likely cause: {listed(loops)}." if loops else ""
+    return ExportError(
+        "unsupported_op", f"The exporter cannot convert this graph: {gist(error).rstrip('.')}.{suspects}", _CUT_IT_OFF
+    )
 
 
 def _finish(proto: onnx.ModelProto, names: dict[str, str], opset: int) -> onnx.ModelProto:

@@ -8,7 +8,7 @@ from tf2onnx import constants, handler, onnx_opset  # noqa: F401  Importing onnx
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import DEFAULT_OPSET
-from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS
+from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS, arrays
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.nodes import data_inputs, definition, node_name
 from modelkiln.conversion.sources.tensorflow.graph.operators import LAYERS, RANDOM
@@ -16,11 +16,7 @@ from modelkiln.conversion.sources.tensorflow.graph.view import Graph, reach
 
 NEWEST_OPSET = max(constants.OPSET_TO_IR_VERSION)
 # These have no handler, but vanish when tf2onnx rewrites the loop or branch around them.
-_REWRITTEN = {
-    *("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch", "Assert"),
-    *("TensorArrayV3", "TensorArrayGatherV3", "TensorArrayReadV3", "TensorArrayScatterV3", "TensorArraySizeV3"),
-    *("TensorArrayWriteV3", "TensorListSetItem", "TensorListGetItem"),
-}
+_REWRITTEN = {"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch", "Assert", *arrays.OPERATORS}
 
 CutName = Callable[[str], str | None]
 

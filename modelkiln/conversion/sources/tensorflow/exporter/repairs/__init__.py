@@ -6,50 +6,89 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-from tf2onnx import graph, handler, tfonnx, utils
+from tf2onnx import graph, handler, shape_inference, tfonnx, utils
 
+from modelkiln.contract.errors import gist
 from modelkiln.conversion.sources.interface import Effort
-from modelkiln.conversion.sources.tensorflow.exporter.repairs import lookup
+from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: F401  Importing them registers their handlers.
+    convolution,
+    division,
+    einsum,
+    functions,
+    lookup,
+    pooling,
+    quantisation,
+    resizing,
+    selection,
+)
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.control_flow import cautious_about_merges, innermost_first
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import HANDLERS, Site
 from modelkiln.conversion.sources.tensorflow.graph.tables import Table
 
-__all__ = ["HANDLERS", "applied", "handlers", "lookup"]
+__all__ = ["HANDLERS", "NodeError", "applied"]
 
+_LOOP_REWRITERS = ("rewrite_custom_rnn_cell", "rewrite_generic_loop")
+_HARMFUL = (
+    "rewrite_dropout",  # Dropout that is still in the graph is meant, and this would quietly switch it off.
+    "rewrite_biasadd_with_conv2d",  # It gives a convolution two biases. The optimiser folds a bias correctly.
+)
 # Each replaces a pattern of operators with one. The graph is complete without them.
 _FUSIONS = (
-    *("rewrite_biasadd_with_conv2d", "rewrite_conv2d_with_pad", "rewrite_conv_dilations", "rewrite_flatten"),
+    *("rewrite_conv2d_with_pad", "rewrite_conv_dilations", "rewrite_flatten"),
     *("rewrite_gemm", "rewrite_layer_normalization", "rewrite_leakyrelu", "rewrite_thresholded_relu"),
     *("rewrite_gru_tf2", "rewrite_single_direction_gru", "rewrite_bi_direction_gru"),
     *("rewriter_lstm_tf2", "rewrite_single_direction_lstm", "rewrite_bi_direction_lstm"),
 )
 
 
-def handlers(opset: int, tables: Mapping[str, Table]) -> dict[str, Any]:
-    """In the form that `custom_op_handlers` takes."""
-    stock = dict(handler.tf_op.create_mapping(opset, None))
-
-    def adapted(operator: str, repair: Callable[[Site], None]) -> Callable[..., None]:
-        return lambda context, node, *_rest: repair(Site(context, node, operator, stock, tables))
-
-    return {operator: (adapted(operator, repair), []) for operator, repair in HANDLERS.items()}
+class NodeError(Exception):
+    """tf2onnx raises a handler's error bare; this says where it happened."""
 
 
 @contextlib.contextmanager
-def applied(effort: Effort) -> Iterator[None]:
-    """The changes that tf2onnx has no argument for."""
+def applied(effort: Effort, tables: Mapping[str, Table]) -> Iterator[None]:
+    """tf2onnx has no arguments for these changes. Its rewriters go around `custom_op_handlers`."""
+    stock_mapping = handler.tf_op.create_mapping
+
+    def mapping(opset: int, extra_opsets: Any) -> dict[str, Any]:
+        handlers: dict[str, Any] = stock_mapping(opset, extra_opsets)  # Edited in place, since tf2onnx keeps it.
+        stock = dict(handlers)
+        handlers.update({name: (_handler(name, stock, tables), {}) for name in (*stock, *HANDLERS)})
+        return handlers
+
     serials = itertools.count()
 
     def stable_hash(node: Any) -> int:
         # tf2onnx walks sets of nodes. Hashed by address, they give another model on each run.
         return int(node.__dict__.setdefault("_serial", next(serials)))
 
+    is_literal = effort is Effort.LITERAL
+    infer_shape = cautious_about_merges(shape_inference.infer_shape_for_op, in_loops_too=is_literal)
+    replacements = [
+        (handler.tf_op, "create_mapping", mapping),
+        (graph.Node, "__hash__", stable_hash),
+        (utils, "INTERNAL_NAME", 1),
+        (shape_inference, "infer_shape_for_op", infer_shape),
+        *((tfonnx, name, innermost_first(getattr(tfonnx, name))) for name in _LOOP_REWRITERS),
+        *((tfonnx, name, _leave_as_it_is) for name in (*_HARMFUL, *(_FUSIONS if is_literal else ()))),
+    ]
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(graph.Node, "__hash__", stable_hash))
-        patches.enter_context(mock.patch.object(utils, "INTERNAL_NAME", 1))
-        # Dropout that is left in the graph is meant, and this would quietly switch it off.
-        for name in ("rewrite_dropout", *(_FUSIONS if effort is Effort.LITERAL else ())):
-            patches.enter_context(mock.patch.object(tfonnx, name, _leave_as_it_is))
+        for owner, name, replacement in replacements:
+            patches.enter_context(mock.patch.object(owner, name, replacement))
         yield
+
+
+def _handler(operator: str, stock: Mapping[str, Any], tables: Mapping[str, Table]) -> Callable[..., None]:
+    def convert(context: Any, node: Any, **_settings: Any) -> None:
+        place = f"{operator} at {node.name}"
+        try:
+            HANDLERS.get(operator, Site.as_stock)(Site(context, node, operator, stock, tables))
+        except NodeError:
+            raise
+        except Exception as error:
+            raise NodeError(f"{place}: {gist(error)}") from error
+
+    return convert
 
 
 def _leave_as_it_is(_graph: Any, nodes: list[Any]) -> list[Any]:

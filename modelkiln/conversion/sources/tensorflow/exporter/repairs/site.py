@@ -13,7 +13,7 @@ from modelkiln.conversion.sources.tensorflow.graph.tables import Table
 Repair = Callable[["Site"], None]
 HANDLERS: dict[str, Repair] = {}
 
-Operand = str | Array
+Operand = str | Array | np.generic
 
 
 def repairs(*operators: str) -> Callable[[Repair], Repair]:
@@ -45,6 +45,38 @@ class Site:
         shape: list[int] | None = self.graph.get_shape(tensor)
         return shape
 
+    def sizes(self, tensor: str) -> list[int]:
+        if (shape := self.shape(tensor)) is None:
+            raise ValueError(f"the rank of {tensor} is not known")
+        return shape
+
+    def rank(self, tensor: str) -> int:
+        return len(self.sizes(tensor))
+
+    @property
+    def channels_first(self) -> bool:
+        return bool(self.attribute("data_format", "").startswith("NC"))
+
+    def spatial(self, name: str) -> list[int]:
+        """An attribute's entries for the axes other than the batch and the channels."""
+        entries = list(self.attribute(name))
+        return entries[2:] if self.channels_first else entries[1:-1]
+
+    def to_channels_first(self, tensor: str, axes: int) -> str:
+        return tensor if self.channels_first else self.op("Transpose", tensor, perm=[0, axes + 1, *range(1, axes + 1)])
+
+    def to_own_layout(self, tensor: str, axes: int) -> str:
+        return tensor if self.channels_first else self.op("Transpose", tensor, perm=[0, *range(2, axes + 2), 1])
+
+    def number(self, value: float) -> Array:
+        """A constant of the first input's type."""
+        return np.array(value, self.dtype(self.inputs[0]))
+
+    def required_constant(self, tensor: str) -> Array:
+        if (value := self.constant(tensor)) is None:
+            raise ValueError(f"{tensor} must be a constant")
+        return value
+
     def constant(self, tensor: str) -> Array | None:
         producer = self.graph.get_node_by_output(tensor)
         return np.asarray(producer.get_tensor_value(as_list=False)) if producer and producer.is_const() else None
@@ -61,6 +93,14 @@ class Site:
         wanted = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         return tensor if self.graph.get_dtype(tensor) == wanted else self.op("Cast", tensor, to=wanted)
 
+    def where(self, condition: str, first: str, second: str, dtype: np.dtype[Any]) -> str:
+        """ONNX Runtime's Where takes no booleans and few small integers."""
+        if dtype.kind in "biu" and dtype.itemsize < 4:
+            return self.cast(
+                self.op("Where", condition, self.cast(first, np.int32), self.cast(second, np.int32)), dtype
+            )
+        return self.op("Where", condition, first, second)
+
     def with_axes(self, operator: str, tensor: str, axes: Sequence[int], **attributes: Any) -> str:
         """For operators whose axes moved from an attribute to an input."""
         moved_at = 13 if operator in ("Squeeze", "Unsqueeze", "ReduceSum") else 18
@@ -68,7 +108,7 @@ class Site:
             return self.op(operator, tensor, np.array(axes, np.int64), **attributes)
         return self.op(operator, tensor, axes=list(axes), **attributes)
 
-    def _make_constant(self, value: Array) -> str:
+    def _make_constant(self, value: Array | np.generic) -> str:
         return str(self.graph.make_const(utils.make_name(f"{self.node.name}/constant"), np.asarray(value)).output[0])
 
     def becomes(self, *results: Operand) -> None:
@@ -82,9 +122,17 @@ class Site:
                 "Identity", [source], outputs=[name], op_name_scope=node.name, shapes=[shape], dtypes=[dtype]
             )
 
+    def as_operator(self, operator: str, operands: Sequence[Operand], **attributes: Any) -> "Site":
+        """Replaces the node with another TensorFlow operator, which is still to be converted."""
+        inputs = [operand if isinstance(operand, str) else self._make_constant(operand) for operand in operands]
+        result = self.node.output[0]
+        known = {"shapes": [self.shape(result)], "dtypes": [self.graph.get_dtype(result)]}
+        node = self.graph.make_node(operator, inputs, attributes, op_name_scope=self.node.name, **known)
+        self.becomes(node.output[0])
+        return Site(self.graph, node, operator, self._stock, self.tables)
+
     def as_stock(self) -> None:
         """Hands the node to tf2onnx's own handler."""
         convert, arguments = self._stock[self.operator]
-        if "onnx_op" in arguments:
-            self.node.type = arguments["onnx_op"]
-        convert(self.graph, self.node, **arguments | {"tf_op": self.operator})
+        self.node.type = arguments.get("onnx_op", self.operator)
+        convert(self.graph, self.node, **arguments | {"tf_op": self.operator}, initialized_tables={}, dequantize=False)

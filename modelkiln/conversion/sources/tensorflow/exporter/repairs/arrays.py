@@ -1,0 +1,176 @@
+"""Turn `TensorArray`s into plain tensors.
+
+tf2onnx converts an array only where a loop reads or writes one element each turn, in order. As a tensor with a
+row for each element, an array can be used in any way, at the cost of a copy for each write.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+from tf2onnx import shape_inference
+
+from modelkiln.conversion.sources.tensorflow.graph.nodes import Node, data_inputs, edited, node_name, shape_of
+from modelkiln.conversion.sources.tensorflow.graph.retyping import Retyping, Scope, Slot
+from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+
+_MAKERS = {"TensorArrayV3", "TensorListReserve", "TensorListFromTensor"}
+# Each use, with the positions of the array and of its other operands.
+_USES: dict[str, tuple[str, list[int]]] = {
+    "TensorArrayReadV3": ("read", [2, 1]),
+    "TensorArrayGatherV3": ("read", [2, 1]),
+    "TensorArrayWriteV3": ("write", [3, 1, 2]),
+    "TensorArrayScatterV3": ("fill", [3, 2]),
+    "TensorArraySizeV3": ("size", [1]),
+    "TensorArrayConcatV3": ("join", [1]),
+    "TensorListGetItem": ("read", [0, 1]),
+    "TensorListSetItem": ("write", [0, 1, 2]),
+    "TensorListLength": ("size", [0]),
+    "TensorListConcatV2": ("join", [0]),
+    "TensorListStack": ("stack", [0]),
+}
+OPERATORS = {*_MAKERS, *_USES}
+
+
+@dataclass
+class _Array:
+    dtype: tf.DType
+    element_rank: int | None = None
+    is_joined: bool = False  # Its elements differ in length, so it holds them end to end.
+
+    @property
+    def shape(self) -> list[int | None] | None:
+        return None if self.element_rank is None else [None] * (self.element_rank + (not self.is_joined))
+
+
+def has_arrays(graph: Graph) -> bool:
+    return any(node.op in _MAKERS for node in graph.all_nodes())
+
+
+def as_plain_tensors(graph: Graph) -> Graph:
+    survey = _Survey(graph)
+    _rewrite(graph.copy(), survey.arrays, survey.note_use)  # On a copy, only to learn how each array is used.
+    result = graph.copy()
+    _rewrite(result, survey.arrays, _replace_use)
+    return result
+
+
+def _rewrite(
+    graph: Graph, arrays: dict[tuple[str, str], _Array], on_use: Callable[[Scope, Node, _Array], list[int]]
+) -> None:
+    retyping = Retyping(graph, on_use)
+
+    def start(scope: Scope, function: str) -> dict[Slot, _Array]:
+        made = {}
+        for node in [node for node in scope.nodes.values() if node.op in _MAKERS]:
+            dtype = tf.as_dtype(node.attr["dtype" if node.op == "TensorArrayV3" else "element_dtype"].type)
+            made[node.name, 0] = arrays.setdefault((function, node.name), _Array(dtype))
+            if node.op == "TensorArrayV3":  # Its "flow" output, which orders the uses, now holds the content.
+                made[node.name, 1] = made.pop((node.name, 0))
+            if on_use is _replace_use:
+                _replace_maker(scope, node, arrays[function, node.name])
+        return made
+
+    main = Scope(graph.nodes, in_function=False)
+    retyping.follow(main, start(main, ""))
+    for name in sorted(graph.functions):
+        if any(node.op in _MAKERS for node in graph.functions[name].node_def):
+            retyping.follow_in_function(name, functools.partial(start, function=name))
+
+
+class _Survey:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.arrays: dict[tuple[str, str], _Array] = {}
+
+    @cached_property
+    def _imported(self) -> Any:
+        with tf.Graph().as_default() as imported:
+            tf.graph_util.import_graph_def(self._graph.to_proto(), name="")
+        return shape_inference.infer_shape(imported, {})
+
+    def note_use(self, scope: Scope, node: Node, array: _Array) -> list[int]:
+        action = _USES[node.op][0]
+        array.is_joined |= action == "join"
+        if array.element_rank is None:
+            array.element_rank = self._element_rank(scope, node)
+        return [0] if action in ("write", "fill") else []
+
+    def _element_rank(self, scope: Scope, node: Node) -> int | None:
+        if node.op in ("TensorListStack", "TensorListGetItem", "TensorListConcatV2"):
+            stated = scope.nodes.get(node_name(node.input[2 if node.op == "TensorListGetItem" else 1]))
+            is_known = stated is not None and stated.op == "Const" and stated.attr["value"].tensor.tensor_shape.dim
+            return int(stated.attr["value"].tensor.tensor_shape.dim[0].size) if stated and is_known else None
+        if node.op == "TensorArrayGatherV3" and (shape := shape_of(node.attr["element_shape"].shape)) is not None:
+            return len(shape)
+        if node.op == "TensorArrayWriteV3" and not scope.in_function:
+            rank: int | None = self._imported.get_tensor_by_name(data_inputs(node)[2]).shape.rank
+            return rank
+        return None
+
+
+def _replace_maker(scope: Scope, node: Node, array: _Array) -> None:
+    if node.op == "TensorListFromTensor":
+        _splice(scope, node, tf.identity, [(node.input[0], array.dtype)])
+        return
+
+    def empty(size: Any) -> Any:
+        # Elements are one wide until the first write. Shape inference takes a loop variable to keep the shape that
+        # it starts with, so the sizes go through two operators that export as nothing: TensorFlow cannot see through
+        # the first, and tf2onnx does not fold the second.
+        sizes = tf.stack([size * (not array.is_joined), *[1] * (len(array.shape or [None]) - 1)])
+        hidden, _ = tf.identity_n([tf.raw_ops.Print(input=sizes, data=[], first_n=0), size])
+        return tf.fill(hidden, tf.zeros((), array.dtype))
+
+    size = node.input[0 if node.op == "TensorArrayV3" else 1]
+    if node.op == "TensorArrayV3":
+        _splice(scope, node, lambda size: tf.identity_n([size, empty(size)])[0].op, [(size, tf.int32)])
+    else:
+        _splice(scope, node, empty, [(size, tf.int32)])
+
+
+def _replace_use(scope: Scope, node: Node, array: _Array) -> list[int]:
+    action, positions = _USES[node.op]
+
+    def widened(content: Any, sizes: Any) -> Any:
+        return tf.broadcast_to(content, tf.concat([tf.shape(content)[:1], sizes], 0))
+
+    def write(content: Any, index: Any, element: Any) -> Any:
+        if array.is_joined:
+            return tf.concat([widened(content, tf.shape(element)[1:]), element], 0)
+        content = widened(content, tf.shape(element))
+        return tf.concat([content[:index], tf.expand_dims(element, 0), content[index + 1 :]], 0)
+
+    formulas: dict[str, tuple[Callable[..., Any], list[tf.DType]]] = {
+        "read": (tf.gather, [tf.int32]),
+        "write": (write, [tf.int32, array.dtype]),
+        "fill": (lambda _content, elements: tf.identity(elements), [array.dtype]),
+        "size": (lambda content: tf.shape(content)[0], []),
+        "join": (tf.identity, []),
+        "stack": (tf.identity, []),
+    }
+    if array.is_joined and action not in ("write", "join"):
+        raise ValueError(f"the TensorArray at {node.name} is both joined and used element by element")
+    formula, types = formulas[action]
+    _splice(
+        scope,
+        node,
+        formula,
+        [(node.input[at], dtype) for at, dtype in zip(positions, [array.dtype, *types], strict=True)],
+    )
+    return [0] if action in ("write", "fill") else []
+
+
+def _splice(scope: Scope, node: Node, formula: Callable[..., Any], operands: list[tuple[str, tf.DType]]) -> None:
+    """Replaces a node with the operators that `formula` makes. The last of them takes the node's name."""
+    with tf.Graph().as_default() as sketch, tf.name_scope(f"{node.name}/retyped/"):
+        placeholders = [tf.compat.v1.placeholder(dtype) for _, dtype in operands]
+        formula(*placeholders)
+    renamed = {tensor.op.name: reference for tensor, (reference, _) in zip(placeholders, operands, strict=True)}
+    made = [added for added in sketch.as_graph_def().node if added.name not in renamed]
+    made[-1].name = node.name
+    for added in made:
+        scope.nodes[added.name] = edited(added, [renamed.get(name, name) for name in added.input])

@@ -1,0 +1,73 @@
+"""Convolutions, plain and transposed."""
+
+import numpy as np
+
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Operand, Site, repairs
+
+
+@repairs("Conv2D", "DepthwiseConv2dNative")
+def convolution(site: Site) -> None:
+    """At free sizes tf2onnx leaves "same" padding to the runtime, and ONNX Runtime cannot do that with dilation."""
+    dilations, strides = site.spatial("dilations"), site.spatial("strides")
+    if site.attribute("padding") == "SAME" and max(dilations) > 1 and max(strides) == 1:
+        totals = (np.array(site.sizes(site.inputs[1])[:2]) - 1) * dilations
+        pairs = [int(amount) for total in totals for amount in (total // 2, total - total // 2)]
+        site.node.set_attr("padding", "EXPLICIT")
+        site.node.set_attr("explicit_paddings", [0, 0, 0, 0, *pairs] if site.channels_first else [0, 0, *pairs, 0, 0])
+    site.as_stock()
+
+
+@repairs("ExtractImagePatches")
+def patches(site: Site) -> None:
+    """tf2onnx needs a fixed batch for these. They are a convolution whose kernel picks one pixel for each channel."""
+    channels = site.sizes(site.inputs[0])[-1]
+    if channels < 0:
+        raise ValueError("the number of channels must be fixed")
+    height, width = site.spatial("ksizes")
+    kernel = np.eye(height * width * channels, dtype=site.dtype(site.inputs[0])).reshape(height, width, channels, -1)
+    attributes = {name: site.attribute(name) for name in ("strides", "padding")}
+    convolution(
+        site.as_operator(
+            "Conv2D", [site.inputs[0], kernel], **attributes, dilations=site.attribute("rates"), data_format="NHWC"
+        )
+    )
+
+
+@repairs("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def transposed_convolution(site: Site) -> None:
+    """tf2onnx writes negative padding for a stride larger than the kernel, and at free sizes pads after the bias."""
+    wanted, kernel, image = site.inputs
+    strides, dilations = np.array(site.spatial("strides")), np.array(site.spatial("dilations"))
+    count = len(strides)
+    window = np.array(site.sizes(kernel)[:count])
+    reach = (window - 1) * dilations + 1
+    axes = np.arange(count) + (2 if site.channels_first else 1)
+    given, asked = (np.array(site.shape(name) or [-1] * (count + 2))[axes] for name in (image, site.node.output[0]))
+
+    def convolved(**padding: list[int]) -> str:
+        order = [count + 1, count, *range(count)]
+        known = site.constant(kernel)
+        weights = site.op("Transpose", kernel, perm=order) if known is None else known.transpose(order)
+        settings = {"kernel_shape": window.tolist(), "strides": strides.tolist(), "dilations": dilations.tolist()}
+        return site.op("ConvTranspose", site.to_channels_first(image, count), weights, **settings, **padding)
+
+    is_same = site.attribute("padding") == "SAME"
+    explicit = np.array(site.attribute("explicit_paddings") or [0, 0] * (count + 2))[2 * axes]
+    if min(*given, *asked) > 0:
+        surplus = (given - 1) * strides + reach - asked
+        before = np.maximum(surplus, 0) // 2 if is_same else explicit
+        after = surplus - before
+        result = convolved(
+            pads=[*before.tolist(), *np.maximum(after, 0).tolist()], output_padding=np.maximum(-after, 0).tolist()
+        )
+    else:
+        # Make the largest result that any size could need, then cut out the one that is asked for.
+        largest = convolved(output_padding=(strides - 1).tolist())
+        size = site.op("Gather", site.cast(wanted, np.int64), axes)
+        start: Operand = explicit
+        if is_same:
+            made = site.op("Gather", site.op("Shape", largest), np.arange(count) + 2)
+            excess = site.op("Sub", site.op("Sub", made, strides - 1), size)
+            start = site.op("Div", site.op("Add", excess, site.op("Abs", excess)), np.int64(4))  # max(excess, 0) // 2
+        result = site.op("Slice", largest, start, site.op("Add", start, size), np.arange(count) + 2)
+    site.becomes(site.to_own_layout(result, count))

@@ -1,0 +1,73 @@
+"""Elementwise functions that tf2onnx lacks or gets wrong."""
+
+import numpy as np
+
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
+
+_SERIES_BELOW = 0.01  # Nearer to zero, 1 + x has lost too many of x's digits.
+_INTEGER_EXTREMES_SINCE = 12
+
+
+@repairs("Erfc")
+def erfc(site: Site) -> None:
+    """Every exact GELU has one."""
+    site.becomes(site.op("Sub", site.number(1), site.op("Erf", site.inputs[0])))
+
+
+@repairs("Log1p")
+def log1p(site: Site) -> None:
+    _by_series_near_zero(site, site.op("Log", site.op("Add", site.inputs[0], site.number(1))), -1 / 2, 1 / 3)
+
+
+@repairs("Expm1")
+def expm1(site: Site) -> None:
+    _by_series_near_zero(site, site.op("Sub", site.op("Exp", site.inputs[0]), site.number(1)), 1 / 2, 1 / 6)
+
+
+def _by_series_near_zero(site: Site, plain: str, second: float, third: float) -> None:
+    (x,) = site.inputs
+    inner = site.op("Add", site.op("Mul", x, site.number(third)), site.number(second))
+    series = site.op("Mul", x, site.op("Add", site.op("Mul", x, inner), site.number(1)))
+    site.becomes(site.op("Where", site.op("Less", site.op("Abs", x), site.number(_SERIES_BELOW)), series, plain))
+
+
+@repairs("MulNoNan")
+def multiply_without_nan(site: Site) -> None:
+    x, y = site.inputs
+    site.becomes(site.op("Where", site.op("Equal", y, site.number(0)), site.number(0), site.op("Mul", x, y)))
+
+
+@repairs("Atan2")
+def atan2(site: Site) -> None:
+    """tf2onnx takes -0 for 0, which puts the result on the other side of the circle."""
+    y, x = site.inputs
+
+    def is_negative(value: str) -> str:
+        return site.op("Less", site.op("Add", value, site.op("Reciprocal", value)), site.number(0))
+
+    slope = site.op("Where", site.op("Equal", y, site.number(0)), site.number(0), site.op("Div", y, x))
+    half_turn = site.op("Where", is_negative(y), site.number(-np.pi), site.number(np.pi))
+    site.becomes(site.op("Add", site.op("Atan", slope), site.op("Where", is_negative(x), half_turn, site.number(0))))
+
+
+@repairs("Maximum", "Minimum")
+def extreme(site: Site) -> None:
+    """Before ONNX had them for integers, tf2onnx goes through float32, which changes large ones."""
+    first, second = site.inputs
+    if site.opset >= _INTEGER_EXTREMES_SINCE or site.dtype(first) not in (np.int32, np.int64):
+        site.as_stock()
+        return
+    test = site.op("Greater" if site.operator == "Maximum" else "Less", first, second)
+    site.becomes(site.op("Where", test, first, second))
+
+
+@repairs("EuclideanNorm")
+def euclidean_norm(site: Site) -> None:
+    axes = np.ravel(site.required_constant(site.inputs[1])).tolist()
+    site.becomes(site.with_axes("ReduceL2", site.inputs[0], axes, keepdims=int(site.attribute("keep_dims"))))
+
+
+@repairs("Print")
+def print_and_pass_on(site: Site) -> None:
+    """tf2onnx removes it as if nothing used its result."""
+    site.becomes(site.inputs[0])

@@ -1,0 +1,44 @@
+"""Pooling."""
+
+import numpy as np
+
+from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
+
+
+@repairs("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D")
+def pooling(site: Site) -> None:
+    window, strides = np.array(site.spatial("ksize")), np.array(site.spatial("strides"))
+    if site.attribute("ksize")[1 if site.channels_first else -1] > 1:
+        _over_channels(site)
+    elif site.attribute("padding") == "SAME" and (strides > window).any():
+        _with_computed_padding(site, window, strides)
+    else:
+        site.as_stock()
+
+
+def _over_channels(site: Site) -> None:
+    """tf2onnx declares a wrong shape for it. TensorFlow allows only whole groups of channels, channels last."""
+    groups = site.op("Reshape", site.inputs[0], np.array([0, 0, 0, -1, site.attribute("ksize")[-1]], np.int64))
+    site.becomes(site.with_axes("ReduceMax", groups, [4], keepdims=0))
+
+
+def _with_computed_padding(site: Site, window: Array, strides: Array) -> None:
+    """With a stride larger than the window, ONNX's own "same" padding comes out negative at some sizes."""
+    count = len(window)
+    image = site.to_channels_first(site.inputs[0], count)
+    settings = {"kernel_shape": window.tolist(), "strides": strides.tolist()}
+    sizes = site.op("Gather", site.op("Shape", image), np.arange(count) + 2)
+    short = site.op("Sub", window - 1, site.op("Mod", site.op("Sub", sizes, np.int64(1)), strides))
+    total = site.op("Div", site.op("Add", short, site.op("Abs", short)), np.int64(2))
+    before, unpadded = site.op("Div", total, np.int64(2)), np.zeros(2, np.int64)
+    pads = site.op("Concat", unpadded, before, unpadded, site.op("Sub", total, before), axis=0)
+    if site.operator.startswith("Max"):
+        lowest = site.number(np.finfo(site.dtype(image)).min)
+        result = site.op("MaxPool", site.op("Pad", image, pads, lowest), **settings)
+    else:  # Padding does not count towards an average.
+        ones = site.op("Expand", site.number(1), site.op("Shape", image))
+        result = site.op(
+            "Div", *(site.op("AveragePool", site.op("Pad", each, pads), **settings) for each in (image, ones))
+        )
+    site.becomes(site.to_own_layout(result, count))

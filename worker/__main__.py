@@ -1,0 +1,5 @@
+"""What `modelkiln worker` runs. Celery's own command would look for `worker` in the working folder first."""
+
+from worker.celery import app
+
+app.start(["--quiet", "worker", "--loglevel=INFO"])
