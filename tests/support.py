@@ -1,0 +1,88 @@
+"""Run the conversion pipeline in this process, and look at what it made."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from modelkiln.contract.options import Options
+from modelkiln.contract.steps import MODEL, Outcome, StepLimits, StepRequest, Workspace
+from modelkiln.conversion import pipeline
+
+
+@dataclass
+class Converted:
+    outcome: Outcome
+    output: Path
+
+    @property
+    def report(self):
+        return self.outcome.report
+
+    @property
+    def error(self):
+        return self.outcome.error
+
+    @property
+    def model(self):
+        return onnx.load(self.output / MODEL)
+
+    @property
+    def operators(self):
+        return [node.op_type for node in self.model.graph.node]
+
+    @property
+    def said(self):
+        return " ".join(self.report.decisions + self.report.warnings)
+
+    def names(self, side):
+        return [spec.name for spec in getattr(self.report, side)]
+
+    def passed(self):
+        assert self.error is None, self.error
+        assert self.report.validation.verdict == "passed"
+        return self
+
+    def failed(self, code, *mentions):
+        assert self.error is not None, f"succeeded: {self.report.decisions}"
+        assert self.error.code == code, self.error
+        assert self.error.hint
+        for word in mentions:
+            assert word in self.error.model_dump_json(), self.error
+        return self
+
+    def run(self, *arrays, **by_name):
+        """Outputs by name. Arrays without a name go to the inputs in order."""
+        session = onnxruntime.InferenceSession(self.output / MODEL)
+        feed = {spec.name: array for spec, array in zip(session.get_inputs(), arrays, strict=False)} | by_name
+        return dict(zip((spec.name for spec in session.get_outputs()), session.run(None, feed), strict=True))
+
+    def only_output(self, *arrays, **by_name):
+        (result,) = self.run(*arrays, **by_name).values()
+        return result
+
+
+def convert(path, samples=None, limits=None, step="convert", **options):
+    """`path` is a file, or a folder whose content is the upload. The workspace is made beside it."""
+    workspace = Workspace(Path(tempfile.mkdtemp(prefix="workspace-", dir=path.parent)))
+    workspace.create()
+    if path.is_dir():
+        shutil.copytree(path, workspace.upload, dirs_exist_ok=True)
+    else:
+        shutil.copy(path, workspace.upload)
+    if samples is not None:
+        np.savez(workspace.samples, **samples)
+    request = StepRequest(step=step, options=Options.model_validate(options), limits=limits or StepLimits())
+    return Converted(pipeline.run(request, workspace), workspace.output)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    np.testing.assert_allclose(actual, np.asarray(expected), rtol=10 * tolerance, atol=tolerance, strict=True)

@@ -1,0 +1,35 @@
+"""Run the whole sweep and count the outcomes: python -m tests.sweep [--stock] [PATTERN…]"""
+
+import argparse
+import fnmatch
+import json
+import logging
+import sys
+from collections import Counter
+from dataclasses import replace
+
+from modelkiln.conversion.sources.tensorflow.exporter import repairs
+from tests.sweep.cases import FAMILIES
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("patterns", nargs="*", default=["*"], help="families, or shell patterns for case names")
+parser.add_argument("--stock", action="store_true", help="leave out our handlers, to see what they repair")
+parser.add_argument("--options", type=json.loads, default={}, help="for every case, as JSON")
+arguments = parser.parse_args()
+logging.disable(logging.CRITICAL)
+if arguments.stock:
+    repairs.HANDLERS.clear()
+
+outcomes = Counter()
+for family, cases in FAMILIES.items():
+    for case in cases:
+        if any(pattern == family or fnmatch.fnmatch(case.name, pattern) for pattern in arguments.patterns):
+            try:
+                outcome, details = replace(case, options=arguments.options | case.options).judge()
+            except Exception as error:
+                outcome, details = "could not be built", repr(error)
+            outcomes[outcome] += 1
+            if details:
+                print(f"{outcome}: {case.name}: {details[:300]}", flush=True)
+print(f"{outcomes.total()} settings:", ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
+sys.exit(not outcomes.keys() <= {"right", "right after a retry", "refused"})

@@ -1,0 +1,135 @@
+"""One setting of the sweep, and how it is judged."""
+
+import tempfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from tests.support import convert
+
+# Zeros of both signs, halves that round both ways, the corners of activations, and values that saturate them.
+EDGE_REALS = [0, -0.0, 1, -1, 0.5, -0.5, 1.5, -1.5, 2.5, -2.5, 3, -3, 6, 1e-3, -1e-3, 20, -20]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A negative size is free in the model, and its absolute value in the comparison."""
+
+    shape: tuple
+    dtype: str = "float32"
+    within: tuple | None = None
+    make: Callable | None = None
+
+    @property
+    def declared(self):
+        return [size if size > 0 else None for size in self.shape]
+
+    def values(self, random):
+        shape = np.abs(self.shape).astype(int).tolist()
+        if self.make:
+            return np.asarray(self.make(random, shape), self.dtype)
+        if self.dtype == "bool":
+            return np.asarray(random.random(shape) < 0.5)
+        if np.dtype(self.dtype).kind in "iu":
+            low, high = self.within or (-25, 25)
+            return np.asarray(random.integers(low, high + 1, shape), self.dtype)
+        if self.within:
+            return np.asarray(random.uniform(*self.within, shape), self.dtype)
+        values = np.asarray(random.standard_normal(shape) * 2, self.dtype)
+        count = min(len(EDGE_REALS), values.size * 2 // 3)
+        values.flat[random.permutation(values.size)[:count]] = random.permutation(EDGE_REALS)[:count]
+        return values
+
+
+def real(*shape, within=None):
+    return Input(shape, within=within)
+
+
+def whole(*shape, within=None, dtype="int32"):
+    return Input(shape, dtype, within)
+
+
+def weights(*shape):
+    return (np.random.default_rng(list(shape)).standard_normal(shape) / 2).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable  # Tensors to tensors; for Keras, with the Keras module as a first argument.
+    inputs: tuple
+    keras: str | None = None
+    old_control_flow: bool = False
+    options: dict = field(default_factory=dict)
+    refused: str | None = None  # The operator that the refusal must name.
+    tolerance: float = 1e-4
+    needs_samples: bool = False  # Generated inputs cannot know what is valid for it.
+
+    def judge(self):
+        """Returns the outcome, and its details unless it is "right"."""
+        random = np.random.default_rng(zlib.crc32(self.name.encode()))
+        arrays = [spec.values(random) for spec in self.inputs]
+        with tempfile.TemporaryDirectory() as folder:
+            path, outputs, expected = (self._save_keras if self.keras else self._save_graph)(Path(folder), arrays)
+            samples = {f"x{number}": array[None] for number, array in enumerate(arrays)} if self.needs_samples else None
+            result = convert(path, samples, **self.options | ({"outputs": outputs} if outputs else {}))
+            if error := result.error:
+                is_named = error.code == "unsupported_op" and self.refused and self.refused in error.message
+                return (
+                    "refused" if is_named else "caught" if error.code == "validation_failed" else "broken",
+                    error.message,
+                )
+            try:
+                feed = {spec.name: arrays[int(spec.name.removesuffix(":0")[1:])] for spec in result.report.inputs}
+                for actual, wanted in zip(result.run(**feed).values(), expected, strict=True):
+                    self._compare(actual, np.asarray(wanted))
+            except Exception as difference:
+                return "silently wrong", " ".join(str(difference).split())
+            retries = [line for line in result.report.decisions if "spoilt" in line]
+            return ("right after a retry", retries[0]) if retries else ("right", "")
+
+    def _compare(self, actual, wanted):
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(actual, wanted, rtol=self.tolerance, atol=self.tolerance, strict=True)
+        else:
+            np.testing.assert_array_equal(actual, wanted, strict=True)
+
+    def _save_graph(self, folder, arrays):
+        if self.old_control_flow:
+            tf.compat.v1.disable_control_flow_v2()
+        try:
+            with tf.Graph().as_default() as graph:
+                inputs = [
+                    tf.compat.v1.placeholder(spec.dtype, spec.declared, f"x{number}")
+                    for number, spec in enumerate(self.inputs)
+                ]
+                outputs = [tf.identity(tensor, "y") for tensor in tf.nest.flatten(self.build(*inputs))]
+        finally:
+            tf.compat.v1.enable_control_flow_v2()
+        (folder / "model.pb").write_bytes(graph.as_graph_def().SerializeToString())
+        with tf.compat.v1.Session(graph=graph) as session:
+            expected = session.run(outputs, dict(zip(inputs, arrays, strict=True)))
+        return folder / "model.pb", [tensor.name for tensor in outputs], expected
+
+    def _save_keras(self, folder, arrays):
+        keras = import_module(self.keras)
+        inputs = [keras.Input(spec.declared[1:], dtype=spec.dtype, name=f"x{n}") for n, spec in enumerate(self.inputs)]
+        model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, self.build(keras, *inputs))
+        random = np.random.default_rng(0)
+        for weight in model.weights:
+            if tf.as_dtype(weight.dtype).is_floating:
+                values = random.standard_normal(tuple(weight.shape)) * 0.4
+                weight.assign((np.abs(values) + 0.3 if "variance" in weight.name else values).astype(np.float32))
+        path = folder / ("model.keras" if self.keras == "keras" else "model.h5")
+        model.save(path)
+        tensors = [tf.constant(array) for array in arrays]
+        return path, None, tf.nest.flatten(model(tensors[0] if len(tensors) == 1 else tensors, training=False))
+
+
+def case(name, build, *inputs, **settings):
+    return Case(name, build, inputs, **settings)
