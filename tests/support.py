@@ -43,7 +43,8 @@ class Converted:
         return [spec.name for spec in getattr(self.report, side)]
 
     def passed(self):
-        assert self.error is None, self.error
+        if self.error:
+            raise AssertionError(f"{self.error.code}: {self.error.message}")
         assert self.report.validation.verdict == "passed"
         return self
 

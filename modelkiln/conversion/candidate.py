@@ -49,7 +49,9 @@ class Candidate:
         model.graph.outputs[:] = model.graph.outputs[: self._output_count]
         (tidy.optimise if self._effort is Effort.OPTIMISED else tidy.prune)(model)
         infer_shapes(model, shapes)
-        declare_outputs(model, self._claimed, [(trial.batch, trial.expected) for trial in trials])
+        declare_outputs(
+            model, self._claimed, [(trial.batch, trial.expected) for trial in trials], self._shapes.batch_symbol
+        )
         return _serialisable(model)
 
 

@@ -25,7 +25,7 @@ def infer_shapes(model: ir.Model, inputs: Shapes) -> None:
 
 
 def declare_outputs(
-    model: ir.Model, exported: dict[str, ir.Shape | None], seen: Sequence[tuple[int | None, Tensors]]
+    model: ir.Model, exported: dict[str, ir.Shape | None], seen: Sequence[tuple[int | None, Tensors]], batch_symbol: str
 ) -> None:
     """Complete the outputs' shapes, and state nothing that a run of the original contradicts.
 
@@ -43,6 +43,7 @@ def declare_outputs(
                     [claim[axis] for claim in claims if len(claim) == rank],
                     {(batch, shape[axis]) for batch, shape in runs if len(shape) == rank},
                     symbols,
+                    batch_symbol,
                 )
                 or f"{name.removesuffix(':0')}_dim{axis}"
                 for axis in range(rank)
@@ -51,10 +52,10 @@ def declare_outputs(
 
 
 def _dimension(
-    claims: list[int | ir.SymbolicDim], runs: set[tuple[int | None, int]], symbols: set[str]
+    claims: list[int | ir.SymbolicDim], runs: set[tuple[int | None, int]], symbols: set[str], batch_symbol: str
 ) -> int | str | None:
-    if BATCH in symbols and len(runs) > 1 and all(batch == size for batch, size in runs):
-        return BATCH
+    if len(runs) > 1 and all(batch == size for batch, size in runs):
+        return batch_symbol
     for claim in claims:
         if isinstance(claim, int) and all(size == claim for _, size in runs):
             return claim

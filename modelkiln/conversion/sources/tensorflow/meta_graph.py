@@ -10,7 +10,6 @@ from modelkiln.conversion.names import match_name
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.tensorflow.graph.endpoints import Signature
-from modelkiln.conversion.sources.tensorflow.graph.inlining import inlined
 from modelkiln.conversion.sources.tensorflow.graph.nodes import tensor_name
 from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto
 from modelkiln.conversion.sources.tensorflow.graph.source import Annotations, load_graph
@@ -37,11 +36,6 @@ def load_meta_graph(meta_graph: Any, found: FoundModel, context: Context) -> Sou
         signature = _read_signature(meta_graph.signature_def[name]) if name else Signature()
 
     restore_op, assets = meta_graph.saver_def.restore_op_name, _assets(meta_graph)
-    if is_tf2:  # Its top level is only calls; the operators, which options may name, are inside.
-        initialisers = meta_graph.signature_def[_INIT_SIGNATURE].outputs.values()
-        roots = [*signature.inputs.values(), *signature.outputs.values(), *(entry.name for entry in initialisers)]
-        asset_paths = graph.descendants(assets) - graph.descendants(signature.inputs.values())
-        graph = inlined(graph, [*roots, *asset_paths, *filter(None, [restore_op])])
     marked = [
         tensor
         for name, collection in meta_graph.collection_def.items()

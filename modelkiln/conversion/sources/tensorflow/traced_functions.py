@@ -10,7 +10,7 @@ from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.names import match_name
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.endpoints import Signature
-from modelkiln.conversion.sources.tensorflow.graph.inlining import inlined
+from modelkiln.conversion.sources.tensorflow.graph.inlining import inline_calls
 from modelkiln.conversion.sources.tensorflow.graph.nodes import make_node, make_placeholder
 from modelkiln.conversion.sources.tensorflow.graph.variables import saver_locations
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph
@@ -110,7 +110,9 @@ def _captured_nodes(graph: Graph, objects: Any, restore_op: str) -> dict[int, st
             if child.node_id not in paths:
                 paths[child.node_id] = f"{paths[number]}{child.local_name.replace('.', '..').replace('/', '.S')}/"
                 pending.append(child.node_id)
-    locations = saver_locations(inlined(graph, [restore_op]), restore_op)
+    saver = graph.pruned([restore_op])
+    inline_calls(saver)
+    locations = saver_locations(saver, restore_op)
     by_key = {location.key: variable for variable, location in locations.items()}
     nodes = {
         number: objects.nodes[number].constant.operation or by_key.get(f"{paths.get(number)}.ATTRIBUTES/VARIABLE_VALUE")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import tensorflow as tf
 from tf2onnx import constants, handler, onnx_opset  # noqa: F401  Importing onnx_opset registers the handlers.
 
 from modelkiln.contract.errors import ModelkilnError, listed
@@ -92,7 +93,8 @@ def _cut_around(
     front = graph.ancestors(nodes - after_a_layer) if after_a_layer else set()
 
     def same_loop_or_branch(name: str) -> Iterable[str]:
-        return (source for source in map(node_name, data_inputs(graph.nodes[name])) if source not in top_level)
+        sources = data_inputs(graph.nodes[name])
+        return (node_name(t) for t in sources if node_name(t) not in top_level or graph.dtype(t) == tf.variant)
 
     back = graph.descendants(reach(graph.descendants(nodes - front), same_loop_or_branch))
     edges = [

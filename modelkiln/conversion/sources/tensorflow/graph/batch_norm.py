@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import tensorflow as tf
 
 from modelkiln.conversion.sources.interface import Array
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
@@ -22,54 +23,67 @@ from modelkiln.conversion.sources.tensorflow.graph.operators import (
     VARIABLES,
     writes_variable,
 )
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.view import Graph, reach
 
 _READS = {"ReadVariableOp", *GATES}
 _AVERAGING = {"Add", "AddV2", "Cast", "Identity", "Mul", "Reshape", "Squeeze", "Sub", *GATES}
+_REDUCTIONS = {"Mean", "Sum"}
 _MAX_AVERAGING_STEPS = 12
 
 
 @dataclass(frozen=True)
-class BatchStatistics:
-    """One normalisation: its mean and variance tensors, each with the variable that averages it, if any."""
+class BatchStatistic:
+    """A fused normalisation with its mean and variance, or one statistic that the graph computes by itself."""
 
     node: str
-    tensors: tuple[str, str]
-    variables: tuple[str, str] | None
+    variables: tuple[str, ...]  # Those that hold its moving averages; none if the graph keeps none.
 
 
 def uses_batch_statistics(graph: Graph, node: Node) -> bool:
+    """`tf.nn.moments` has been written in several ways, but always reduces over the first axis."""
     if node.op in BATCH_NORMS:
         return bool(node.attr["is_training"].b)
-    return _mean_under(graph, node) is not None
+    if node.op not in _REDUCTIONS or id(graph.nodes.get(node.name)) != id(node):  # A function's nodes go by other names.
+        return False
+    axes = graph.constant(node.input[1])
+    return axes is not None and 0 in axes
 
 
-def _mean_under(graph: Graph, variance: Node) -> str | None:
-    """If the node is the variance of `tf.nn.moments` over the batch, the mean that goes with it."""
-    if variance.op != "Mean" or variance.name not in graph.nodes:
-        return None
-    squares, axes = graph.producer(variance.input[0]), graph.constant(variance.input[1])
-    if squares.op != "SquaredDifference" or axes is None or 0 not in axes:
-        return None
-    mean = graph.origin(squares.input[1])
-    return mean if graph.producer(mean).op == "Mean" else None
-
-
-def find_batch_statistics(graph: Graph, needed: Collection[str]) -> list[BatchStatistics]:
-    """`graph` still has the nodes that update the moving averages; `needed` are those that the outputs need."""
-    averages = dict(_moving_averages(graph))
+def find_batch_statistics(graph: Graph, outputs: Collection[str], inputs: Collection[str]) -> list[BatchStatistic]:
+    """`graph` still has the nodes that update the moving averages."""
+    needed = graph.ancestors(outputs) & graph.descendants(
+        [name for name in inputs if name in graph.nodes], by_value=True
+    )
+    users = [node for node in graph if node.name in needed and uses_batch_statistics(graph, node)]
+    if not users:
+        return []
+    averages = dict(_moving_averages(graph, needed))
     found = []
-    for node in graph:
-        if node.name in needed and uses_batch_statistics(graph, node):
-            mean = _mean_under(graph, node)
-            tensors = (mean, f"{node.name}:0") if mean else (f"{node.name}:1", f"{node.name}:2")
-            first, second = (averages.get(tensor) for tensor in tensors)
-            found.append(BatchStatistics(node.name, tensors, (first, second) if first and second else None))
-    return found
+    for node in users:
+        if node.op in BATCH_NORMS:
+            pair = [averages.get(f"{node.name}:{number}") or _own_average(graph, node, number) for number in (1, 2)]
+            found.append(BatchStatistic(node.name, tuple(filter(None, pair)) if all(pair) else ()))
+    averaged = {
+        node_name(tensor): variable for tensor, variable in averages.items() if _reduction_behind(graph, tensor)
+    }
+    found += [BatchStatistic(name, (variable,)) for name, variable in averaged.items()]
+
+    def inputs_until_averaged(name: str) -> list[str]:
+        return [] if name in averaged else [node_name(tensor) for tensor in data_inputs(graph.nodes[name])]
+
+    normalising = reach((name for name in needed if graph.nodes[name].op in ("Rsqrt", "Sqrt")), inputs_until_averaged)
+    unaveraged = [node for node in users if node.op in _REDUCTIONS and node.name in normalising - averaged.keys()]
+    return found + [BatchStatistic(node.name, ()) for node in unaveraged]
 
 
-def _moving_averages(graph: Graph) -> Iterator[tuple[str, str]]:
-    """Each tensor that is averaged into a variable, with that variable."""
+def _own_average(graph: Graph, fused: Node, number: int) -> str | None:
+    """Since TensorFlow 2.2 the operator does the averaging itself, and is given the variables."""
+    variable = graph.producer(graph.origin(fused.input[2 + number], _READS))
+    return variable.name if variable.op in VARIABLES else None
+
+
+def _moving_averages(graph: Graph, needed: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each needed tensor that is averaged into a variable, with that variable."""
     for node in graph:
         if node.op not in DECREMENTS | PLAIN_ASSIGNMENTS:
             continue
@@ -77,29 +91,43 @@ def _moving_averages(graph: Graph) -> Iterator[tuple[str, str]]:
         # A zero-debiased average keeps a helper variable, which is not the average itself.
         if variable.op not in VARIABLES or variable.name.endswith("/biased"):
             continue
-        terms = [data_inputs(node)[1]]
+        terms = data_inputs(node)[1:]
         for _ in range(_MAX_AVERAGING_STEPS):
-            producers = [(tensor, graph.producer(tensor)) for tensor in terms]
-            yield from ((tensor, variable.name) for tensor, source in producers if source.op in ("Mean", *BATCH_NORMS))
-            terms = [name for _, source in producers if source.op in _AVERAGING for name in data_inputs(source)]
+            yield from ((tensor, variable.name) for tensor in terms if node_name(tensor) in needed)
+            steps = (graph.producer(tensor) for tensor in terms if node_name(tensor) not in needed)
+            terms = [tensor for step in steps if step.op in _AVERAGING for tensor in data_inputs(step)]
 
 
-def were_trained(mean: Array, variance: Array) -> bool:
-    return bool(mean.any() or (variance != variance.flat[0]).any() or variance.flat[0] not in (0, 1))
+def _reduction_behind(graph: Graph, tensor: str) -> Node | None:
+    """The reduction over the batch that a statistic is made from, by nothing but arithmetic."""
+    nodes = [graph.producer(tensor)]
+    for _ in range(_MAX_AVERAGING_STEPS):
+        if reduction := next(
+            (node for node in nodes if node.op in _REDUCTIONS and uses_batch_statistics(graph, node)), None
+        ):
+            return reduction
+        nodes = [
+            graph.producer(name) for node in nodes if node.op in _AVERAGING | {"Maximum"} for name in data_inputs(node)
+        ]
+    return None
 
 
-def use_moving_statistics(graph: Graph, norms: Collection[BatchStatistics], values: Mapping[str, Array]) -> None:
-    for norm in norms:
-        assert norm.variables
-        node = graph.nodes[norm.node]
-        reads = [_read(graph, variable) for variable in norm.variables]
+def was_trained(average: Array) -> bool:
+    """A moving mean starts as zeros, and a moving variance as ones or zeros."""
+    return bool(average.any() and (average != 1).any())
+
+
+def use_moving_statistics(graph: Graph, statistics: Collection[BatchStatistic], values: Mapping[str, Array]) -> None:
+    replacements = []
+    for statistic in statistics:
+        node, reads = graph.nodes[statistic.node], [_read(graph, variable) for variable in statistic.variables]
         if node.op in BATCH_NORMS:
-            inference = edited(node, [*data_inputs(node)[:3], *reads])
-            inference.attr["is_training"].b = False
-            graph.put(inference)
-            continue
-        for tensor, read, variable in zip(norm.tensors, reads, norm.variables, strict=True):
-            _replace_reduction(graph, graph.producer(tensor), read, values[variable].size)
+            replacements.append(edited(node, [*data_inputs(node)[:3], *reads]))
+            replacements[-1].attr["is_training"].b = False
+        else:
+            replacements.append(_in_place_of(graph, node, reads[0], values[statistic.variables[0]]))
+    for node in replacements:  # Only now, since one statistic may be computed from another.
+        graph.put(node)
 
 
 def _read(graph: Graph, variable: str) -> str:
@@ -111,21 +139,16 @@ def _read(graph: Graph, variable: str) -> str:
     return str(read.name)
 
 
-def _replace_reduction(graph: Graph, reduction: Node, statistic: str, size: int) -> None:
-    axes = graph.constant(reduction.input[1])
-    assert axes is not None
-    shape = [1 if axis in axes else size for axis in range(axes.size + 1)] if reduction.attr["keep_dims"].b else [size]
-    target = make_constant(f"{reduction.name}/inference_shape", np.array(shape, np.int32))
+def _in_place_of(graph: Graph, statistic: Node, average: str, value: Array) -> Node:
+    """The average, in the shape that the statistic has."""
+    reduction, shape = _reduction_behind(graph, statistic.name), list(value.shape)
+    keeps_axes = reduction and reduction.attr["keep_dims"].b and statistic.op not in ("Squeeze", "Reshape")
+    if reduction and keeps_axes and value.ndim == 1 and (axes := graph.constant(reduction.input[1])) is not None:
+        shape = [1 if axis in axes else value.size for axis in range(axes.size + 1)]
+    target = make_constant(f"{statistic.name}/inference_shape", np.array(shape, np.int32))
     graph.put(target)
-    graph.put(
-        make_node(
-            reduction.name,
-            "Reshape",
-            [statistic, target.name],
-            T=reduction.attr["T"].type,
-            Tshape=target.attr["dtype"].type,
-        )
-    )
+    types = {"T": tf.as_dtype(value.dtype).as_datatype_enum, "Tshape": target.attr["dtype"].type}
+    return make_node(statistic.name, "Reshape", [average, target.name], **types)
 
 
 def drop_updates(graph: Graph, variables: Collection[str]) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.sources.tensorflow.graph.inlining import inline_calls
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     Node,
     control_inputs,
@@ -67,8 +68,11 @@ def with_values(graph: Graph, values: Mapping[str, Array]) -> Graph:
     graph = graph.copy()
     for name, value in values.items():
         graph.put(make_constant(name, value))
+    for node in graph:
+        if node.op == "ReadVariableOp" and node_name(graph.origin(node.input[0])) in values:
+            graph.put(make_node(node.name, "Identity", node.input, T=node.attr["dtype"].type))
     while _fold_once(graph):
-        pass
+        inline_calls(graph)
     return graph
 
 
@@ -82,13 +86,18 @@ def _fold_once(graph: Graph) -> bool:
         if origin not in outcomes:
             outcomes[origin] = evaluate(graph, origin)
         outcome = outcomes[origin]
-        if outcome is None or outcome.ndim or node.op == "SelectV2":  # SelectV2 may also broadcast.
+        if outcome is None or outcome.ndim:
             continue
-        changed, taken = True, int(bool(outcome))
-        inputs, controls = data_inputs(node), control_inputs(node)
+        taken, inputs, controls = int(bool(outcome)), data_inputs(node), control_inputs(node)
+        if node.op == "SelectV2" and [graph.constant(inputs[at]) is None for at in (2 - taken, 1 + taken)] == [
+            False,
+            True,
+        ]:
+            continue  # A constant that it broadcasts to the other side's shape.
+        changed = True
         if node.op in IFS:
             graph.put(_call_of_branch(node, "then_branch" if taken else "else_branch"))
-        elif node.op == "Select":
+        elif node.op in SELECTS:
             graph.put(make_node(node.name, "Identity", [inputs[2 - taken], *controls], T=node.attr["T"].type))
         else:
             # A branch inside another keeps its tie to the outer one through the predicate.
@@ -106,10 +115,7 @@ def _fold_once(graph: Graph) -> bool:
 
 def _call_of_branch(node: Node, branch: str) -> Node:
     call = make_node(node.name, "StatefulPartitionedCall", node.input[1:])
-    for ours, theirs in (("Tin", "Tin"), ("Tout", "Tout"), ("f", branch)):
-        call.attr[ours].CopyFrom(node.attr[theirs])
-    for name in ("config", "config_proto", "executor_type"):
-        call.attr[name].s = b""
+    call.attr["f"].CopyFrom(node.attr[branch])
     return call
 
 

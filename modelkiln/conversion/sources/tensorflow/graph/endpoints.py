@@ -14,6 +14,8 @@ from modelkiln.conversion.names import unknown_name
 from modelkiln.conversion.sources.interface import Array, Context
 from modelkiln.conversion.sources.tensorflow.graph import inputs, switches
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
+    control_inputs,
+    data_inputs,
     definition,
     output_types,
     port,
@@ -80,7 +82,9 @@ def find_endpoints(graph: Graph, signature: Signature, marked: Collection[str], 
         asked_inputs=asked_inputs,
         from_pipeline={placeholder_of[tensor] for tensor in piped},
         constants=constants,
-        outputs={name: tensor_name(placeholder_of.get(tensor, tensor)) for name, tensor in outputs.items()},
+        outputs={
+            name: tensor_name(placeholder_of.get(tensor) or _alone(graph, tensor)) for name, tensor in outputs.items()
+        },
     )
 
 
@@ -95,6 +99,12 @@ def _resolve(graph: Graph, typed: str, known: Mapping[str, str]) -> str:
             return tensor
     with_results = [node.name for node in graph if output_types(node) and node.op != "Const"]
     raise unknown_name(typed, [*known, *with_results], "tensor")
+
+
+def _alone(graph: Graph, tensor: str) -> str:
+    """One of a call's results, without the others coming along."""
+    node = graph.producer(tensor)
+    return data_inputs(node)[port(tensor)] if node.op == "IdentityN" and not control_inputs(node) else tensor
 
 
 def _public(typed: str, tensor: str, signature: Signature) -> str:

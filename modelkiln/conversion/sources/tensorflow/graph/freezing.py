@@ -6,7 +6,6 @@ import numpy as np
 import tensorflow as tf
 
 from modelkiln.conversion.sources.interface import Array
-from modelkiln.conversion.sources.tensorflow.graph.inlining import inlined
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     Node,
     control_inputs,
@@ -17,17 +16,18 @@ from modelkiln.conversion.sources.tensorflow.graph.nodes import (
 )
 from modelkiln.conversion.sources.tensorflow.graph.operators import SWITCHES
 from modelkiln.conversion.sources.tensorflow.graph.reading import mend_references
-from modelkiln.conversion.sources.tensorflow.graph.retyping import Retyping, Scope
+from modelkiln.conversion.sources.tensorflow.graph.retyping import Retyping
 from modelkiln.conversion.sources.tensorflow.graph.state import stateful_model
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.trimming import trim_control_flow
+from modelkiln.conversion.sources.tensorflow.graph.view import Graph, Scope
 
 
 def inference_part(graph: Graph, outputs: Collection[str]) -> Graph:
-    """Only what computes the outputs' values, with calls inlined."""
+    """Only what computes the outputs' values."""
     graph = graph.copy()
     drop_side_effects(graph)
-    graph = inlined(graph, outputs)
-    drop_side_effects(graph)  # Inlining brings those of the functions.
+    graph = graph.pruned(outputs)
+    trim_control_flow(graph, outputs)
     return graph.pruned(outputs)
 
 
@@ -37,7 +37,7 @@ def freeze(graph: Graph, values: Mapping[str, Array]) -> None:
     for name, value in values.items():
         graph.put(make_constant(name, value))
     mend_references(graph)
-    Retyping(graph, _use_value).follow(Scope(graph.nodes, in_function=False), handles)
+    Retyping(graph, _use_value).follow(graph.scope(), handles)
 
 
 def _use_value(scope: Scope, node: Node, value: Array) -> list[int]:

@@ -1,6 +1,7 @@
 """Read and make single nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import tensorflow as tf
@@ -47,14 +48,22 @@ def definition(operator: str) -> Any:
 
 
 def output_types(node: Node) -> list[int]:
-    types: list[int] = []
-    for output in getattr(definition(node.op), "output_arg", ()):
-        if output.type_list_attr:
-            types += node.attr[output.type_list_attr].list.type
-        else:
-            count = node.attr[output.number_attr].i if output.number_attr else 1
-            types += [node.attr[output.type_attr].type if output.type_attr else output.type] * count
-    return types
+    return [dtype for output in getattr(definition(node.op), "output_arg", ()) for dtype in _types_of(node, output)]
+
+
+def output_offsets(node: Node, functions: Mapping[str, Any]) -> dict[str, int]:
+    """The number of the first tensor of each named output."""
+    signature = functions[node.op].signature if node.op in functions else definition(node.op)
+    outputs = getattr(signature, "output_arg", ())
+    starts = accumulate((len(_types_of(node, output)) for output in outputs), initial=0)
+    return {output.name: start for output, start in zip(outputs, starts, strict=False)}
+
+
+def _types_of(node: Node, output: Any) -> list[int]:
+    if output.type_list_attr:
+        return list(node.attr[output.type_list_attr].list.type)
+    count: int = node.attr[output.number_attr].i if output.number_attr else 1
+    return [node.attr[output.type_attr].type if output.type_attr else output.type] * count
 
 
 def shape_of(proto: Any) -> Shape:

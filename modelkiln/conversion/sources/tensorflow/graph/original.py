@@ -12,7 +12,6 @@ from modelkiln.conversion.sources.interface import Array, RunError
 from modelkiln.conversion.sources.tensorflow.graph import tables
 from modelkiln.conversion.sources.tensorflow.graph.branches import with_values
 from modelkiln.conversion.sources.tensorflow.graph.freezing import drop_side_effects
-from modelkiln.conversion.sources.tensorflow.graph.inlining import inlined
 from modelkiln.conversion.sources.tensorflow.graph.nodes import data_inputs, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.operators import PLACEHOLDERS, TABLES, VARIABLES
 from modelkiln.conversion.sources.tensorflow.graph.plan import Plan
@@ -45,9 +44,11 @@ class Original:
         self._plan, self._weights, self._assets, self._found, self._seconds = plan, weights, assets, found, seconds
         self._inputs = {name for name in planned.ancestors(plan.outputs) if planned.nodes[name].op in PLACEHOLDERS}
         self.changes = plan.reference_changes()
-        upload = upload.copy()
-        plan.edit(upload)
         try:
+            if not plan.edited_nodes <= upload.nodes.keys():
+                raise RunError("the nodes to bypass are inside a branch")
+            upload = upload.copy()
+            plan.edit(upload)
             self._start(upload, plan.values)
         except (RunError, ModelkilnError) as error:
             _log.info("The graph cannot be run with all of its branches: %s", error)
@@ -85,7 +86,7 @@ class Original:
         ]
         refuse_unsafe(graph.pruned(tensor for filler in fillers for tensor in data_inputs(filler)))
         setup = [node.name for node in (*restorers, *fillers)]
-        self._session = Session(inlined(graph, [*self._plan.outputs, *setup]), self._seconds)
+        self._session = Session(graph.pruned([*self._plan.outputs, *setup]), self._seconds)
         self._session.execute(setup)
 
     def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:

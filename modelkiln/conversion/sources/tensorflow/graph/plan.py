@@ -20,9 +20,13 @@ class Plan:
     outputs: list[str]
     values: dict[str, Array]  # Switches and the caller's constants, by node.
     dropouts: list[dropout.Dropout]
-    batch_norms: list[batch_norm.BatchStatistics]  # Those that change to their moving statistics.
+    batch_norms: list[batch_norm.BatchStatistic]  # Those that change to their moving statistics.
     statistics: dict[str, Array]  # The values of those.
     unwritten: set[str]  # Moving averages, which inference must not update.
+
+    @property
+    def edited_nodes(self) -> set[str]:
+        return {entry.node for entry in self.dropouts} | {entry.node for entry in self.batch_norms}
 
     def edit(self, graph: Graph) -> None:
         """Make the changes that feeding values cannot."""
@@ -53,8 +57,8 @@ def make_plan(endpoints: Endpoints, weights: Weights, findings: Findings) -> tup
     dropouts = [entry for entry in dropout.find_dropouts(graph) if entry.node in needed]
     if dropouts:
         findings.decisions.append(f"Removed dropout at {listed(entry.node for entry in dropouts)}.")
-    norms = batch_norm.find_batch_statistics(graph, needed)
-    averages = {name for norm in norms for name in norm.variables or ()}
+    norms = batch_norm.find_batch_statistics(graph, outputs, endpoints.input_names)
+    averages = {name for norm in norms for name in norm.variables}
     statistics = weights.read([name for name in sorted(averages) if weights.has(weights.location(name).key)])
     trained = [norm for norm in norms if _has_trained_averages(norm, statistics)]
     _note_batch_norms(trained, [norm for norm in norms if norm not in trained], findings)
@@ -79,14 +83,14 @@ def _folded(graph: Graph, values: dict[str, Array], outputs: list[str]) -> Graph
     return graph
 
 
-def _has_trained_averages(norm: batch_norm.BatchStatistics, statistics: dict[str, Array]) -> bool:
+def _has_trained_averages(norm: batch_norm.BatchStatistic, statistics: dict[str, Array]) -> bool:
     if not norm.variables or not statistics.keys() >= set(norm.variables):
         return False
-    return batch_norm.were_trained(*(statistics[name] for name in norm.variables))
+    return any(batch_norm.was_trained(statistics[name]) for name in norm.variables)
 
 
 def _note_batch_norms(
-    trained: list[batch_norm.BatchStatistics], untrained: list[batch_norm.BatchStatistics], findings: Findings
+    trained: list[batch_norm.BatchStatistic], untrained: list[batch_norm.BatchStatistic], findings: Findings
 ) -> None:
     if trained:
         findings.decisions.append(

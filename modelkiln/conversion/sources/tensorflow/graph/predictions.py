@@ -85,6 +85,7 @@ def _ends(anatomy: Anatomy, model: set[str]) -> tuple[set[str], set[str]]:
     graph, model = anatomy.graph, set(model)
     top_level = graph.top_level()
     peeled: set[str] = set()
+    observers: set[str] = set()  # Peeled nodes that lead only to summaries, updates or shapes.
     measured: set[str] = set()  # Peeled nodes that lead straight into a logarithm or a square.
 
     def loss_users(node: Node) -> list[Node]:
@@ -102,7 +103,12 @@ def _ends(anatomy: Anatomy, model: set[str]) -> tuple[set[str], set[str]]:
             continue
         users = anatomy.users(node.name)
         is_measured = any(user.op in _MEASURES or user.name in measured for user in users)
-        if node.name not in top_level or (not is_trained(node) and _is_scaffolding(anatomy, node, is_measured)):
+        only_observed = bool(anatomy.consumers[node.name]) and all(user.name in observers for user in users)
+        is_scaffolding = (
+            _is_an_observation(anatomy, node) if only_observed else _is_scaffolding(anatomy, node, is_measured)
+        )
+        if node.name not in top_level or (is_scaffolding and not is_trained(node)):
+            observers.update([node.name] if only_observed else [])
             model.remove(node.name)
             peeled.add(node.name)
             measured.update([node.name] if is_measured and node.op != "Sub" else [])
@@ -115,6 +121,12 @@ def _is_distance(anatomy: Anatomy, node: Node) -> bool:
     return node.op in DISTANCES and operands <= anatomy.from_data and operands.isdisjoint(anatomy.collapsed)
 
 
+def _is_an_observation(anatomy: Anatomy, node: Node) -> bool:
+    """Of a node that only summaries, updates or shapes use. An author may well plot the prediction itself."""
+    is_plotted = any(consumer.op == "HistogramSummary" for consumer in anatomy.consumers[node.name])
+    return not (is_plotted or node.op in (*_PROBABILITIES, "Tanh")) or node.name in anatomy.collapsed
+
+
 def _is_scaffolding(anatomy: Anatomy, node: Node, is_measured: bool) -> bool:
     consumers, users = anatomy.consumers[node.name], anatomy.users(node.name)
     if node.op in SWITCHES:
@@ -123,14 +135,11 @@ def _is_scaffolding(anatomy: Anatomy, node: Node, is_measured: bool) -> bool:
         return bool(node.op == "Exit" and _loop_is_used(anatomy, node))
     if node.name in anatomy.collapsed or _is_a_mere_copy(node):
         return True
-    if not users:  # It only feeds summaries, updates or shapes.
-        is_plotted = any(consumer.op == "HistogramSummary" for consumer in consumers)
-        return not (is_plotted or node.op in _PROBABILITIES)
     if node.op == "ArgMax" and _named_by_author(node):
         return False
     scope = node.name.rpartition("/")[0]
     in_loss_scope = bool(scope) and all(
-        user.name.startswith(f"{scope}/") and not any(layer.startswith(f"{scope}/") for layer in anatomy.layers)
+        f"{user.name}/".startswith(f"{scope}/") and not any(layer.startswith(f"{scope}/") for layer in anatomy.layers)
         for user in users
     )
     feeds_only_losses = all(user.op in LOSS_OPERATORS for user in users)

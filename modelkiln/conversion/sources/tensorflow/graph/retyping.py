@@ -5,18 +5,16 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 import tensorflow as tf
-from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     Node,
     called_functions,
-    definition,
     edited,
     node_name,
     port,
 )
 from modelkiln.conversion.sources.tensorflow.graph.operators import CALLS, IFS, SWITCHES, WHILES
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.view import Graph, Scope
 
 _CARRIERS = {"Identity", "Switch", "Enter", "Exit", "Merge", "NextIteration"}
 
@@ -31,14 +29,6 @@ class Typed(Protocol):
 
 Value = TypeVar("Value", bound=Typed)
 Slot = tuple[str, int]  # A node's name and one of its outputs.
-
-
-@dataclass
-class Scope:
-    """The nodes of the main graph, or of one function."""
-
-    nodes: dict[str, Node]
-    in_function: bool
 
 
 @dataclass(frozen=True)
@@ -75,19 +65,10 @@ class Retyping(Generic[Value]):
 
     def follow_in_function(self, name: str, start: Callable[[Scope], dict[Slot, Value]]) -> dict[int, Value]:
         """Edits a copy of the function. Returns its results that changed type, by position."""
-        function = FunctionDef()
-        function.CopyFrom(self.graph.functions[name])
-        self.graph.functions[name] = function
-        scope = Scope({node.name: node for node in function.node_def}, in_function=True)
-        values = start(scope)
-        self.follow(scope, values)
-
-        body = [
-            edited(node, [_respelled(scope, reference) for reference in node.input]) for node in scope.nodes.values()
-        ]
-        function.ret.update({key: _respelled(scope, reference) for key, reference in function.ret.items()})
-        del function.node_def[:]
-        function.node_def.extend(body)
+        with self.graph.editing_function(name) as scope:
+            values = start(scope)
+            self.follow(scope, values)
+        function = scope.function
         function.attr.pop("_input_shapes", None)
         for position, argument in enumerate(function.signature.input_arg):
             if (argument.name, 0) in values:
@@ -143,12 +124,3 @@ def _set_output_shape(node: Node, position: int, value: Typed) -> None:
     if "output_shapes" in node.attr:
         for shape in node.attr["output_shapes"].list.shape[position : position + 1]:
             shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
-
-
-def _respelled(scope: Scope, reference: str) -> str:
-    """Inside a function a tensor goes by the name of its operator's output, which a replacement may change."""
-    producer = scope.nodes.get(node_name(reference))
-    outputs = [output.name for output in getattr(definition(producer.op), "output_arg", ())] if producer else []
-    if not outputs or reference.startswith("^") or reference.partition(":")[2].partition(":")[0] in outputs:
-        return reference
-    return f"{node_name(reference)}:{outputs[0]}:0"

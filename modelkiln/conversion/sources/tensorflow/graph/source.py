@@ -11,6 +11,7 @@ from modelkiln.conversion.sources.tensorflow.exporter.support import refuse_unkn
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.endpoints import Endpoints, Signature, find_endpoints
 from modelkiln.conversion.sources.tensorflow.graph.freezing import freeze, inference_part
+from modelkiln.conversion.sources.tensorflow.graph.inlining import inline_calls
 from modelkiln.conversion.sources.tensorflow.graph.operators import PLACEHOLDERS, TABLES, VARIABLES
 from modelkiln.conversion.sources.tensorflow.graph.original import Original
 from modelkiln.conversion.sources.tensorflow.graph.plan import make_plan
@@ -33,7 +34,8 @@ class Annotations:
 
 def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, context: Context) -> Source:
     findings = context.findings
-    findings.operators = dict(Counter(node.op for node in graph.all_nodes()).most_common())
+    inline_calls(graph)
+    findings.operators = dict(Counter(node.op for node in graph.pruned(graph.nodes).all_nodes()).most_common())
     mend_references(graph)
     weights = Weights(graph, annotations.restore_op, found.checkpoint, context.scratch)
     endpoints = find_endpoints(graph, annotations.signature, annotations.marked, context)

@@ -27,6 +27,8 @@ def refuse_state(graph: Graph, outputs: Collection[str], inputs: Collection[str]
     computing, running = graph.ancestors(outputs), graph.ancestors(outputs, control=True)
     carried = []
     for node in graph:
+        if node.name in running and any(writes_variable(inner.op) for inner in graph.within(node)[1:]):
+            carried.append(f"what {node.name} writes")
         if not writes_variable(node.op):
             continue
         variable = graph.producer(graph.origin(node.input[0], GATES))

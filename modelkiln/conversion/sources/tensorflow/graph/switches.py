@@ -55,11 +55,13 @@ def choose_settings(graph: Graph, outputs: Collection[str], left_to_caller: Coll
     graph = graph.pruned(outputs)
     amounts = find_dropout_amounts(graph)
     settings: dict[str, Setting] = {}
-    for name in find_flags(graph):
-        is_a_switch = name in graph.nodes and name not in amounts and name not in left_to_caller
-        if is_a_switch and (setting := _flag_setting(graph, name, outputs)):
-            settings[name] = setting
-            graph = with_values(graph, {name: setting.value}).pruned(outputs)
+    flags = [name for name in find_flags(graph) if name not in amounts and name not in left_to_caller]
+    # Those that show what they are go first, since fixing them may make the others irrelevant.
+    for decide in (_setting_by_effect, _setting_by_name):
+        found = {name: decide(graph, name, outputs) for name in flags if name in graph.nodes and name not in settings}
+        chosen = {name: setting for name, setting in found.items() if setting}
+        settings |= chosen
+        graph = with_values(graph, {name: setting.value for name, setting in chosen.items()}).pruned(outputs)
     for name in sorted(amounts - set(left_to_caller)):
         if name in graph.nodes and (setting := _amount_setting(graph, name)):
             settings[name] = setting
@@ -84,16 +86,22 @@ def _is_scalar(node: Node) -> bool:
     return not shape and _dtype(node) != tf.string
 
 
-def _flag_setting(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:
-    node = graph.nodes[name]
-    off, on = (np.array(value, _dtype(node).as_numpy_dtype) for value in (0, 1))
+def _off_and_on(node: Node) -> list[Array]:
+    return [np.array(value, _dtype(node).as_numpy_dtype) for value in (0, 1)]
+
+
+def _setting_by_effect(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:
+    off, on = _off_and_on(graph.nodes[name])
     when_off, when_on = (_training_signs(with_values(graph, {name: value}), outputs) for value in (off, on))
-    if when_off != when_on:
-        reason = "the other value turns on dropout, noise, batch statistics or updates"
-        return Setting(off if when_off < when_on else on, reason)
+    reason = "the other value turns on dropout, noise, batch statistics or updates"
+    return Setting(off if when_off < when_on else on, reason) if when_off != when_on else None
+
+
+def _setting_by_name(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:
+    node = graph.nodes[name]
     if _dtype(node) != tf.bool:
         return None  # A number that the caller chooses, such as a size or a threshold.
-
+    off, on = _off_and_on(node)
     without_dropout = graph.copy()
     bypass(without_dropout, find_dropouts(graph))
     if name not in without_dropout.ancestors(outputs):

@@ -10,6 +10,7 @@ from modelkiln.conversion.sources.tensorflow.graph.operators import (
     LOOKUPS,
     SHAPE_ONLY,
     VARIABLES,
+    WHILES,
     is_optimiser_step,
     writes_variable,
 )
@@ -69,15 +70,13 @@ class Anatomy:
                 or _GRADIENT_SCOPE.search(node.name)
                 or writes_variable(node.op)
             ]
-        # An assignment that the model reads on from is state, which is refused later, by name.
-        return reach(
-            roots,
-            lambda name: (
-                node.name
-                for node in self.consumers[name]
-                if node.op not in LAYERS or not writes_variable(self.graph.nodes[name].op)
-            ),
-        )
+
+        def spreads_to(name: str, user: Node) -> bool:
+            if writes_variable(self.graph.nodes[name].op):
+                return user.op not in LAYERS  # The model reads on from it: state, which is refused later, by name.
+            return user.op not in WHILES  # A loop is handed lists in which to keep values for its gradient.
+
+        return reach(roots, lambda name: (user.name for user in self.consumers[name] if spreads_to(name, user)))
 
     def _is_layer(self, node: Node) -> bool:
         others = [name for name in data_inputs(node) if node_name(name) not in self.from_data]
@@ -120,7 +119,15 @@ class Anatomy:
             others = (node for other in suspects - {name} for node in meetings[other] if node not in meetings[name])
             return any(node.name in later and node.op in DISTANCES for node in others)
 
-        return {name for name in suspects if not feeds_another_comparison(name)}
+        return {name for name in suspects if self._picks_a_score(meetings[name]) or not feeds_another_comparison(name)}
+
+    def _picks_a_score(self, meetings: list[Node]) -> bool:
+        """As an action does in reinforcement learning: by a one-hot product and a sum, or by an index."""
+        return all(
+            node.op in ("GatherNd", *LOOKUPS)
+            or (node.op == "Mul" and all(user.op == "Sum" for user in self.users(node.name)))
+            for node in meetings
+        )
 
     def _meetings(self, source: str) -> list[Node]:
         """Where an input, before any layer has touched it, is combined with a result that does not depend on it."""
@@ -145,4 +152,4 @@ class Anatomy:
         if any(node.op in _COMPARISONS | DISTANCES for node in meetings):
             return True
         ends = [name for name in below if not self.consumers[name]]
-        return any(node.op == "Mul" for node in meetings) and self.collapsed.issuperset(ends)
+        return any(node.op in ("Mul", "GatherNd", *LOOKUPS) for node in meetings) and self.collapsed.issuperset(ends)

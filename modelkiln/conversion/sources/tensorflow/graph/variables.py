@@ -34,10 +34,10 @@ class Weights:
         if checkpoint:
             self.prefix = _link(checkpoint, scratch / "checkpoint")
             try:
-                self._reader = tf.compat.v1.train.NewCheckpointReader(self.prefix)
+                reader = tf.compat.v1.train.NewCheckpointReader(self.prefix)
             except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
                 raise self._damaged(error) from error
-            self._shapes = self._reader.get_variable_to_shape_map()
+            self._shapes = reader.get_variable_to_shape_map()
 
     def location(self, variable: str) -> Location:
         location = self._locations.get(variable)
@@ -70,14 +70,15 @@ class Weights:
     def _read(self, variable: Node) -> Array:
         location = self.location(variable.name)
         try:
-            value = np.asarray(self._reader.get_tensor(location.key))
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            (tensor,) = tf.raw_ops.RestoreV2(
+                prefix=self.prefix,
+                tensor_names=[location.key],
+                shape_and_slices=[location.part],
+                dtypes=[variable.attr["dtype"].type],
+            )
+        except tf.errors.OpError as error:
             raise self._damaged(error) from error
-        if location.part:
-            extents = [extent.split(",") for extent in location.part.split()[-1].split(":")]
-            value = value[
-                tuple(slice(int(e[0]), int(e[0]) + int(e[1])) if len(e) == 2 else slice(None) for e in extents)
-            ]
+        value = np.asarray(tensor)
         declared = shape_of(variable.attr["shape"].shape)
         if declared and not tf.TensorShape(declared).is_compatible_with(value.shape):
             raise ModelkilnError(

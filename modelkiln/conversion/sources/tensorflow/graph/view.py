@@ -1,11 +1,13 @@
 """A graph indexed by name."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from modelkiln.conversion.sources.interface import Array
@@ -14,6 +16,7 @@ from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     Shape,
     called_functions,
     data_inputs,
+    definition,
     edited,
     node_name,
     output_types,
@@ -35,6 +38,26 @@ def reach(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> 
 
 
 @dataclass
+class Scope:
+    """The nodes of the main graph, or of one function."""
+
+    nodes: dict[str, Node]
+    function: Any = None
+
+    @property
+    def in_function(self) -> bool:
+        return self.function is not None
+
+    def respelled(self, reference: str) -> str:
+        """In a function a tensor goes by the name of its operator's output, which an edit may have changed."""
+        producer = self.nodes.get(node_name(reference))
+        outputs = [output.name for output in getattr(definition(producer.op), "output_arg", ())] if producer else []
+        if not outputs or reference.startswith("^") or reference.partition(":")[2].partition(":")[0] in outputs:
+            return reference
+        return f"{node_name(reference)}:{outputs[0]}:{port(reference)}"
+
+
+@dataclass
 class Graph:
     """Copies share their nodes, weights included, so a node is never changed in place: `put` replaces it."""
 
@@ -51,6 +74,22 @@ class Graph:
 
     def put(self, node: Node) -> None:
         self.nodes[node.name] = node
+
+    def scope(self) -> Scope:
+        return Scope(self.nodes)
+
+    @contextlib.contextmanager
+    def editing_function(self, name: str) -> Iterator[Scope]:
+        """Replaces the function with a copy, whose body is what the scope holds in the end."""
+        function = FunctionDef()
+        function.CopyFrom(self.functions[name])
+        self.functions[name] = function
+        scope = Scope({node.name: node for node in function.node_def}, function)
+        yield scope
+        body = [edited(node, list(map(scope.respelled, node.input))) for node in scope.nodes.values()]
+        function.ret.update({key: scope.respelled(reference) for key, reference in function.ret.items()})
+        del function.node_def[:]
+        function.node_def.extend(body)
 
     def unused_name(self, wanted: str) -> str:
         while wanted in self.nodes:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.freezing import freeze, inference_part
+from modelkiln.conversion.sources.tensorflow.graph.inlining import inline_calls
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     make_constant,
     make_node,
@@ -32,6 +33,7 @@ def trace(call: Call, inputs: list[TensorSpec], output_names: list[str]) -> Froz
     function = tf.function(call, autograph=False).get_concrete_function(signature)
     graph = graph_from_proto(function.graph.as_graph_def())
     refuse_unsafe(graph)
+    inline_calls(graph)
 
     variables = {id(variable.handle): variable for variable in function.variables}
     values, resources = {}, {}

@@ -14,8 +14,8 @@ import tensorflow as tf
 from tf2onnx import shape_inference
 
 from modelkiln.conversion.sources.tensorflow.graph.nodes import Node, data_inputs, edited, node_name, shape_of
-from modelkiln.conversion.sources.tensorflow.graph.retyping import Retyping, Scope, Slot
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.retyping import Retyping, Slot
+from modelkiln.conversion.sources.tensorflow.graph.view import Graph, Scope
 
 _MAKERS = {"TensorArrayV3", "TensorListReserve", "TensorListFromTensor"}
 # Each use, with the positions of the array and of its other operands.
@@ -74,7 +74,7 @@ def _rewrite(
                 _replace_maker(scope, node, arrays[function, node.name])
         return made
 
-    main = Scope(graph.nodes, in_function=False)
+    main = graph.scope()
     retyping.follow(main, start(main, ""))
     for name in sorted(graph.functions):
         if any(node.op in _MAKERS for node in graph.functions[name].node_def):
