@@ -31,12 +31,23 @@ def free_batch(model: ir.Model, shapes: Shapes, own_batch: int) -> None:
     while True:
         # Each round frees the Reshapes that the batch has reached, which lets it reach the next ones.
         _infer_at(model, shapes, _PROBE_BATCH)
-        reached = [node for node in pending if _sizes(node.inputs[0]) not in (None, own[node][0])]
+        reached = _foremost(
+            model.graph, {node for node in pending if _sizes(node.inputs[0]) not in (None, own[node][0])}
+        )
         if not reached:
             return
         for node in reached:
             _rewrite(node, *own[node])
             pending.remove(node)
+
+
+def _foremost(graph: ir.Graph, nodes: set[ir.Node]) -> list[ir.Node]:
+    """Those that come after none of the others. Until a Reshape is freed, the shapes after it mislead."""
+    behind: set[ir.Node] = set()
+    for node in graph:
+        if node in nodes or node in behind:
+            behind.update(node.successors())
+    return [node for node in graph if node in nodes and node not in behind]
 
 
 def _infer_at(model: ir.Model, shapes: Shapes, batch: int) -> None:

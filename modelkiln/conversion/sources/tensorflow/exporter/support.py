@@ -92,11 +92,15 @@ def _cut_around(
     after_a_layer = graph.descendants(name for name in from_inputs if graph.nodes[name].op in LAYERS)
     front = graph.ancestors(nodes - after_a_layer) if after_a_layer else set()
 
-    def same_loop_or_branch(name: str) -> Iterable[str]:
-        sources = data_inputs(graph.nodes[name])
-        return (node_name(t) for t in sources if node_name(t) not in top_level or graph.dtype(t) == tf.variant)
+    def can_end_at(tensor: str) -> bool:
+        is_named = node_name(tensor) in inputs or cut_name(tensor) is not None
+        return node_name(tensor) in top_level and graph.dtype(tensor) != tf.variant and is_named
 
-    back = graph.descendants(reach(graph.descendants(nodes - front), same_loop_or_branch))
+    def inseparable_inputs(name: str) -> Iterable[str]:
+        tensors = (tensor for tensor in data_inputs(graph.nodes[name]) if node_name(tensor) in from_inputs)
+        return (node_name(tensor) for tensor in tensors if not can_end_at(tensor))
+
+    back = graph.descendants(reach(graph.descendants(nodes - front), inseparable_inputs))
     edges = [
         (tensor, node.name)
         for node in graph.ordered()

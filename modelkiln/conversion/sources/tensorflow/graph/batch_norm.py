@@ -43,7 +43,9 @@ def uses_batch_statistics(graph: Graph, node: Node) -> bool:
     """`tf.nn.moments` has been written in several ways, but always reduces over the first axis."""
     if node.op in BATCH_NORMS:
         return bool(node.attr["is_training"].b)
-    if node.op not in _REDUCTIONS or id(graph.nodes.get(node.name)) != id(node):  # A function's nodes go by other names.
+    if node.op not in _REDUCTIONS or id(graph.nodes.get(node.name)) != id(
+        node
+    ):  # A function's nodes go by other names.
         return False
     axes = graph.constant(node.input[1])
     return axes is not None and 0 in axes

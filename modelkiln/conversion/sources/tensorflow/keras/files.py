@@ -19,6 +19,10 @@ from modelkiln.conversion.sources.interface import Context
 Config = dict[str, Any]
 
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, zipfile.BadZipFile, zlib.error)
+_MODEL_CLASSES = {
+    "Sequential": {"module": "keras", "registered_name": None},
+    "Functional": {"module": "keras.src.engine.functional", "registered_name": "Functional"},
+}
 _WEIGHTS_IN_ARCHIVE = "model.weights.h5"
 
 
@@ -52,7 +56,10 @@ class KerasFiles:
             if "vars" not in source and "layers" not in source:
                 return self._write_h5(architecture, source, folder / "model.h5")
         with zipfile.ZipFile(folder / "model.keras", "w") as archive:
-            archive.writestr("config.json", json.dumps(architecture))
+            # `to_json` leaves out what an archive's loader needs to find the model's own class.
+            archive.writestr(
+                "config.json", json.dumps(_MODEL_CLASSES.get(architecture["class_name"], {}) | architecture)
+            )
             archive.writestr("metadata.json", json.dumps({"keras_version": self.writer.version}))
             archive.write(self.weights, _WEIGHTS_IN_ARCHIVE)
             if self.archive:
