@@ -95,7 +95,7 @@ class Leases:
         overdue = update(JobRow).where(JobRow.status == "queued", JobRow.due_at <= now())
         with self._sessions.begin() as session:
             rows = session.execute(overdue.values(due_at=now() + self._length).returning(JobRow.number, JobRow.id))
-            return [job_id for _, job_id in sorted(rows.tuples())]
+            return [job_id for _, job_id in sorted(rows)]
 
 
 def _as_json(value: BaseModel | None) -> dict[str, Any] | None:

@@ -41,7 +41,7 @@ def test_options_can_be_a_file_as_notepad_saves_it(service):
         ({"files": {"files": ("m", b"x"), "options": (None, "{opset: 13}")}}, 422, "invalid_options", "JSON"),
         ({"files": {"files": ("m", b"x"), "options": (None, " " * 2**21)}}, 413, "limit_exceeded", "options"),
         ({"content": PART % b"m" + b"cut short", "headers": FORM}, 400, "invalid_request", "ends before"),
-        ({"content": b"no parts here", "headers": FORM}, 400, "invalid_request", "malformed"),
+        ({"content": b"--b\r\nnot a header\r\n\r\n", "headers": FORM}, 400, "invalid_request", "malformed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -19,7 +19,7 @@ from modelkiln.conversion.sources.interface import Context
 Config = dict[str, Any]
 
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, zipfile.BadZipFile, zlib.error)
-_MODEL_CLASSES = {
+_MODEL_CLASSES: dict[str, Config] = {
     "Sequential": {"module": "keras", "registered_name": None},
     "Functional": {"module": "keras.src.engine.functional", "registered_name": "Functional"},
 }
