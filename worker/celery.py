@@ -3,6 +3,7 @@
 from typing import Any
 
 from celery import signals
+from celery.worker import state
 
 from modelkiln.service.broker import RUN_JOB, Dispatcher, create_celery
 from modelkiln.service.database import open_database
@@ -17,7 +18,9 @@ _settings = Settings()
 _engine = open_database(_settings)
 _leases = Leases(_engine, _settings.lease_seconds, _settings.max_attempts)
 _executor = Executor(_settings, _leases, Storage(_settings))
-_upkeep = Upkeep(_settings, _leases, WorkerRegistry(_engine), Dispatcher(_settings))
+_upkeep = Upkeep(
+    _settings, _leases, WorkerRegistry(_engine), Dispatcher(_settings), is_busy=lambda: bool(state.reserved_requests)
+)
 
 app = create_celery(_settings)
 

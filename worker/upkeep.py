@@ -3,6 +3,7 @@
 import logging
 import threading
 import uuid
+from collections.abc import Callable
 
 from modelkiln.contract.versions import library_versions
 from modelkiln.service.broker import Dispatcher
@@ -14,7 +15,15 @@ _log = logging.getLogger(__name__)
 
 
 class Upkeep:
-    def __init__(self, settings: Settings, leases: Leases, registry: WorkerRegistry, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        leases: Leases,
+        registry: WorkerRegistry,
+        dispatcher: Dispatcher,
+        is_busy: Callable[[], bool],
+    ) -> None:
+        self._is_busy = is_busy
         self._lease_seconds = settings.lease_seconds
         self._leases, self._registry, self._dispatcher = leases, registry, dispatcher
         self._stopping = threading.Event()
@@ -42,6 +51,8 @@ class Upkeep:
 
     def _sweep(self) -> None:
         self._leases.requeue_expired()
-        for job_id in self._leases.take_overdue():
+        # Behind a busy worker a long wait is normal, and resending the whole queue each time would swamp the broker.
+        # A job whose message did vanish becomes the oldest soon enough.
+        for job_id in self._leases.take_overdue(limit=1 if self._is_busy() else None):
             if not self._dispatcher.send(job_id):
                 return

@@ -6,13 +6,12 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from modelkiln.contract.errors import ModelkilnError
 from modelkiln.conversion.input_shapes import InputShapes
 from modelkiln.conversion.rewrite import tidy
 from modelkiln.conversion.rewrite.batch import free_batch
 from modelkiln.conversion.rewrite.operators import random_nodes
 from modelkiln.conversion.rewrite.shapes import declare_outputs, infer_shapes
-from modelkiln.conversion.sources.interface import Effort, Shapes, Source
+from modelkiln.conversion.sources.interface import Effort, Shapes, Source, too_large
 from modelkiln.conversion.validate.reference import Trial
 from modelkiln.conversion.validate.usage import usages
 
@@ -62,6 +61,5 @@ def _serialisable(model: ir.Model) -> onnx.ModelProto:
     except EncodeError:
         fits = False
     if not fits:
-        message = "The ONNX model would be larger than 2 GB, which is the most that this release writes."
-        raise ModelkilnError("limit_exceeded", message, "Convert it in parts, with `inputs` and `outputs`.")
+        raise too_large()
     return proto

@@ -37,10 +37,10 @@ class InputShapes:
 def plan_shapes(inputs: list[TensorSpec], outputs: list[TensorSpec], options: Options) -> tuple[InputShapes, bool]:
     """The shapes to try for, and whether the caller insists on a change of batch in them."""
     asked = {match_name(entry.name, [spec.name for spec in inputs], "input"): entry for entry in options.inputs}
-    shapes = {spec.name: _merged(spec, asked.get(spec.name)) for spec in inputs}
     own = {spec.name: spec.shape[0] for spec in inputs if spec.shape}
     leading = {name: entry.shape[0] for name, entry in asked.items() if entry.shape}
-    symbol = next((size for size in leading.values() if isinstance(size, str)), BATCH)
+    symbol = _batch_symbol(inputs, leading)
+    shapes = {spec.name: _merged(spec, asked.get(spec.name), symbol) for spec in inputs}
 
     changed = [name for name, size in leading.items() if isinstance(own.get(name), int) and size != own[name]]
     if changed:
@@ -57,10 +57,20 @@ def plan_shapes(inputs: list[TensorSpec], outputs: list[TensorSpec], options: Op
         if own_batch:
             return _freed(shapes, own, own_batch), True
         return InputShapes(shapes | {name: [BATCH, *shapes[name][1:]] for name in leading}), False
-    looks_batched = all(spec.shape is None or spec.shape[:1] in ([own_batch], [None]) for spec in outputs)
+    looks_batched = all(not spec.shape or spec.shape[0] in (own_batch, None) for spec in outputs)
     if own_batch and options.dynamic_batch == "auto" and not leading and looks_batched:
         return _freed(shapes, own, own_batch), False
-    return InputShapes(shapes, batch_symbol=symbol), False
+    planned = InputShapes(shapes, batch_symbol=symbol)
+    # A size for one input's free batch is a size for all that share it.
+    pinned = [size for name, size in leading.items() if isinstance(size, int) and not isinstance(own.get(name), int)]
+    return InputShapes(planned.with_batch(pinned[0])) if pinned else planned, False
+
+
+def _batch_symbol(inputs: list[TensorSpec], leading: dict[str, Dimension]) -> str:
+    """The caller's word for the batch, else the model's own."""
+    shapes = [spec.shape for spec in inputs if spec.shape]
+    named = [BATCH] if any(BATCH in shape for shape in shapes) else [shape[0] for shape in shapes]
+    return next((size for size in (*leading.values(), *named) if isinstance(size, str)), BATCH)
 
 
 def _fixed_batch(shapes: dict[str, list[int | str]], own: dict[str, Dimension]) -> int | None:
@@ -77,7 +87,7 @@ def _freed(shapes: dict[str, list[int | str]], own: dict[str, Dimension], own_ba
     return InputShapes(freed, own_batch)
 
 
-def _merged(spec: TensorSpec, asked: InputOption | None) -> list[int | str]:
+def _merged(spec: TensorSpec, asked: InputOption | None, batch_symbol: str) -> list[int | str]:
     if asked and asked.dtype and _DTYPE_ALIASES.get(asked.dtype, asked.dtype) != spec.dtype:
         message = f"{spec.name} is {spec.dtype}, and cannot become {asked.dtype}."
         raise ModelkilnError("invalid_options", message, "Leave `dtype` out, and cast the data before feeding it.")
@@ -98,10 +108,8 @@ def _merged(spec: TensorSpec, asked: InputOption | None) -> list[int | str]:
             "Leave its shape out, or change only those.",
             suggested_options=[{"inputs": [{"name": spec.name, "shape": own}]}],
         )
-    sizes = [shape[axis] or (own[axis] if axis else None) for axis in range(len(shape))]
+    sizes = [size or own_size for size, own_size in zip(shape, [None, *own[1:]], strict=False)]
     stem = re.sub(r"\W+", "_", spec.name.removesuffix(":0"))
-    named = [size or f"{stem}_dim{axis}" for axis, size in enumerate(sizes)]
+    named = [BATCH if size == batch_symbol else size or f"{stem}_dim{axis}" for axis, size in enumerate(sizes)]
     is_one_image = len(sizes) == 3 and sizes[2] == 3 and not any(isinstance(size, int) for size in sizes[:2])
-    if sizes and not isinstance(sizes[0], int) and not is_one_image:
-        named[0] = BATCH
-    return named
+    return [BATCH, *named[1:]] if sizes[:1] == [None] and not is_one_image else named

@@ -1,5 +1,6 @@
 """Run an ONNX model in ONNX Runtime, within a time limit."""
 
+import re
 import threading
 from collections.abc import Sequence
 
@@ -8,9 +9,14 @@ import onnx
 import onnxruntime
 
 from modelkiln.contract.errors import gist
-from modelkiln.conversion.sources.interface import RunError, RunTimeout, Tensors
+from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, RunTimeout, Tensors
 
 _FATAL_ONLY = 4
+_ALLOCATION_FAILED = re.compile("Failed to allocate|bad_alloc")
+# Status codes, and the C++ source line and signature that an error was raised in.
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned |/onnxruntime_src/\S+ .*?\)(?: const)? "
+)
 
 
 class OnnxRunner:
@@ -24,7 +30,7 @@ class OnnxRunner:
         try:
             self._session = onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise RunError(f"ONNX Runtime cannot load it: {gist(error)}") from error
+            raise RunError(f"ONNX Runtime cannot load it: {_explained(error)}") from error
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         control = onnxruntime.RunOptions()
@@ -36,7 +42,12 @@ class OnnxRunner:
         except Exception as error:
             if control.terminate:
                 raise RunTimeout(f"it had not finished after {self._seconds:g} seconds") from error
-            raise RunError(gist(error)) from error
+            kind = RunOutOfMemory if _ALLOCATION_FAILED.search(str(error)) else RunError
+            raise kind(_explained(error)) from error
         finally:
             timer.cancel()
         return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
+
+
+def _explained(error: Exception) -> str:
+    return gist(Exception(_NOISE.sub("", str(error))))

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import Engine, func, update
+from sqlalchemy import Engine, func, select, update
 from sqlalchemy.orm import sessionmaker
 
 from modelkiln.contract.errors import Failure
@@ -90,9 +90,10 @@ class Leases:
             )
             session.execute(expired.values(status="queued", stage=None, lost_attempts=JobRow.lost_attempts + 1))
 
-    def take_overdue(self) -> list[str]:
+    def take_overdue(self, limit: int | None = None) -> list[str]:
         """Queued jobs, oldest first, whose message may have vanished. Each is handed out once a lease length."""
-        overdue = update(JobRow).where(JobRow.status == "queued", JobRow.due_at <= now())
+        oldest = select(JobRow.number).filter_by(status="queued").order_by(JobRow.number).limit(limit)
+        overdue = update(JobRow).where(JobRow.number.in_(oldest), JobRow.status == "queued", JobRow.due_at <= now())
         with self._sessions.begin() as session:
             rows = session.execute(overdue.values(due_at=now() + self._length).returning(JobRow.number, JobRow.id))
             return [job_id for _, job_id in sorted(rows)]

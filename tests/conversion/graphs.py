@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.training.moving_averages import assign_moving_average
 
 v1 = tf.compat.v1
 
@@ -65,8 +66,9 @@ def batch_norm(x, training, fused=False, update="collection", scope="bn"):
             moments = tf.nn.moments(x, list(range(len(x.shape) - 1)))
             y = tf.nn.batch_normalization(x, *moments, offset, scale, 1e-3)
         pairs = list(zip(averages, moments, strict=True))
-        if update == "collection":
-            v1.add_to_collection("update_ops", tf.group([v1.assign_sub(old, (old - new) * 0.5) for old, new in pairs]))
+        if update != "in place":
+            updates = [assign_moving_average(old, new, 0.5, zero_debias=update == "debiased") for old, new in pairs]
+            v1.add_to_collection("update_ops", tf.group(updates))
             return y
         with tf.control_dependencies([v1.assign(old, old * 0.5 + new * 0.5) for old, new in pairs]):
             return tf.identity(y)

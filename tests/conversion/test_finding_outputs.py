@@ -210,6 +210,20 @@ def test_networks_with_separate_inputs_need_a_choice_and_each_suggestion_works(t
     assert (inspection.candidate_outputs, inspection.obstacle.code) == ([policy.name, value.name], "needs_options")
 
 
+def test_a_gan_offers_its_generator(tmp_path):
+    def verdict_on(examples, target):
+        logits = dense(tf.reshape(examples, [-1, 4]), 1, "discriminator")
+        return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(target(logits), logits))
+
+    with new_graph() as session:
+        made = tf.tanh(network(placeholder(None, 2), 4))
+        train_on(verdict_on(placeholder(None, 4), tf.ones_like) + verdict_on(made, tf.zeros_like))
+        upload = save_checkpoint(session, tmp_path)
+
+    suggestions = convert(upload).failed("needs_options").error.details["suggested_options"]
+    assert suggestions[:2] == [{"outputs": ["discriminator/BiasAdd:0"]}, {"outputs": [made.name]}]
+
+
 def test_a_frozen_graph_keeps_every_end_but_a_loss_frozen_along(tmp_path):
     with new_graph() as session:
         logits = network(placeholder(None, 4, name="x"))

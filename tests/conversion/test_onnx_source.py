@@ -46,6 +46,22 @@ def test_a_batch_in_reshapes_is_freed(tmp_path, batch, there, step):
     assert convert(path, dynamic_batch=False).passed().report.inputs[0].shape == [batch, 4, 6]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "asked", "expected"),
+    [
+        ("N, 3", "N, 3", None, [["N", 3], ["N", 3]]),
+        ("N, 3", "M, 3", None, [["N", 3], ["M", 3]]),
+        ("time, batch", "time, batch", None, [["time", "batch"], ["time", "batch"]]),
+        ("N, 3", "N, 3", "a[2,3]", [[2, 3], [2, 3]]),
+    ],
+)
+def test_inputs_keep_their_own_symbols_and_share_a_batch_that_is_fixed(tmp_path, first, second, asked, expected):
+    path = saved(
+        tmp_path, f"g (float[{first}] a, float[{second}] b) => (float[?, ?] y) {{ y = Concat<axis = 0>(a, b) }}"
+    )
+    assert [spec.shape for spec in convert(path, inputs=asked).passed().report.inputs] == expected
+
+
 def test_external_data_comes_only_from_the_upload(tmp_path):
     model, weights = parse("g (float[N, 3] x) => (float[N, 400] y) { y = MatMul(x, w) }"), noise(3, 400)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))

@@ -128,7 +128,7 @@ def test_a_flag_is_set_so_that_batch_norm_uses_its_moving_statistics(tmp_path, f
 
 
 @both_styles
-@pytest.mark.parametrize("update", ["collection", "in place"])
+@pytest.mark.parametrize("update", ["collection", "debiased", "in place"])
 @pytest.mark.parametrize("fused", [False, True])
 def test_batch_norm_built_only_for_training_uses_its_trained_moving_statistics(tmp_path, fused, update, modern):
     with new_graph(modern) as session:

@@ -24,6 +24,13 @@ def test_a_crash_of_the_conversion_fails_only_its_job(service):
     assert service.ended(service.submit(onnx_models.doubling()))["status"] == "succeeded"
 
 
+def test_a_job_past_its_memory_limit_says_so(tmp_path):
+    greedy = "g (float[1] x) => (float[1] y) <int64[1] n = {999999999}> { all = Expand(x, n) y = ReduceMax(all) }"
+    with start_service(tmp_path, job_memory_bytes=2**30) as service:
+        answer = service.post("/v1/convert", onnx_models.parse(greedy).SerializeToString())
+    harness.assert_problem(answer, 422, "limit_exceeded", "MODELKILN_JOB_MEMORY_BYTES")
+
+
 def test_sigterm_stops_everything_and_a_restart_has_every_job(tmp_path):
     with start_service(tmp_path, drain_seconds=0.1) as first:
         done, busy = first.ended(first.submit(onnx_models.doubling())), first.submit(onnx_models.endless())

@@ -71,6 +71,12 @@ def test_a_job_that_keeps_losing_its_worker_fails_but_an_orderly_release_does_no
     assert "2 attempts" in jobs.get("me", job.id).error["message"]
 
 
+def test_a_busy_sweep_resends_only_the_oldest_job_and_that_only_once_a_lease(engine, jobs, job):
+    later = jobs.add("me", "convert", UploadRow(id="v", files=[]), Options(), None)
+    leases = Leases(engine, seconds=60, max_attempts=3)
+    assert [leases.take_overdue(limit) for limit in (1, 1, None)] == [[job.id], [], [later.id]]
+
+
 def test_a_data_folder_of_the_first_format_opens_whole(tmp_path):
     stored = json.loads((Path(__file__).parent / "format_0001.json").read_text())
     data = tmp_path / "data"

@@ -20,6 +20,10 @@ def test_any_ordinary_file_name_works(service, name):
     assert list(job["report"]["provenance"]["sources"]) == [name.lstrip("/")]
 
 
+def test_an_empty_file_is_stored_and_explained(service):
+    assert_problem(service.post("/v1/convert", {"model.h5": b""}), 422, "unrecognized_model", "empty")
+
+
 def test_options_can_be_a_file_as_notepad_saves_it(service):
     text = '\ufeff{\r\n  "opset": "18",\r\n  "precision": "FP32"\r\n}\r\n'.encode()
     parts = {"options": ("options.json", text), "files": ("m.onnx", onnx_models.doubling())}

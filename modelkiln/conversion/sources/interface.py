@@ -27,6 +27,10 @@ class RunTimeout(RunError):
     pass
 
 
+class RunOutOfMemory(RunError, MemoryError):
+    pass
+
+
 class ExportError(ModelkilnError):
     """This export failed; one with less effort may not."""
 
@@ -97,6 +101,11 @@ class Source(Protocol):
 
     def frozen_graph(self) -> bytes | None:
         """The content of `frozen.pb`, for formats that have one."""
+
+
+def too_large() -> ModelkilnError:
+    message = "The ONNX model would be larger than 2 GB, which is the most that this release writes."
+    return ModelkilnError("limit_exceeded", message, "Convert it in parts, with `inputs` and `outputs`.")
 
 
 def probe_name(inner_tensor: str) -> str:

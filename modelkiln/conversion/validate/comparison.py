@@ -12,7 +12,15 @@ import onnx
 from modelkiln.contract.options import ValidationOptions
 from modelkiln.contract.report import OutputCheck
 from modelkiln.conversion.runtime import OnnxRunner
-from modelkiln.conversion.sources.interface import Array, InnerTensor, RunError, Tensors, Traits, probe_name
+from modelkiln.conversion.sources.interface import (
+    Array,
+    InnerTensor,
+    RunError,
+    RunOutOfMemory,
+    Tensors,
+    Traits,
+    probe_name,
+)
 from modelkiln.conversion.validate.reference import Reference, Trial
 from modelkiln.conversion.validate.tolerance import Difference, Tolerance, compare, noise_between
 from modelkiln.conversion.validate.weakness import weakness
@@ -84,6 +92,8 @@ class Comparer:
     def _compare_outputs(self, trial: Trial) -> None:
         try:
             actual = self._runner.run(trial.feed, list(trial.expected))
+        except RunOutOfMemory:
+            raise  # No evidence that the model is wrong.
         except RunError as error:
             self._result.mismatch = self._result.mismatch or Mismatch("The ONNX model", f"fails: {error}", trial)
             return

@@ -9,7 +9,7 @@ import numpy as np
 
 from modelkiln.conversion.input_shapes import InputShapes
 from modelkiln.conversion.rewrite.shapes import BATCH
-from modelkiln.conversion.sources.interface import RunError, RunTimeout, Source
+from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, RunTimeout, Source
 from modelkiln.conversion.validate import values
 from modelkiln.conversion.validate.reference import NotRowByRow, Reference, Trial
 from modelkiln.conversion.validate.samples import Samples
@@ -78,7 +78,7 @@ class TrialMaker:
     def __init__(self, source: Source, shapes: InputShapes, usages: dict[str, Usage], reference: Reference) -> None:
         self._source, self._shapes, self._usages, self._reference = source, shapes, usages, reference
         self._seed = self._timeouts = 0
-        self._refusal = ""
+        self._refusal: RunError | None = None
         self._poor: list[Trial] = []
 
     def make(self, batches: Sequence[int]) -> list[Trial]:
@@ -95,7 +95,7 @@ class TrialMaker:
         by_size = {str([array.shape for array in trial.feed.values()]): trial for trial in self._poor}
         trials = trials or list(by_size.values())[: len(batches)]
         if not trials:
-            raise NothingRuns(self._refusal)
+            raise self._refusal if isinstance(self._refusal, RunOutOfMemory) else NothingRuns(str(self._refusal))
         return trials
 
     def _free_inputs(self) -> list[str]:
@@ -141,7 +141,7 @@ class TrialMaker:
             except RunError as error:
                 _log.info("The original refuses that: %s", error)
                 self._timeouts += isinstance(error, RunTimeout)
-                self._refusal = self._refusal or str(error)
+                self._refusal = self._refusal or error
                 continue
             if not self._is_poor(trial):
                 return [trial]

@@ -90,14 +90,21 @@ def _moving_averages(graph: Graph, needed: Collection[str]) -> Iterator[tuple[st
         if node.op not in DECREMENTS | PLAIN_ASSIGNMENTS:
             continue
         variable = graph.producer(graph.origin(node.input[0], GATES))
-        # A zero-debiased average keeps a helper variable, which is not the average itself.
-        if variable.op not in VARIABLES or variable.name.endswith("/biased"):
+        if variable.op not in VARIABLES:
             continue
+        variable = _debiased(graph, variable)
         terms = data_inputs(node)[1:]
         for _ in range(_MAX_AVERAGING_STEPS):
             yield from ((tensor, variable.name) for tensor in terms if node_name(tensor) in needed)
             steps = (graph.producer(tensor) for tensor in terms if node_name(tensor) not in needed)
             terms = [tensor for step in steps if step.op in _AVERAGING for tensor in data_inputs(step)]
+
+
+def _debiased(graph: Graph, variable: Node) -> Node:
+    """With `zero_debias`, the average goes into a helper named after the real variable, which is derived from it."""
+    stem = variable.name.removesuffix("/biased")
+    namesakes = [node for node in graph if node.op in VARIABLES and f"/{stem}".endswith(f"/{node.name}")]
+    return max(namesakes, key=lambda node: len(node.name), default=variable)
 
 
 def _reduction_behind(graph: Graph, tensor: str) -> Node | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.sources.interface import Array, too_large
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     Node,
     control_inputs,
@@ -21,6 +21,8 @@ from modelkiln.conversion.sources.tensorflow.graph.state import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.trimming import trim_control_flow
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph, Scope
 
+_LARGEST_PROTOBUF = 2**31
+
 
 def inference_part(graph: Graph, outputs: Collection[str]) -> Graph:
     """Only what computes the outputs' values."""
@@ -33,6 +35,8 @@ def inference_part(graph: Graph, outputs: Collection[str]) -> Graph:
 
 def freeze(graph: Graph, values: Mapping[str, Array]) -> None:
     """`values` has an array for each variable node."""
+    if sum(value.nbytes for value in values.values()) >= _LARGEST_PROTOBUF:
+        raise too_large()
     handles = {(name, 0): value for name, value in values.items() if graph.nodes[name].op == "VarHandleOp"}
     for name, value in values.items():
         graph.put(make_constant(name, value))

@@ -31,6 +31,7 @@ _EITHER = {
     *("Add", "AddV2", "ClipByValue", "Identity", "Max", "Maximum", "Mean", "Minimum", "Mul", "RealDiv", "Reshape"),
     *("Slice", "Squeeze", "StridedSlice", "Sub", "Sum", "Transpose"),
 }
+_PACKAGING = {"Concat", "ConcatV2", "ExpandDims", "Pad", "Reshape", "Transpose"}
 _MEASURES = {"Abs", "L2Loss", "Log", "Log1p", "Pow", "Square"}
 _SEVERAL_RESULTS = {"IdentityN", "PartitionedCall", "Split", "SplitV", "StatefulPartitionedCall", "TopKV2", "Unpack"}
 _AUTOMATIC_NAMES = {
@@ -56,7 +57,7 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
     in_collections = _last_of(anatomy, model.intersection(map(node_name, marked)))
     ends, trained = _ends(anatomy, model)
 
-    def described(names: Collection[str]) -> list[Prediction]:
+    def described(names: Collection[str | None]) -> list[Prediction]:
         return [_describe(anatomy, node, data, in_collections) for node in graph if node.name in names]
 
     if not anatomy.has_variables:  # Whoever froze the graph kept what they wanted.
@@ -71,7 +72,8 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
         if not _is_by_product(graph, entry, everything, trained, ends)
         and (entry.is_loose or not any(entry.weights <= mark.weights for mark in described(in_collections)))
     ]
-    return _one_tower(chosen)
+    generators = {entry.node: _generator_under(anatomy, entry, chosen) for entry in chosen}
+    return _one_tower([entry for entry in chosen if not generators[entry.node]] + described(set(generators.values())))
 
 
 def _last_of(anatomy: Anatomy, names: set[str]) -> set[str]:
@@ -95,7 +97,9 @@ def _ends(anatomy: Anatomy, model: set[str]) -> tuple[set[str], set[str]]:
     def is_trained(node: Node) -> bool:
         if node.op in _PROBABILITIES:
             return bool(loss_users(node))
-        is_a_step = node.op in _LOSS_STEPS or _is_a_mere_copy(node)
+        is_a_step = (
+            node.op in _LOSS_STEPS or _is_a_mere_copy(node) or (node.op in _EITHER and _in_loss_scope(anatomy, node))
+        )
         return not is_a_step and any(_is_distance(anatomy, user) for user in loss_users(node))
 
     for node in reversed(graph.ordered()):
@@ -137,14 +141,18 @@ def _is_scaffolding(anatomy: Anatomy, node: Node, is_measured: bool) -> bool:
         return True
     if node.op == "ArgMax" and _named_by_author(node):
         return False
-    scope = node.name.rpartition("/")[0]
-    in_loss_scope = bool(scope) and all(
-        f"{user.name}/".startswith(f"{scope}/") and not any(layer.startswith(f"{scope}/") for layer in anatomy.layers)
-        for user in users
-    )
     feeds_only_losses = all(user.op in LOSS_OPERATORS for user in users)
     is_flattened = feeds_only_losses and node.op == "Reshape" and len(anatomy.users(node_name(node.input[0]))) > 1
-    return node.op in _LOSS_STEPS or (node.op in _EITHER and (is_measured or in_loss_scope or is_flattened))
+    return node.op in _LOSS_STEPS or (
+        node.op in _EITHER and (is_measured or is_flattened or _in_loss_scope(anatomy, node))
+    )
+
+
+def _in_loss_scope(anatomy: Anatomy, node: Node) -> bool:
+    """A library's loss function keeps its operators in a name scope, which holds no layer."""
+    scope = f"{node.name.rpartition('/')[0]}/"
+    holds_its_users = all(f"{user.name}/".startswith(scope) for user in anatomy.users(node.name))
+    return holds_its_users and not any(layer.startswith(scope) for layer in anatomy.layers)
 
 
 def _loop_is_used(anatomy: Anatomy, exit_node: Node) -> bool:
@@ -191,6 +199,19 @@ def _is_by_product(graph: Graph, entry: Prediction, every: list[Prediction], tra
     if entry.node in trained or entry.node not in ends or _named_by_author(node):
         return False
     return any(entry.weights <= other.weights and (other.is_loose or other.node in trained) for other in every)
+
+
+def _generator_under(anatomy: Anatomy, entry: Prediction, every: list[Prediction]) -> str | None:
+    """In a GAN, the network that judges real examples also judges made ones. What is wanted is what makes them."""
+    graph = anatomy.graph
+    judge = next(
+        (other for other in every if other.weights < entry.weights and other.inputs.isdisjoint(entry.inputs)), None
+    )
+    if judge is None or entry.is_loose:
+        return None
+    made = (graph.ancestors([entry.node]) & anatomy.computed) - graph.descendants(judge.weights)
+    last = next((node for node in reversed(graph.ordered()) if node.name in made and node.op not in _PACKAGING), None)
+    return str(last.name) if last else None
 
 
 def _one_tower(predictions: list[Prediction]) -> list[Prediction]:

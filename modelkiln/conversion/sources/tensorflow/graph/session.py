@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from modelkiln.contract.errors import gist
-from modelkiln.conversion.sources.interface import Array, RunError, RunTimeout
+from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, RunTimeout
 from modelkiln.conversion.sources.tensorflow.graph.layout import to_channels_last
 from modelkiln.conversion.sources.tensorflow.graph.tables import Table
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph
@@ -41,6 +41,8 @@ class Session:
         limit = tf.compat.v1.RunOptions(timeout_in_ms=int(self._seconds * 1000))
         try:
             return [as_array(result) for result in self._session.run(list(tensors), dict(feed), options=limit)]
+        except tf.errors.ResourceExhaustedError as error:
+            raise RunOutOfMemory(gist(error)) from error
         except tf.errors.DeadlineExceededError as error:
             raise RunTimeout(f"it had not finished after {self._seconds:g} seconds") from error
         except (ValueError, tf.errors.OpError) as error:

@@ -46,7 +46,7 @@ class Anatomy:
         self.computed = self.downstream(self.layers) if self.layers else self.from_data - set(data)
         self.collapsed = self._collapsed()
         self.labels = self._labels(data)
-        losses = [name for name in self.from_data if graph.nodes[name].op in LOSS_OPERATORS]
+        losses = [name for name in self.from_data if self._is_a_loss(graph.nodes[name])]
         self.loss = self.downstream([*self.labels, *losses])
         if self.has_variables:
             self.loss |= self._final(self.collapsed)
@@ -87,6 +87,13 @@ class Anatomy:
         weights = {*VARIABLES, "Const"} if node.op in LOOKUPS else VARIABLES
         origins = (self.graph.origin(name, {"ReadVariableOp", *GATES}) for name in others)
         return any(self.graph.producer(name).op in weights for name in origins)
+
+    def _is_a_loss(self, node: Node) -> bool:
+        """Sigmoid cross-entropy has no operator of its own, but always a log1p(exp(…)) with no layer after it."""
+        if self.has_variables and node.op == "Log1p" and self.graph.producer(node.input[0]).op == "Exp":
+            below = self.downstream([node.name])
+            return below.isdisjoint(self.layers) and not below.isdisjoint(self.collapsed)
+        return node.op in LOSS_OPERATORS
 
     def _collapsed(self) -> set[str]:
         """Nodes whose value sums up the whole batch."""
