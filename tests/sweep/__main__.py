@@ -1,4 +1,4 @@
-"""Run the whole sweep and count the outcomes: python -m tests.sweep [--stock] [PATTERN…]"""
+"""Run the whole sweep and count the outcomes: python -m tests.sweep"""
 
 import argparse
 import fnmatch
@@ -13,11 +13,11 @@ from tests.sweep.cases import FAMILIES
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("patterns", nargs="*", default=["*"], help="families, or shell patterns for case names")
-parser.add_argument("--stock", action="store_true", help="leave out our handlers, to see what they repair")
+parser.add_argument("--no-handlers", action="store_true", help="leave out our handlers, to see what they repair")
 parser.add_argument("--options", type=json.loads, default={}, help="for every case, as JSON")
 arguments = parser.parse_args()
 logging.disable(logging.CRITICAL)
-if arguments.stock:
+if arguments.no_handlers:
     repairs.HANDLERS.clear()
 
 outcomes = Counter()
