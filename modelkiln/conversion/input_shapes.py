@@ -57,8 +57,8 @@ def plan_shapes(inputs: list[TensorSpec], outputs: list[TensorSpec], options: Op
         if own_batch:
             return _freed(shapes, own, own_batch), True
         return InputShapes(shapes | {name: [BATCH, *shapes[name][1:]] for name in leading}), False
-    looks_batched = all(not spec.shape or spec.shape[0] in (own_batch, None) for spec in outputs)
-    if own_batch and options.dynamic_batch == "auto" and not leading and looks_batched:
+    rows = [spec.shape[0] for spec in outputs if spec.shape and isinstance(spec.shape[0], int)]
+    if own_batch and options.dynamic_batch == "auto" and not leading and not any(size % own_batch for size in rows):
         return _freed(shapes, own, own_batch), False
     planned = InputShapes(shapes, batch_symbol=symbol)
     # A size for one input's free batch is a size for all that share it.

@@ -17,6 +17,7 @@ from tests.conversion.graphs import (
     save_frozen,
     train_on,
     v1,
+    variable,
 )
 from tests.support import assert_close, convert, noise
 
@@ -76,6 +77,36 @@ def test_an_input_pipeline_becomes_a_plain_input_with_a_free_batch(tmp_path, pip
 
     assert [(spec.name, spec.shape) for spec in result.report.inputs] == [(name, ["batch", 4])]
     assert_close(result.only_output(X), expected)
+
+
+def recurrence(examples, size):
+    def step(i, state):
+        new_state = tf.tanh(dense(tf.concat([tf.gather(examples, [i], axis=1), state], 1), 3, "cell"))
+        return i + 1, tf.where(examples[:, :1] > 0, new_state, tf.zeros([size, 3]))
+
+    dense(tf.zeros([1, 4]), 3, "cell")
+    return tf.reshape(tf.while_loop(lambda i, _: i < 4, step, (0, tf.zeros([size, 3])))[1], [size, 1, 3])
+
+
+def enlargement(examples, size):
+    image = tf.nn.conv2d_transpose(
+        tf.reshape(examples, [size, 2, 2, 1]), variable("up", 3, 3, 2, 1), [size, 4, 4, 2], 2
+    )
+    return v1.image.resize_bilinear(image + tf.ones([size, 4, 4, 2]), [5, 5])
+
+
+def appended_token(examples, size):
+    return dense(tf.concat([examples, tf.tile(variable("token", 1, 2), [size, 1])], 1), 3, "head")
+
+
+@pytest.mark.parametrize("model", [recurrence, enlargement, appended_token])
+def test_a_pipelines_batch_is_freed_wherever_the_model_baked_it_in(tmp_path, model):
+    with new_graph() as session:
+        examples, rows = from_queue()[0], noise(16, 4)
+        y = tf.identity(model(examples, 16), "y")
+        upload, expected = save_checkpoint(session, tmp_path), session.run(y, {examples: rows})
+
+    assert_close(convert(upload).passed().only_output(rows[:5]), expected[:5])
 
 
 def test_an_inner_tensor_cuts_the_graph_and_what_is_cut_off_never_runs(tmp_path):

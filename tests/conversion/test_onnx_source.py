@@ -62,6 +62,24 @@ def test_inputs_keep_their_own_symbols_and_share_a_batch_that_is_fixed(tmp_path,
     assert [spec.shape for spec in convert(path, inputs=asked).passed().report.inputs] == expected
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_batch_is_followed_off_the_first_axis_and_into_an_initial_state(tmp_path, batch):
+    model = parse(f"""g (float[{batch}, 5, 3] x) => (float[{batch}, 5, 2] y)
+        <int64[2] merged = {{{5 * batch}, 2}}, int64[3] split = {{5, {batch}, 2}}> {{
+            steps = Transpose<perm = [1, 0, 2]>(x)
+            states = RNN<hidden_size = 2>(steps, w, r, "", "", start)
+            rows = Reshape(states, merged)
+            scores = Softmax(rows)
+            apart = Reshape(scores, split)
+            y = Transpose<perm = [1, 0, 2]>(apart)
+        }}""")
+    weights = {"w": noise(1, 2, 3), "r": noise(1, 2, 2), "start": noise(1, 1, 2).repeat(batch, 1)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    onnx.save(model, tmp_path / "model.onnx")
+
+    assert convert(tmp_path / "model.onnx", dynamic_batch=True).passed().report.validation.batch_sizes == [1, 4, 8]
+
+
 def test_external_data_comes_only_from_the_upload(tmp_path):
     model, weights = parse("g (float[N, 3] x) => (float[N, 400] y) { y = MatMul(x, w) }"), noise(3, 400)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
