@@ -9,7 +9,8 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS
 from tests.sweep.cases import CASES
 
 REPAIRED = """
-    conv2d-free-SAME-k*-d[23] conv2d-two-biases conv2d-after-pad deconv-*-k[12]-s[34]-* deconv-*-k1-* deconv-valid-*
+    conv2d-free-SAME-k*-d[23] conv2d-two-biases conv2d-plus-* conv2d-after-pad
+    deconv-*-k[12]-s[34]-* deconv-*-k1-* deconv-valid-*
     *pool-free-SAME-k[12]-s[23] maxpool-over-channels pad-to-multiple extract-patches resize-bicubic-* resize-area
     erfc gelu expm1* log1p* fake-quant-* floordiv-* floormod-* truncatemod-* multiply_no_nan atan2
     maximum-of-large-ints-opset11 where-* einsum-...* reduce-euclidean_norm one-hot* scatter-nd-* searchsorted

@@ -13,7 +13,7 @@ from modelkiln.conversion.rewrite.operators import random_nodes
 from modelkiln.conversion.rewrite.shapes import declare_outputs, infer_shapes
 from modelkiln.conversion.sources.interface import Effort, Shapes, Source, too_large
 from modelkiln.conversion.validate.reference import Trial
-from modelkiln.conversion.validate.usage import usages
+from modelkiln.conversion.validate.usage import Usage, usages
 
 
 class Candidate:
@@ -33,11 +33,15 @@ class Candidate:
         tidy.prune(self._model)
         tidy.lower_ir_version(self._model)
         infer_shapes(self._model, self._shapes.shapes)
-        self.usages = usages(self._model)
-        self.ignored_inputs = [
-            str(value.name) for value in self._model.graph.inputs if not value.uses() and not value.is_graph_output()
-        ]
-        self.random_operators = random_nodes(self._model)
+
+    def usages(self) -> dict[str, Usage]:
+        return usages(self._model)
+
+    def random_operators(self) -> list[str]:
+        return random_nodes(self._model)
+
+    def ignored_inputs(self) -> list[str]:
+        return [str(value.name) for value in self._model.graph.inputs if not (value.uses() or value.is_graph_output())]
 
     def with_probes(self) -> onnx.ModelProto:
         return _serialisable(self._model)

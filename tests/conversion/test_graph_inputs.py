@@ -137,6 +137,23 @@ def test_a_side_effect_of_the_outputs_is_dropped_and_never_run(tmp_path):
     assert_close(result.only_output(X), X * 2)
 
 
+def test_a_side_effect_hidden_in_the_saver_is_never_run(tmp_path):
+    trace = tmp_path / "written"
+    with new_graph() as session:
+        network(placeholder(None, 4))
+        write = tf.io.write_file(str(trace), "ran")
+        meta_path = save_checkpoint(session, tmp_path) / "model.ckpt.meta"
+    meta = v1.MetaGraphDef.FromString(meta_path.read_bytes())
+    next(node for node in meta.graph_def.node if node.name == "save/RestoreV2/tensor_names").input.append(
+        f"^{write.name}"
+    )
+    meta_path.write_bytes(meta.SerializeToString())
+
+    convert(meta_path.parent).passed()
+
+    assert not trace.exists()
+
+
 def test_a_call_into_python_is_unsafe_even_inside_a_loop(tmp_path):
     with new_graph(modern=True) as session:
         y = tf.map_fn(lambda row: tf.numpy_function(np.sort, [row], tf.float32), placeholder(None, 4))

@@ -126,9 +126,19 @@ def test_a_stateful_model_is_refused(tmp_path, keras):
 
 
 @both
-def test_half_precision_gets_its_own_tolerance(tmp_path, keras):
-    model = small(keras, dtype="mixed_float16")
-    assert_close(convert(saved(model, tmp_path)).passed().only_output(X), model(X), 3e-3)
+@pytest.mark.parametrize(("policy", "precision"), [("mixed_float16", 3e-3), ("mixed_bfloat16", 2e-2)])
+def test_half_precision_gets_its_own_tolerance(tmp_path, keras, policy, precision):
+    model = small(keras, dtype=policy)
+    assert_close(convert(saved(model, tmp_path)).passed().only_output(X), model(X), precision)
+
+
+@both
+@pytest.mark.parametrize("name", ["model.h5", "model.keras"])
+@pytest.mark.parametrize("activation", [tf.nn.relu, tf.nn.leaky_relu, tf.nn.softmax])
+def test_an_activation_may_be_tensorflows_own_function(tmp_path, keras, name, activation):
+    model = small(keras, activation=activation)
+    model.save(tmp_path / name)
+    assert_close(convert(tmp_path / name).passed().only_output(X), model(X))
 
 
 @both

@@ -123,7 +123,7 @@ def test_a_name_that_the_writer_did_not_have_is_the_authors_own(tmp_path):
         "unsupported_op", "LayerNormalization"
     )
     assert (
-        "its author's own"
+        "came from elsewhere"
         in convert(written_by("2.2.4", tmp_path, [4], ("Activation", {"activation": "gelu"}))).passed().said
     )
 

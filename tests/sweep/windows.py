@@ -43,6 +43,11 @@ def convolutions():
         lambda x: tf.nn.conv2d(tf.pad(x, [[0, 0], [1, 1], [1, 1], [1, 0]]), weights(3, 3, 5, 2), 1, "VALID"),
         image,
     )
+    yield case("conv2d-plus-scalar", lambda x: tf.nn.conv2d(x, kernel, 1, "SAME") + 3.0, image)
+    yield case("conv2d-plus-one-number", lambda x: tf.nn.conv2d(x, kernel, 1, "SAME") + weights(1), image)
+    yield case(
+        "conv2d-plus-bias-by-row", lambda x: tf.nn.conv2d(x, kernel, 1, "SAME") + weights(3, 1, 1), real(-2, 3, 3, 4)
+    )
     yield case("conv2d-plus-wide-bias", lambda x: tf.nn.conv2d(x, kernel, 1, "SAME") + weights(8, 3), IMAGES["fixed"])
     yield case(
         "conv2d-two-biases",

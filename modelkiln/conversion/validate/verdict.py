@@ -71,25 +71,23 @@ class Judge:
             if validation.reason:
                 OnnxRunner(verdict.model, self.seconds).run(trials[0].feed, list(trials[0].expected))
                 return verdict
-            if candidate.random_operators:
-                return _failed(verdict, f"It is random, unlike the original: {listed(candidate.random_operators)}")
+            if random := candidate.random_operators():
+                return _failed(verdict, f"It is random, unlike the original: {listed(random)}")
             comparer = Comparer(
                 verdict.model, candidate.with_probes, reference, self.source.traits, self.options, self.seconds
             )
         except RunError as error:
             return _failed(verdict, str(error))
         verdict = self._compared(verdict, comparer, shapes)
-        if verdict.warnings and candidate.ignored_inputs and validation.verdict == "passed":
+        if verdict.warnings and (ignored := candidate.ignored_inputs()) and validation.verdict == "passed":
             # An export that collapsed to constants agrees with any original that happens to be constant here.
-            return _failed(
-                verdict, f"It ignores {listed(candidate.ignored_inputs)}, and the trials cannot show that it may"
-            )
+            return _failed(verdict, f"It ignores {listed(ignored)}, and the trials cannot show that it may")
         return verdict
 
     def _trials(
         self, candidate: Candidate, shapes: InputShapes, reference: Reference, batches: Sequence[int]
     ) -> list[Trial]:
-        maker = TrialMaker(self.source, shapes, candidate.usages, reference)
+        maker = TrialMaker(self.source, shapes, candidate.usages(), reference)
         if not self.samples:
             return maker.make(batches)
         try:

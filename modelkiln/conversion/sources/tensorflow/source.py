@@ -58,7 +58,7 @@ class TensorFlowSource:
             message = f"{name} is a {dtype.name} tensor, which an ONNX model cannot take or give."
             raise ModelkilnError("invalid_options", message, "Name a tensor of numbers or strings in its place.")
         shape = shape_of(node.attr["shape"].shape) if node.op == "Placeholder" else graph.stated_shapes.get(tensor)
-        return TensorSpec(name=name, dtype=dtype.name, shape=shape)
+        return TensorSpec(name=name, dtype="float32" if dtype == tf.bfloat16 else dtype.name, shape=shape)
 
     def choose_opset(self, asked: int | None) -> int:
         return choose_opset(self._frozen, asked, self._cut_name)

@@ -12,7 +12,7 @@ from tf2onnx import optimizer, tf_loader, tfonnx
 from modelkiln.contract.errors import gist, listed
 from modelkiln.conversion.sources.interface import Effort, ExportError, Shapes, probe_name
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
-from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, control_flow
+from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfloat16, control_flow
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.nodes import make_node, make_placeholder
@@ -44,6 +44,7 @@ def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: 
         raise ExportError(
             "unsupported_op", f"TensorFlow refuses the frozen graph: {gist(error)}", _CUT_IT_OFF
         ) from error
+    bfloat16.widen(simplified)
     control_flow.gate_constant_branches(simplified)
     control_flow.separate_function_names(simplified)
 

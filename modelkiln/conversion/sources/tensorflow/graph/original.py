@@ -12,7 +12,7 @@ from modelkiln.conversion.sources.interface import Array, RunError
 from modelkiln.conversion.sources.tensorflow.graph import tables
 from modelkiln.conversion.sources.tensorflow.graph.branches import with_values
 from modelkiln.conversion.sources.tensorflow.graph.freezing import drop_side_effects
-from modelkiln.conversion.sources.tensorflow.graph.nodes import data_inputs, shape_of
+from modelkiln.conversion.sources.tensorflow.graph.nodes import shape_of
 from modelkiln.conversion.sources.tensorflow.graph.operators import PLACEHOLDERS, TABLES, VARIABLES
 from modelkiln.conversion.sources.tensorflow.graph.plan import Plan
 from modelkiln.conversion.sources.tensorflow.graph.restoring import add_restorers
@@ -77,16 +77,16 @@ class Original:
                 # A setting of a branch that never runs, such as a drop rate. TensorFlow wants it fed all the same.
                 fed[node.name] = np.zeros((), tf.as_dtype(node.attr["dtype"].type).as_numpy_dtype)
         self._values = {f"{name}:0": value for name, value in fed.items()}
-        refuse_unsafe(running)
         variables = [node.name for node in running if node.op in VARIABLES]
         self._weights.require(variables)
         restorers = add_restorers(graph, variables, self._weights)
         fillers = [
             tables.filler_of(graph, node.name, self._assets, self._found) for node in running if node.op in TABLES
         ]
-        refuse_unsafe(graph.pruned(tensor for filler in fillers for tensor in data_inputs(filler)))
         setup = [node.name for node in (*restorers, *fillers)]
-        self._session = Session(graph.pruned([*self._plan.outputs, *setup]), self._seconds)
+        graph = graph.pruned([*self._plan.outputs, *setup])
+        refuse_unsafe(graph, vetted=[*fillers, *(graph.producer(node.input[1]) for node in restorers)])
+        self._session = Session(graph, self._seconds)
         self._session.execute(setup)
 
     def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:

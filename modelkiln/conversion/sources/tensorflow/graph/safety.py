@@ -1,6 +1,7 @@
 """Operators that would run uploaded code, or touch files or the network."""
 
 import re
+from collections.abc import Collection
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.sources.tensorflow.graph.nodes import Node
@@ -14,14 +15,15 @@ _UNSAFE = re.compile(
 )
 
 
-def is_unsafe(node: Node) -> bool:
+def _is_unsafe(node: Node) -> bool:
     if node.op == "PrintV2":
         return bool(node.attr["output_stream"].s.startswith(b"file://"))
     return bool(_UNSAFE.fullmatch(node.op))
 
 
-def refuse_unsafe(graph: Graph) -> None:
-    unsafe = [node for node in graph.all_nodes() if is_unsafe(node)]
+def refuse_unsafe(graph: Graph, vetted: Collection[Node] = ()) -> None:
+    """`vetted` are nodes that we have pointed at the upload's own files."""
+    unsafe = [node for node in graph.all_nodes() if _is_unsafe(node) and not any(node is other for other in vetted)]
     if unsafe:
         raise ModelkilnError(
             "unsafe_model",

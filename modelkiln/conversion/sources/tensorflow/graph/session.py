@@ -18,7 +18,7 @@ def as_array(result: Any) -> Array:
     array = np.asarray(result, dtype=object if isinstance(result, bytes) else None)
     if array.dtype == object:
         return np.array([text.decode(errors="replace") for text in array.flat], object).reshape(array.shape)
-    return array
+    return array.astype(np.float32) if array.dtype == tf.bfloat16.as_numpy_dtype else array  # As it is exported.
 
 
 class Session:

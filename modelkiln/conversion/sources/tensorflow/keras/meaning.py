@@ -18,7 +18,7 @@ _CUDNN_SETTINGS = {
     "CuDNNGRU": {"recurrent_activation": "sigmoid", "reset_after": True},
 }
 # Before these releases, an activation of this name can only have been the author's own.
-_BUILT_IN_SINCE = {"swish": (2, 3), "gelu": (2, 4), "mish": (2, 12)}
+_BUILT_IN_SINCE = {"swish": (2, 3), "gelu": (2, 4), "mish": (2, 12), "leaky_relu": (3,)}
 
 
 def restore_meaning(model: Config, writer: Writer, findings: Findings) -> list[str]:
@@ -58,6 +58,10 @@ def _restate(layer: Config, writer: Writer) -> str | None:
     kind, config = layer["class_name"], layer["config"]
     if kind in ("GRU", "GRUCell") and writer.release < (3,):
         config.setdefault("reset_after", False)  # The only form there was, and no longer the default.
+    for key, value in config.items():
+        is_a_function = key.endswith("activation") and isinstance(value, dict) and value.get("class_name") == "function"
+        if is_a_function and str(value.get("module")).startswith("tensorflow.python.ops."):  # As in tf.nn.relu.
+            config[key] = value["config"].removesuffix("_v2")
     if writer.backend == "theano":
         _refuse_theano_padding(layer)
 
@@ -100,7 +104,7 @@ def activations_of(layer: Config) -> list[str]:
 
 def _warn_of_doubts(layer: Config, writer: Writer, findings: Findings) -> None:
     doubts = [
-        f"Keras {writer.version} had no {name} activation, so this model's was its author's own. It is taken to be "
+        f"Keras {writer.version} had no {name} activation, so this model's came from elsewhere. It is taken to be "
         f"Keras's present {name}; if it was not, both sides of the check are wrong alike."
         for name in activations_of(layer)
         if writer.release < _BUILT_IN_SINCE.get(name, (0,))

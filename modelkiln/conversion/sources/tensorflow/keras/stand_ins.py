@@ -19,7 +19,7 @@ def _snake(x: Tensor, frequency: Tensor = 1.0) -> Tensor:
     return x + tf.square(tf.sin(frequency * x)) / frequency
 
 
-# Those of tensorflow-addons, with its defaults, and the one that Keras's first MobileNet came with.
+# Those of tensorflow-addons, with its defaults, and two of TensorFlow's that Keras 2 saves but cannot load.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Addons>gelu": lambda x: tf.nn.gelu(x, approximate=True),
     "Addons>hardshrink": lambda x: x * tf.cast(tf.abs(x) > 0.5, x.dtype),
@@ -30,6 +30,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Addons>softshrink": lambda x: x - tf.clip_by_value(x, -0.5, 0.5),
     "Addons>tanhshrink": lambda x: x - tf.tanh(x),
     "relu6": tf.nn.relu6,
+    "leaky_relu": tf.nn.leaky_relu,
 }
 
 

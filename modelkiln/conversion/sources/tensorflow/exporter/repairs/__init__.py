@@ -1,4 +1,4 @@
-"""Our repairs to tf2onnx. Each handler replaces tf2onnx's own for some operators, and says what that gets wrong."""
+"""Our repairs to tf2onnx. Each module mends one kind of fault, and says what tf2onnx gets wrong."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 from tf2onnx import graph, handler, shape_inference, tfonnx, utils
+from tf2onnx.optimizer import TransposeOptimizer
 
 from modelkiln.contract.errors import gist
 from modelkiln.conversion.sources.interface import Effort
@@ -21,6 +22,7 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: 
     resizing,
     selection,
 )
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.bias import only_along_channels
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.control_flow import cautious_about_merges, innermost_first
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import HANDLERS, Site
 from modelkiln.conversion.sources.tensorflow.graph.tables import Table
@@ -30,7 +32,7 @@ __all__ = ["HANDLERS", "NodeError", "applied"]
 _LOOP_REWRITERS = ("rewrite_custom_rnn_cell", "rewrite_generic_loop")
 _HARMFUL = (
     "rewrite_dropout",  # Dropout that is still in the graph is meant, and this would quietly switch it off.
-    "rewrite_biasadd_with_conv2d",  # It gives a convolution two biases. The optimiser folds a bias correctly.
+    "rewrite_biasadd_with_conv2d",  # It gives a convolution two biases. The optimiser folds biases anyway.
 )
 # Each replaces a pattern of operators with one. The graph is complete without them.
 _FUSIONS = (
@@ -68,6 +70,7 @@ def applied(effort: Effort, tables: Mapping[str, Table]) -> Iterator[None]:
         (handler.tf_op, "create_mapping", mapping),
         (graph.Node, "__hash__", stable_hash),
         (utils, "INTERNAL_NAME", 1),
+        (TransposeOptimizer, "_add_handler", only_along_channels(TransposeOptimizer._add_handler)),
         (shape_inference, "infer_shape_for_op", infer_shape),
         *((tfonnx, name, innermost_first(getattr(tfonnx, name))) for name in _LOOP_REWRITERS),
         *((tfonnx, name, _leave_as_it_is) for name in (*_HARMFUL, *(_FUSIONS if is_literal else ()))),
