@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import InputOption, Options
 from modelkiln.contract.report import Dimension, TensorSpec
 from modelkiln.conversion.names import match_name
@@ -56,7 +56,11 @@ def plan_shapes(inputs: list[TensorSpec], outputs: list[TensorSpec], options: Op
     if options.dynamic_batch is True:
         if own_batch:
             return _freed(shapes, own, own_batch), True
-        return InputShapes(shapes | {name: [BATCH, *shapes[name][1:]] for name in leading}), False
+        free = InputShapes(shapes | {name: [BATCH, *shapes[name][1:]] for name in leading}, batch_symbol=symbol)
+        if not free.batched:
+            message = f"No input has a batch to free: their shapes are {listed(map(str, shapes.values()))}."
+            raise ModelkilnError("invalid_options", message, "Leave `dynamic_batch` out.")
+        return free, False
     rows = [spec.shape[0] for spec in outputs if spec.shape and isinstance(spec.shape[0], int)]
     if own_batch and options.dynamic_batch == "auto" and not leading and not any(size % own_batch for size in rows):
         return _freed(shapes, own, own_batch), False

@@ -80,6 +80,11 @@ def test_the_batch_is_followed_off_the_first_axis_and_into_an_initial_state(tmp_
     assert convert(tmp_path / "model.onnx", dynamic_batch=True).passed().report.validation.batch_sizes == [1, 4, 8]
 
 
+def test_a_model_without_a_batch_cannot_be_given_a_free_one(tmp_path):
+    path = saved(tmp_path, "g (float[3] x) => (float[3] y) { y = Softmax(x) }")
+    convert(path, dynamic_batch=True).failed("invalid_options", "No input has a batch")
+
+
 def test_external_data_comes_only_from_the_upload(tmp_path):
     model, weights = parse("g (float[N, 3] x) => (float[N, 400] y) { y = MatMul(x, w) }"), noise(3, 400)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))

@@ -1,4 +1,5 @@
 import shutil
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -108,7 +109,7 @@ def test_a_tensorflow_1_export_with_a_parser_takes_its_features_as_inputs(tmp_pa
 
 @pytest.mark.parametrize("writer", ["tf_keras", "keras"])
 def test_a_recurrent_keras_model_converts_from_its_export(tmp_path, writer):
-    keras = pytest.importorskip(writer)
+    keras = import_module(writer)
     layers = [keras.layers.Embedding(9, 4, mask_zero=True), keras.layers.LSTM(3), keras.layers.Dropout(0.5)]
     model, ids = keras.Sequential([keras.Input((None,), dtype="int32"), *layers]), np.array([[3, 0, 8, 0]], np.int32)
     model.export(str(tmp_path / "saved"))

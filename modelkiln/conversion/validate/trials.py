@@ -102,10 +102,9 @@ class TrialMaker:
         return [name for name, shape in self._shapes.shapes.items() if _free_axes(shape)]
 
     def _accepted_sizings(self, batch: int) -> list[_Sizing]:
-        if not self._free_inputs() and (
-            self._shapes.own_batch or any(len(s) > 1 for s in self._shapes.shapes.values())
-        ):
-            return [_Sizing(_LENGTHS[0])]
+        may_be_a_length = not self._shapes.own_batch and all(len(shape) < 2 for shape in self._shapes.shapes.values())
+        if not self._free_inputs() and not may_be_a_length:
+            return [_Sizing(_LENGTHS[0])]  # There is nothing to find out.
         for family in self._sizing_families():
             probes = (values.UNIT, *values.CAUTIOUS)
             accepted = list(islice((size for size in family if self._first_good(batch, size, probes)), len(_STYLES)))

@@ -124,6 +124,8 @@ class Judge:
             return _failed(
                 verdict, f"{mismatch.tensor} {mismatch.description}, on {mismatch.trial.description} ({sizes})"
             )
+        if shapes.own_batch and not shapes.new_batch and len(validation.batch_sizes) < 2:
+            return _failed(verdict, "The original ran on too few examples to show that other batch sizes are right")
         validation.verdict = "passed"
         return verdict
 

@@ -35,18 +35,11 @@ class TensorFlowSource:
         cut_name: Callable[[str], str | None] = lambda tensor: tensor,
     ) -> None:
         """`cut_name` gives the name by which `inputs` and `outputs` know a tensor, if they do."""
-        self._frozen, self._runner, self._offers_frozen_graph, self._cut_name = (
-            frozen,
-            runner,
-            offers_frozen_graph,
-            cut_name,
-        )
-        self.inputs = [self._spec(name, f"{node}:0") for name, node in frozen.inputs.items()]
-        # ONNX has one namespace for both.
-        self._outputs = {
-            f"{name}_output" if name in frozen.inputs else name: tensor for name, tensor in frozen.outputs.items()
-        }
+        # ONNX has one namespace for inputs and outputs.
+        self._outputs = {name + "_output" * (name in frozen.inputs): tensor for name, tensor in frozen.outputs.items()}
         self._frozen = replace(frozen, outputs=self._outputs)
+        self._runner, self._offers_frozen_graph, self._cut_name = runner, offers_frozen_graph, cut_name
+        self.inputs = [self._spec(name, f"{node}:0") for name, node in frozen.inputs.items()]
         self.outputs = [self._spec(name, tensor) for name, tensor in self._outputs.items()]
         self.traits = traits_of(self._frozen)
         self.traits.reference_changes = reference_changes

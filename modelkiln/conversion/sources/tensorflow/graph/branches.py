@@ -22,20 +22,9 @@ from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
 SELECTS = {"Select", "SelectV2"}
 _SCALAR_LOGIC = {
-    *(
-        "Add",
-        "AddV2",
-        "Cast",
-        "Const",
-        "Equal",
-        "Greater",
-        "GreaterEqual",
-        "Identity",
-        "IdentityN",
-        "Less",
-        "LessEqual",
-    ),
-    *("LogicalAnd", "LogicalNot", "LogicalOr", "Mul", "NotEqual", "RealDiv", "Reshape", "Squeeze", "Sub", *SELECTS),
+    *("Const", "Cast", "Identity", "IdentityN", "Reshape", "Squeeze", "Add", "AddV2", "Mul", "RealDiv", "Sub"),
+    *("Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalNot", "LogicalOr"),
+    *SELECTS,
 }
 
 

@@ -48,9 +48,8 @@ class Endpoints:
 def find_endpoints(graph: Graph, signature: Signature, marked: Collection[str], context: Context) -> Endpoints:
     options, graph = context.options, graph.copy()
     piped = inputs.pipeline_ends(graph)
-    names = {tensor: key for tensor, key in piped.items() if key} | {
-        tensor: key for key, tensor in signature.inputs.items()
-    }
+    names = {tensor: key for tensor, key in piped.items() if key}
+    names |= {tensor: key for key, tensor in signature.inputs.items()}
     known = {name: tensor for tensor, name in names.items()}
     asked = {_resolve(graph, entry.name, known): entry for entry in options.inputs}
     fixed = {_resolve(graph, name, known): value for name, value in options.constants.items()}
@@ -72,10 +71,8 @@ def find_endpoints(graph: Graph, signature: Signature, marked: Collection[str], 
     outputs = outputs or signature.outputs
     if not outputs:
         data = _data_inputs(graph, stands_for.keys() - constants.keys())
-        outputs = {
-            tensor: tensor
-            for tensor in _choose(find_predictions(graph, data, marked), asked_inputs, stands_for, context)
-        }
+        chosen = _choose(find_predictions(graph, data, marked), asked_inputs, stands_for, context)
+        outputs = {tensor: tensor for tensor in chosen}
     return Endpoints(
         graph=graph,
         input_names={name: names.get(tensor, tensor) for name, tensor in stands_for.items()},

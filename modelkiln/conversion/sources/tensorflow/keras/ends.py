@@ -45,9 +45,8 @@ def _named(tensors: Sequence[Any]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for tensor in tensors:
         layer = tensor._keras_history[0].name
-        named[
-            next(name for name in (layer, *(f"{layer}_{n}" for n in range(1, len(tensors) + 1))) if name not in named)
-        ] = tensor
+        choices = (layer, *(f"{layer}_{number}" for number in range(1, len(tensors) + 1)))
+        named[next(name for name in choices if name not in named)] = tensor
     return named
 
 
@@ -58,18 +57,15 @@ def _last_result(layer: Any) -> Any:
 
 def _needed(outputs: Any, inputs: Any) -> set[int]:
     """The ids of the tensors that the outputs are computed from, looking no further back than the inputs."""
-    stops, found, pending = {id(tensor) for tensor in inputs}, set(), list(outputs)
+    stops, pending = {id(tensor) for tensor in inputs}, list(outputs)
+    found: set[int] = set()
     while pending:
         tensor = pending.pop()
-        if id(tensor) not in found:
-            found.add(id(tensor))
+        if id(tensor) not in found and id(tensor) not in stops:
             layer, call_number, _ = tensor._keras_history
             call = layer._inbound_nodes[call_number]
-            pending += (
-                []
-                if id(tensor) in stops
-                else getattr(call, "keras_inputs", None) or tf.nest.flatten(call.input_tensors)
-            )
+            pending += getattr(call, "keras_inputs", None) or tf.nest.flatten(call.input_tensors)
+        found.add(id(tensor))
     return found
 
 
@@ -79,11 +75,6 @@ def layer_ending_in(tensor: str, model: Any, graph: Graph) -> str | None:
     if all(f"/{scope}/" in user.name for user in graph.consumers()[node_name(tensor)]):
         return None
     names = {layer.name for layer in model.layers}
-    # Keras 3 numbers the scope of a layer that it has called before.
-    return next(
-        (name for name in (scope.rpartition("_")[0] if _is_keras_3(model) else scope, scope) if name in names), None
-    )
-
-
-def _is_keras_3(model: Any) -> bool:
-    return type(model).__module__.startswith("keras.")
+    is_keras_3 = type(model).__module__.startswith("keras.")  # It numbers the scope of a layer that it calls again.
+    spellings = (scope.rpartition("_")[0], scope) if is_keras_3 else (scope,)
+    return next((name for name in spellings if name in names), None)
