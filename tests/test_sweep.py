@@ -20,9 +20,10 @@ QUICK = sorted({*list(CASES)[::8], *(name for pattern in REPAIRED.split() for na
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_the_setting_is_right_at_the_first_attempt_or_refused_by_name(name):
-    outcome, details = CASES[name].judge()
-    assert outcome == ("refused" if CASES[name].refused else "right"), details
+def test_the_setting_is_right_or_refused_by_name(name):
+    case = CASES[name]
+    outcome, details = case.judge()
+    assert outcome == ("refused" if case.refused else "right after a retry" if case.needs_retry else "right"), details
 
 
 def test_every_pattern_names_a_setting():

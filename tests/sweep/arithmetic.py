@@ -62,6 +62,7 @@ def unary():
         lambda x: (tf.cast(tf.cast(x, tf.float16), tf.float32) - x) * 1e3,
         real(-3, 5, within=(1, 2)),
         tolerance=1e-3,
+        needs_retry=True,
     )
     yield case("saturate-cast", lambda x: tf.saturate_cast(x * 50, tf.uint8), X)
     yield case(

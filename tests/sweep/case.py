@@ -67,6 +67,7 @@ class Case:
     old_control_flow: bool = False
     options: dict = field(default_factory=dict)
     refused: str | None = None  # The operator that the refusal must name.
+    needs_retry: bool = False  # tf2onnx's optimiser gets it wrong, so it is delivered without that.
     tolerance: float = 1e-4
     needs_samples: bool = False  # Generated inputs cannot know what is valid for it.
 

@@ -1,6 +1,7 @@
 """Operands that do not depend on the inputs, yet have a row for each example: initial states, a class token, masks.
 
-Each is cut to its first row, which is then repeated or broadcast. If its rows differed, validation finds out.
+Each is cut to its first row, which is then repeated or broadcast. Where its rows cannot be seen here,
+validation finds out if they differ.
 """
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx_ir as ir
 
 from modelkiln.conversion.rewrite.batch.tracker import BatchTracker, operands_of
 from modelkiln.conversion.rewrite.operators import constant
+from modelkiln.conversion.sources.interface import Array
 
 _BROADCASTING = {"Add", "And", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Or", "Sub", "Where"}
 _RECURRENT = {"GRU", "LSTM", "RNN"}
@@ -39,6 +41,10 @@ def free(node: ir.Node, tracker: BatchTracker) -> None:
             axis = 0 if node.op_type in _LOOPS else len(sizes) + from_the_end
         if value is None or not tracker.is_fixed(value) or not 0 <= axis < len(sizes) or sizes[axis] != batch.size:
             continue
+        known = constant(value)
+        is_a_weight = known is not None and not _repeats_along(known, axis)  # Whose size equals the batch by chance.
+        if is_a_weight or (node.op_type in _LOOPS and len(sizes) < 2):
+            continue
         freed = tracker.add_before(node, "Slice", value, [0], [1], [axis]) if batch.size > 1 else value
         if node.op_type not in _BROADCASTING:
             freed = tracker.add_before(
@@ -54,8 +60,11 @@ def _free_inside(body: ir.Graph, tracker: BatchTracker) -> None:
     for node in list(body.all_nodes()):
         for position, value in enumerate(node.inputs if node.op_type in _BROADCASTING else ()):
             rows = constant(value)
-            is_repeated = (
-                rows is not None and rows.ndim > 1 and len(rows) == tracker.own_batch and np.all(rows == rows[0])
-            )
+            has_rows = rows is not None and rows.ndim > 1 and len(rows) == tracker.own_batch
+            is_repeated = rows is not None and has_rows and _repeats_along(rows, 0)
             if value is not None and is_repeated:
                 node.replace_input_with(position, tracker.add_before(node, "Slice", value, [0], [1], [0]))
+
+
+def _repeats_along(array: Array, axis: int) -> bool:
+    return bool(np.all(array == array.take([0], axis)))
