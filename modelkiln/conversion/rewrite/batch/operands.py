@@ -43,7 +43,7 @@ def free(node: ir.Node, tracker: BatchTracker) -> None:
             continue
         known = constant(value)
         is_a_weight = known is not None and not _repeats_along(known, axis)  # Whose size equals the batch by chance.
-        if is_a_weight or (node.op_type in _LOOPS and len(sizes) < 2):
+        if is_a_weight or (node.op_type in _LOOPS and (len(sizes) < 2 or _is_invariant(node, position))):
             continue
         freed = tracker.add_before(node, "Slice", value, [0], [1], [axis]) if batch.size > 1 else value
         if node.op_type not in _BROADCASTING:
@@ -64,6 +64,17 @@ def _free_inside(body: ir.Graph, tracker: BatchTracker) -> None:
             is_repeated = rows is not None and has_rows and _repeats_along(rows, 0)
             if value is not None and is_repeated:
                 node.replace_input_with(position, tracker.add_before(node, "Slice", value, [0], [1], [0]))
+
+
+def _is_invariant(loop: ir.Node, position: int) -> bool:
+    """Weights are handed round a loop unchanged, unlike its state."""
+    if loop.op_type != "Loop":
+        return False
+    body = loop.attributes["body"].as_graph()
+    result: ir.Value | None = body.outputs[position - 1]
+    while result is not None and (step := result.producer()) and step.op_type == "Identity":
+        result = step.inputs[0]
+    return result is body.inputs[position]
 
 
 def _repeats_along(array: Array, axis: int) -> bool:
