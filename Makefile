@@ -1,31 +1,42 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pip compiles bytecode as it installs, which halves the time that importing TensorFlow takes.
+INSTALL := $(BIN)/pip install --quiet --compile
+LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+TORCH := torch==2.13.0
 
-.PHONY: serve install test lint lock
+.PHONY: serve install install-dev test lint lock
 
 serve: install
 	$(BIN)/modelkiln serve $(ARGS)
 
 install: $(VENV)/installed
 
-# pip compiles bytecode as it installs, which halves the time that importing TensorFlow takes.
 $(VENV)/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --compile --require-hashes --requirement requirements.txt
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	$(INSTALL) --require-hashes --requirement requirements.txt
+	$(INSTALL) --no-deps --no-build-isolation --editable .
 	touch $@
 
-test: install
+install-dev: $(VENV)/installed-dev
+
+# torch is not in the lock, so that pip takes a CPU build where it is offered one.
+$(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt
+	$(INSTALL) --require-hashes --requirement requirements/dev.txt
+	$(INSTALL) $(TORCH)
+	touch $@
+
+test: install-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-lint: install
+lint: install-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs uv. Add ARGS=--upgrade to move to newer releases.
+# Needs uv. Add ARGS=--upgrade to move to newer releases. The tests' versions decide the others'.
 lock:
-	uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
-		pyproject.toml --group dev --output-file requirements.txt $(ARGS)
+	$(LOCK) pyproject.toml --group dev --extra paddle --extra tensorrt-rtx --output-file requirements/dev.txt $(ARGS)
+	$(LOCK) pyproject.toml --group build --constraint requirements/dev.txt --output-file requirements.txt

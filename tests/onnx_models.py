@@ -22,3 +22,11 @@ def endless():
                 w = Neg(v)
             }>
         }""").SerializeToString()
+
+
+def saved(folder, graph, opset=17, **weights):
+    """`weights` become initializers."""
+    model = parse(graph, opset) if isinstance(graph, str) else graph
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"

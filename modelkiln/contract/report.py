@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from modelkiln.contract.errors import Failure
 
-Format = Literal["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "onnx"]
+Format = Literal["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "tflite", "onnx", "pytorch", "paddle"]
 Dimension = int | str | None
 
 
@@ -29,9 +29,22 @@ class Validation(BaseModel):
     inputs: Literal["generated", "samples"] | None = None
     trials: int = 0
     batch_sizes: list[int] = []
+    sizes: dict[str, list[int]] = Field({}, description="The sizes tried for each free dimension but the batch.")
     outputs: list[OutputCheck] = []
     inner_tensors: list[OutputCheck] = Field([], description="Compared because the outputs alone show little.")
     reference_changes: list[str] = Field([], description="How the reference differs from the upload as it is.")
+
+
+class ModelFigures(BaseModel):
+    nodes: int
+    bytes: int
+    latency_ms: float = Field(description="The median of a few runs in ONNX Runtime, on the worker's processor.")
+
+
+class Optimisation(BaseModel):
+    before: ModelFigures
+    after: ModelFigures
+    timed_shapes: dict[str, list[int]]
 
 
 class Provenance(BaseModel):
@@ -59,4 +72,5 @@ class Inspection(Findings):
 class Report(Findings):
     opset: int | None = None
     validation: Validation = Validation(verdict="not_run", reason="The job ended before there was a model to check.")
+    optimisation: Optimisation | None = None
     provenance: Provenance | None = None

@@ -22,7 +22,15 @@ FROZEN_GRAPH = "frozen.pb"
 TRIALS = "validation.npz"
 REPORT = "report.json"
 LOG = "job.log"
-ARTIFACT_NAMES = (MODEL, FROZEN_GRAPH, TRIALS, REPORT, LOG)
+METADATA_PREFIX = "modelkiln."  # Of the keys that we add to an ONNX model's metadata.
+
+
+def data_file(model: str) -> str:
+    """The file beside an ONNX model that holds its weights, once they pass 2 GB."""
+    return f"{model}.data"
+
+
+ARTIFACT_NAMES = (MODEL, data_file(MODEL), FROZEN_GRAPH, TRIALS, REPORT, LOG)
 
 
 @dataclass(frozen=True)

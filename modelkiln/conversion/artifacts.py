@@ -5,19 +5,18 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnx
 
-import modelkiln
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Provenance, Report
-from modelkiln.contract.steps import MODEL, TRIALS, Workspace
+from modelkiln.contract.steps import METADATA_PREFIX, TRIALS, Workspace
 from modelkiln.contract.versions import library_versions
+from modelkiln.conversion import onnx_files
 from modelkiln.conversion.attempts import Result
 from modelkiln.conversion.onnx_specs import input_specs, output_specs
 from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.rewrite.opsets import opset_of
 from modelkiln.conversion.validate.reference import Trial
 
-_METADATA_PREFIX = "modelkiln."
 _BOOKKEEPING_OPTIONS = ("labels", "webhook")  # They say nothing about the model, so must not change its bytes.
 
 
@@ -41,19 +40,19 @@ def write(path: Path, content: bytes) -> None:
 
 
 def deliver(result: Result, options: Options, report: Report, folder: Path) -> None:
+    verdict = result.verdict
     report.decisions += result.decisions
     report.warnings += result.warnings
-    report.validation = result.validation
-    report.inputs, report.outputs = input_specs(result.model), output_specs(result.model)
-    _stamp(result.model, options, report)
-    write(folder / MODEL, result.model.SerializeToString(deterministic=True))
-    if result.trials:
-        _write_trials(folder / TRIALS, result.trials)
+    report.validation, report.optimisation = verdict.validation, verdict.optimisation
+    report.opset = opset_of(verdict.finished.model) or report.opset
+    report.inputs, report.outputs = input_specs(verdict.finished.model), output_specs(verdict.finished.model)
+    deliver_model(verdict.finished.path, options, report, folder)
+    if verdict.trials:
+        _write_trials(folder / TRIALS, verdict.trials)
 
 
-def _stamp(model: onnx.ModelProto, options: Options, report: Report) -> None:
+def deliver_model(path: Path, options: Options, report: Report, folder: Path) -> None:
     assert report.provenance
-    model.producer_name, model.producer_version = "modelkiln", modelkiln.__version__
     facts = {
         "sources": report.provenance.sources,
         "versions": report.provenance.versions,
@@ -61,8 +60,9 @@ def _stamp(model: onnx.ModelProto, options: Options, report: Report) -> None:
     }
     ours = {name: json.dumps(value, sort_keys=True) for name, value in facts.items()}
     ours |= {"format": str(report.format), "validation": report.validation.verdict}
-    theirs = {entry.key: entry.value for entry in model.metadata_props}
-    onnx.helper.set_model_props(model, theirs | {_METADATA_PREFIX + name: value for name, value in ours.items()})
+    onnx_files.add_metadata(path, {METADATA_PREFIX + name: value for name, value in ours.items()})
+    for file in onnx_files.files_of(path):
+        file.rename(folder / file.name)
 
 
 def _write_trials(path: Path, trials: list[Trial]) -> None:

@@ -4,17 +4,16 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import onnx
-
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
-from modelkiln.contract.report import Validation
 from modelkiln.contract.steps import Stage
 from modelkiln.conversion.candidate import Candidate
 from modelkiln.conversion.input_shapes import InputShapes, plan_shapes
 from modelkiln.conversion.runtime import OnnxRunner
 from modelkiln.conversion.sources.interface import Effort, ExportError, RunError, Source
 from modelkiln.conversion.validate.first_difference import Parting, first_difference
+from modelkiln.conversion.validate.free_sizes import refuse_resizing
+from modelkiln.conversion.validate.mixing import mixing_node
 from modelkiln.conversion.validate.reference import Reference, Trial
 from modelkiln.conversion.validate.samples import Samples
 from modelkiln.conversion.validate.tolerance import Tolerance
@@ -28,9 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Result:
-    model: onnx.ModelProto
-    validation: Validation
-    trials: list[Trial]
+    verdict: Verdict
     decisions: list[str]
     warnings: list[str]
     failure: ModelkilnError | None
@@ -52,10 +49,11 @@ class Attempts:
         self._decisions: list[str] = []
 
     def best(self) -> Result:
-        shapes, insisted = plan_shapes(self._source.inputs, self._source.outputs, self._options)
+        shapes, insisted = plan_shapes(self._source, self._options)
         if not shapes.own_batch:
             return self._result(self._first_right(shapes, self._efforts), shapes)
 
+        changed = None
         try:
             changed = self._first_right(shapes, self._efforts if insisted else self._efforts[:1])
             verdict, reason = changed.validation.verdict, changed.validation.reason
@@ -64,17 +62,25 @@ class Attempts:
         if verdict == "passed":
             now = f"set it to {shapes.new_batch}" if shapes.new_batch else "made it free"
             self._decisions.append(f"The batch was fixed at {shapes.own_batch}; {now}, and checked it row for row.")
-        if verdict == "passed" or (insisted and verdict == "not_run"):
+        if changed and (verdict == "passed" or (insisted and verdict == "not_run")):
             return self._result(changed, shapes)
 
         kept = self._first_right(shapes.unchanged(), self._efforts)
         if kept.validation.verdict == "passed":
+            reason = (changed and self._why_rows_differ(changed, shapes)) or reason
             if insisted:
                 message = f"The model converts at its own batch size of {shapes.own_batch}, but not at others. {reason}"
-                hint = "Its rows may depend on each other. Keep its batch size, or export it again with the new one."
+                hint = "Keep its batch size, or change that part of the model and export it again."
                 raise ModelkilnError("invalid_options", message, hint, suggested_options=[{"dynamic_batch": False}])
             self._decisions.append(f"Left the batch at {shapes.own_batch}, since other sizes fail the check. {reason}")
         return self._result(kept, shapes.unchanged())
+
+    def _why_rows_differ(self, verdict: Verdict, shapes: InputShapes) -> str | None:
+        candidate = verdict.candidate
+        feed = self._judge.many_examples(verdict, shapes)
+        if mixing := mixing_node(candidate.literal, shapes, feed, self._judge.seconds):
+            return mixing
+        return candidate.batch_obstacle and f"{candidate.batch_obstacle} takes no other batch size."
 
     def _first_right(self, shapes: InputShapes, efforts: Sequence[Effort]) -> Verdict:
         """The most ambitious export that does not fail; or, if all do, the first that could be made."""
@@ -96,6 +102,8 @@ class Attempts:
             _log.warning("The %s export is wrong: %s", effort.name.lower(), verdict.validation.reason)
             wrong, first_fault = wrong or verdict, first_fault or verdict.validation.reason
         if wrong is None:
+            if not shapes.own_batch:
+                refuse_resizing(self._source, shapes, errors[-1].failure.message)
             raise errors[-1]
         return wrong
 
@@ -113,7 +121,7 @@ class Attempts:
         warnings = verdict.warnings
         if verdict.validation.verdict == "not_run" and not failure:
             warnings = [*warnings, f"This model was not checked. {verdict.validation.reason}"]
-        return Result(verdict.model, verdict.validation, verdict.trials, self._decisions, warnings, failure)
+        return Result(verdict, self._decisions, warnings, failure)
 
     def _failure(self, verdict: Verdict, shapes: InputShapes) -> ModelkilnError | None:
         reason = str(verdict.validation.reason)
@@ -153,9 +161,10 @@ class Attempts:
         try:
             candidate = Candidate(self._source, shapes, self._opset, self._efforts[-1], list(tensors))
             candidate.rewrite()
-            prober = OnnxRunner(candidate.with_probes(), self._judge.seconds)
+            prober = OnnxRunner(candidate.with_probes, self._judge.seconds)
             tolerance = Tolerance(self._options.validation, self._source.traits.resolution)
-            return first_difference(tensors, prober, Reference(self._source, shapes), trial, tolerance)
+            reference = Reference(self._source, shapes, candidate.layouts)
+            return first_difference(tensors, prober, reference, trial, tolerance)
         except (ExportError, RunError):
             _log.exception("The first difference could not be found")
             return None

@@ -1,6 +1,7 @@
 """The stages of a step, in order."""
 
 import logging
+import tempfile
 from collections.abc import Callable
 
 from modelkiln.contract.errors import REPORT_IT, Failure, ModelkilnError, gist, out_of_memory
@@ -20,7 +21,14 @@ OnStage = Callable[[Stage], None]
 
 def run(request: StepRequest, workspace: Workspace, on_stage: OnStage = lambda _stage: None) -> Outcome:
     """Run a step in this process. Every failure comes back in the outcome, and its traceback goes to the log."""
+    usual, tempfile.tempdir = tempfile.tempdir, str(workspace.scratch)
+    try:
+        return _run(request, workspace, on_stage)
+    finally:
+        tempfile.tempdir = usual
 
+
+def _run(request: StepRequest, workspace: Workspace, on_stage: OnStage) -> Outcome:
     def begin(stage: Stage) -> None:
         _log.info("Stage: %s", stage)
         on_stage(stage)

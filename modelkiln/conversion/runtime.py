@@ -1,11 +1,13 @@
 """Run an ONNX model in ONNX Runtime, within a time limit."""
 
 import re
+import statistics
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 
 from modelkiln.contract.errors import gist
@@ -13,24 +15,42 @@ from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, Run
 
 _FATAL_ONLY = 4
 _ALLOCATION_FAILED = re.compile("Failed to allocate|bad_alloc")
-# Status codes, and the C++ source line and signature that an error was raised in.
+# Status codes, scratch paths, and the C++ source line and signature that an error was raised in.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned |/onnxruntime_src/\S+ .*?\)(?: const)? "
+    r"|Load model from .*? failed:"
 )
+_TIMED_RUNS = 9
+_TIMING_SECONDS = 0.05
+
+
+def session_settings() -> onnxruntime.SessionOptions:
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = _FATAL_ONLY
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # The original needs the cores too.
+    return settings
+
+
+def open_session(path: Path, settings: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    try:
+        return onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        kind = RunOutOfMemory if _ALLOCATION_FAILED.search(str(error)) else RunError
+        raise kind(f"ONNX Runtime cannot load it: {_explained(error)}") from error
 
 
 class OnnxRunner:
-    """The session has ONNX Runtime's default optimisations, since that is how users will run the model."""
+    """The session has ONNX Runtime's default optimisations, as users will run it, unless it is to be `literal`."""
 
-    def __init__(self, model: onnx.ModelProto, seconds: float) -> None:
-        settings = onnxruntime.SessionOptions()
-        settings.log_severity_level = _FATAL_ONLY
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # The original needs the cores too.
+    def __init__(self, path: Path, seconds: float, *, literal: bool = False) -> None:
+        settings = session_settings()
+        settings.enable_cpu_mem_arena = False  # An arena would keep the largest trial's memory to the end.
+        # Without this, eight-bit products saturate on processors that lack VNNI.
+        settings.add_session_config_entry("session.x64quantprecision", "1")
+        if literal:
+            settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._seconds = seconds
-        try:
-            self._session = onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise RunError(f"ONNX Runtime cannot load it: {_explained(error)}") from error
+        self._session = open_session(path, settings)
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         control = onnxruntime.RunOptions()
@@ -47,6 +67,19 @@ class OnnxRunner:
         finally:
             timer.cancel()
         return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
+
+    def latency_ms(self, feed: Tensors, names: Sequence[str]) -> float:
+        self.run(feed, names)  # It warms the session up, and shows that the run ends.
+        return median_ms(lambda: self._session.run(list(names), feed))
+
+
+def median_ms(run: Callable[[], object], *, most: int = _TIMED_RUNS, seconds: float = _TIMING_SECONDS) -> float:
+    times: list[float] = []
+    while len(times) < most and sum(times) < seconds:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return round(1000 * statistics.median(times), 4)
 
 
 def _explained(error: Exception) -> str:

@@ -1,3 +1,4 @@
+import importlib
 import json
 import zipfile
 
@@ -220,3 +221,17 @@ def test_a_file_that_is_cut_short_is_corrupt(tmp_path, name):
     small(tf_keras).save(tmp_path / name)
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:5000])
     convert(tmp_path / name).failed("corrupt_model", name, "5,000 bytes")
+
+
+@pytest.mark.parametrize("keras_name", ["tf_keras", "keras"])
+def test_a_fixed_height_and_width_can_be_freed_unless_a_layer_depends_on_them(tmp_path, keras_name):
+    keras = importlib.import_module(keras_name)
+    layers = [keras.layers.Conv2D(2, 3, strides=2, padding="same"), keras.layers.UpSampling2D()]
+    keras.Sequential([keras.Input((8, 8, 3), name="image"), *layers]).save(tmp_path / "free.h5")
+    image = keras.Input((8, 8, 3), name="image")
+    keras.Model(image, keras.layers.Dense(2)(keras.layers.Flatten()(image))).save(tmp_path / "fixed.h5")
+
+    result = convert(tmp_path / "free.h5", inputs="image[batch,height,width,3]").passed()
+
+    assert result.only_output(noise(2, 20, 13, 3)).shape == (2, 20, 14, 2)
+    convert(tmp_path / "fixed.h5", inputs="image[1,9,9,3]").failed("invalid_options", "cannot become")

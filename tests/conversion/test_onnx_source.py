@@ -1,88 +1,14 @@
 import numpy as np
 import onnx
-import onnxruntime
-import pytest
 
-from tests.onnx_models import parse
+from modelkiln.conversion import onnx_files
+from tests.onnx_models import parse, saved
 from tests.support import assert_close, convert, noise
-
-
-def saved(folder, graph, opset=17):
-    onnx.save(parse(graph, opset), folder / "model.onnx")
-    return folder / "model.onnx"
 
 
 def test_an_old_opset_is_raised_and_the_ir_version_lowered(tmp_path):
     result = convert(saved(tmp_path, "g (float[N, 3] x) => (float[N, 3] y) { y = Softmax(x) }", opset=11)).passed()
     assert (result.report.opset, result.model.opset_import[0].version, result.model.ir_version) == (17, 17, 8)
-
-
-@pytest.mark.parametrize(
-    ("batch", "there", "step"),
-    [
-        (1, "1, 24", "Relu(a)"),
-        (4, "4, -1", "Relu(a)"),
-        (4, "4, 4, 6", "Softmax(a)"),
-        (2, "8, 6", "Softmax(a)"),
-        (1, "4, 6", "Softmax(a)"),
-        (3, "-1, 12", "Softmax(a)"),
-    ],
-    ids=["flatten", "inferred rest", "equal by chance", "merged with time", "one, merged with time", "split"],
-)
-def test_a_batch_in_reshapes_is_freed(tmp_path, batch, there, step):
-    path = saved(
-        tmp_path,
-        f"""g (float[{batch}, 4, 6] x) => (float[{batch}, 6, 4] y)
-            <int64[{there.count(",") + 1}] there = {{{there}}}, int64[3] back = {{{batch}, 6, 4}}>
-            {{ a = Reshape(x, there) b = {step} y = Reshape(b, back) }}""",
-    )
-    x, original = noise(12, 4, 6), onnxruntime.InferenceSession(path)
-    expected = np.concatenate([original.run(None, {"x": part})[0] for part in np.split(x, 12 // batch)])
-
-    result = convert(path).passed()
-
-    assert (result.report.outputs[0].shape, result.report.validation.batch_sizes) == (["batch", 6, 4], [1, 4, 8])
-    assert_close(result.only_output(x[:11]), expected[:11])
-    assert convert(path, dynamic_batch=False).passed().report.inputs[0].shape == [batch, 4, 6]
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "asked", "expected"),
-    [
-        ("N, 3", "N, 3", None, [["N", 3], ["N", 3]]),
-        ("N, 3", "M, 3", None, [["N", 3], ["M", 3]]),
-        ("time, batch", "time, batch", None, [["time", "batch"], ["time", "batch"]]),
-        ("N, 3", "N, 3", "a[2,3]", [[2, 3], [2, 3]]),
-    ],
-)
-def test_inputs_keep_their_own_symbols_and_share_a_batch_that_is_fixed(tmp_path, first, second, asked, expected):
-    path = saved(
-        tmp_path, f"g (float[{first}] a, float[{second}] b) => (float[?, ?] y) {{ y = Concat<axis = 0>(a, b) }}"
-    )
-    assert [spec.shape for spec in convert(path, inputs=asked).passed().report.inputs] == expected
-
-
-@pytest.mark.parametrize("batch", [1, 2])
-def test_the_batch_is_followed_off_the_first_axis_and_into_an_initial_state(tmp_path, batch):
-    model = parse(f"""g (float[{batch}, 5, 3] x) => (float[{batch}, 5, 2] y)
-        <int64[2] merged = {{{5 * batch}, 2}}, int64[3] split = {{5, {batch}, 2}}> {{
-            steps = Transpose<perm = [1, 0, 2]>(x)
-            states = RNN<hidden_size = 2>(steps, w, r, "", "", start)
-            rows = Reshape(states, merged)
-            scores = Softmax(rows)
-            apart = Reshape(scores, split)
-            y = Transpose<perm = [1, 0, 2]>(apart)
-        }}""")
-    weights = {"w": noise(1, 2, 3), "r": noise(1, 2, 2), "start": noise(1, 1, 2).repeat(batch, 1)}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
-    onnx.save(model, tmp_path / "model.onnx")
-
-    assert convert(tmp_path / "model.onnx", dynamic_batch=True).passed().report.validation.batch_sizes == [1, 4, 8]
-
-
-def test_a_model_without_a_batch_cannot_be_given_a_free_one(tmp_path):
-    path = saved(tmp_path, "g (float[3] x) => (float[3] y) { y = Softmax(x) }")
-    convert(path, dynamic_batch=True).failed("invalid_options", "No input has a batch")
 
 
 def test_external_data_comes_only_from_the_upload(tmp_path):
@@ -108,3 +34,101 @@ def test_an_invalid_model_is_corrupt(tmp_path):
     convert(saved(tmp_path, "g (float[3] x) => (float[3] y) { y = Add(x, nowhere) }")).failed(
         "corrupt_model", "nowhere"
     )
+
+
+def test_a_wrong_output_shape_and_weights_listed_as_inputs_are_repaired(tmp_path):
+    graph = "g (float[N, 3] x, float[3, 2] w) => (float[N, 3] y) { y = MatMul(x, w) }"
+    result = convert(saved(tmp_path, graph, w=noise(3, 2))).passed()
+    assert (result.names("inputs"), result.report.outputs[0].shape) == (["x"], ["N", 2])
+    assert "Corrected the declared shape of y" in result.said
+
+
+def test_nodes_out_of_order_and_a_future_ir_version_are_repaired(tmp_path):
+    model = parse("g (float[N, 3] x) => (float[N, 3] y) { y = Relu(a) a = Neg(x) }")
+    model.ir_version = 60
+    assert_close(convert(saved(tmp_path, model)).passed().only_output(noise(2, 3)), np.maximum(-noise(2, 3), 0))
+
+
+def test_an_opset_that_onnx_runtime_no_longer_has_is_raised(tmp_path):
+    result = convert(saved(tmp_path, "g (float[2, 3] x) => (float[2, 3] y) { a = Relu(x) y = Add(a, x) }", opset=6))
+    assert (result.passed().report.opset, len(result.report.validation.reference_changes)) == (17, 1)
+
+
+def test_a_model_exported_for_training_is_put_in_inference_mode(tmp_path):
+    graph = """g (float[4, 3] x, int64[4] labels, bool training) => (float loss, float[3] new_mean)
+    <float rate = {0.5}> {
+        normal, new_mean, new_variance = BatchNormalization<training_mode = 1>(x, scale, bias, mean, variance)
+        scores = Dropout(normal, rate, training)
+        loss = SoftmaxCrossEntropyLoss(scores, labels)
+    }"""
+    scale, bias, mean, variance = (np.abs(noise(3, seed=seed)) + 0.5 for seed in range(4))
+
+    result = convert(saved(tmp_path, graph, scale=scale, bias=bias, mean=mean, variance=variance)).passed()
+
+    assert (result.names("inputs"), result.names("outputs")) == (["x"], ["scores"])
+    assert_close(result.only_output(noise(7, 3)), (noise(7, 3) - mean) / np.sqrt(variance + 1e-5) * scale + bias)
+
+
+CHAIN = "g (float[N, 3] x, float[N, 3] z) => (float[N, 3] y) { a = Relu(x) b = Neg(a) y = Add(b, z) }"
+
+
+def test_the_graph_is_cut_at_inner_tensors(tmp_path):
+    result = convert(saved(tmp_path, CHAIN), inputs="a", outputs="b").passed()
+    assert (result.names("inputs"), result.operators) == (["a"], ["Neg"])
+    convert(saved(tmp_path, CHAIN), inputs="z", outputs="b").failed("invalid_options", "do not depend on z")
+    convert(saved(tmp_path, CHAIN), outputs="bb").failed("invalid_options", "nearest: b")
+
+
+def test_an_input_can_be_fixed(tmp_path):
+    result = convert(saved(tmp_path, CHAIN), constants={"z": 2}).passed()
+    assert_close(result.only_output(noise(2, 3)), 2 - np.maximum(noise(2, 3), 0))
+
+
+def test_a_cut_can_leave_a_custom_operator_out(tmp_path):
+    path = saved(tmp_path, "g (float[N, 3] x) => (float[N, 3] y) { a = Relu(x) y = EfficientNMS_TRT(a) }")
+    convert(path).failed("unsupported_op", "EfficientNMS_TRT", "TensorRT plugins")
+    assert convert(path, outputs="a").passed().operators == ["Relu"]
+
+
+def test_local_functions_and_sparse_weights_are_read(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 17, "mine" : 1]>
+        g (float[1, 4] x) => (float[1, 4] y) { y = mine.Shift(x, w) }
+        <domain: "mine", opset_import: ["" : 17]> Shift (a, b) => (c) { c = Add(a, b) }""")
+    values, places = onnx.numpy_helper.from_array(np.float32([5]), "w"), onnx.numpy_helper.from_array(np.int64([2]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [4]))
+    assert_close(
+        convert(saved(tmp_path, model)).passed().only_output(noise(3, 4)), noise(3, 4) + np.float32([0, 0, 5, 0])
+    )
+
+
+def test_external_data_that_is_cut_short_is_named(tmp_path):
+    (upload := tmp_path / "upload").mkdir()
+    model = onnx.load(saved(tmp_path, "g (float[N, 3] x) => (float[N, 400] y) { y = MatMul(x, w) }", w=noise(3, 400)))
+    onnx.save(model, upload / "m.onnx", save_as_external_data=True, location="m.weights")
+    (upload / "m.weights").write_bytes((upload / "m.weights").read_bytes()[:-8])
+    convert(upload).failed("corrupt_model", "m.weights")
+
+
+def test_weights_past_the_limit_of_one_file_go_into_a_second(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_files, "_ROOM_FOR_THE_GRAPH", onnx.checker.MAXIMUM_PROTOBUF - 4000)
+    path = saved(tmp_path, "g (float[1, 3] x) => (float[1, 400] y) { y = MatMul(x, w) }", w=noise(3, 400))
+
+    result = convert(path).passed()
+
+    assert (result.output / "model.onnx").stat().st_size < 4000 < (result.output / "model.onnx.data").stat().st_size
+    assert_close(result.only_output(noise(2, 3)), noise(2, 3) @ noise(3, 400))
+
+
+def test_a_result_converts_again(tmp_path):
+    first = convert(saved(tmp_path, CHAIN)).passed()
+    again = convert(first.output / "model.onnx").passed()
+    onnx.checker.check_model(again.model)
+    assert again.operators == first.operators
+
+
+def test_a_softmax_of_huge_scores_may_break_a_tie_either_way(tmp_path):
+    """Folding the two scales into the weights rounds the scores, which are equal but for rounding, otherwise."""
+    graph = """g (float[N, 2, 6, 6] x) => (float[N, 2, 6, 6] y)
+        { a = Conv(x, w) b = Mul(a, scale) y = Softmax<axis = 1>(b) }"""
+    w = np.float32([[1.1, 0.7], [3.3, 2.1]]).reshape(2, 2, 1, 1)
+    convert(saved(tmp_path, graph, w=w, scale=np.float32([3e12, 1e12]).reshape(2, 1, 1))).passed()

@@ -19,10 +19,10 @@ def mutate(monkeypatch):
 
     def install(change, only=None):
         def export_wrongly(self, shapes, opset, effort, exposed=()):
-            model = ir.from_proto(export(self, shapes, opset, effort, exposed))
+            result = export(self, shapes, opset, effort, exposed)
             if only in (None, effort):
-                change(model.graph)
-            return ir.to_proto(model)
+                change(result.model.graph)
+            return result
 
         monkeypatch.setattr(TensorFlowSource, "export", export_wrongly)
 

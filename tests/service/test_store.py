@@ -77,6 +77,11 @@ def test_a_busy_sweep_resends_only_the_oldest_job_and_that_only_once_a_lease(eng
     assert [leases.take_overdue(limit) for limit in (1, 1, None)] == [[job.id], [], [later.id]]
 
 
+def as_far_as(stored, shown):
+    """What is shown, without the keys that later releases have added."""
+    return {key: as_far_as(value, shown[key]) for key, value in stored.items()} if isinstance(stored, dict) else shown
+
+
 def test_a_data_folder_of_the_first_format_opens_whole(tmp_path):
     stored = json.loads((Path(__file__).parent / "format_0001.json").read_text())
     data = tmp_path / "data"
@@ -97,5 +102,5 @@ def test_a_data_folder_of_the_first_format_opens_whole(tmp_path):
         (job,) = api.http.get("/v1/jobs", params={"label": "team=vision"}).json()["items"]
         row = stored["rows"]["jobs"]
         assert (job["id"], job["options"], job["created_at"]) == (row["id"], row["options"], "2026-12-25T10:00:00Z")
-        assert {key: job["report"][key] for key in row["report"]} == row["report"]
+        assert as_far_as(row["report"], job["report"]) == row["report"]
         assert api.http.get(job["artifacts"][0]["url"]).text == "the log\n"

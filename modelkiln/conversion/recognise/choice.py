@@ -20,6 +20,9 @@ _PREFERENCE = (
     (Kind.BARE_GRAPH,),
     (Kind.KERAS_JSON,),
     (Kind.ONNX,),
+    (Kind.TORCH_EXPORT, Kind.TORCHSCRIPT),
+    (Kind.TFLITE,),
+    (Kind.PADDLE,),
 )
 _CHECKPOINT_GRAPHS = (Kind.META_GRAPH, Kind.BARE_GRAPH)
 
@@ -70,6 +73,12 @@ def _gather(contenders: list[File], files: list[File], options: Options, decisio
             return FoundModel("keras", main, weights=_weights_for(main, files))
         case Kind.ONNX:
             return FoundModel("onnx", main)
+        case Kind.TFLITE:
+            return FoundModel("tflite", main)
+        case Kind.TORCH_EXPORT | Kind.TORCHSCRIPT:
+            return FoundModel("pytorch", main)
+        case Kind.PADDLE:
+            return FoundModel("paddle", main, weights=_paddle_weights_for(main, files))
         case _:
             return FoundModel("keras", main)
 
@@ -127,6 +136,18 @@ def _weights_for(architecture: File, files: list[File]) -> File:
                 raise file.damaged()
         message = f"{architecture.name} is a Keras architecture without its weights."
         raise ModelkilnError("missing_files", message, "Add the .h5 file that save_weights() wrote.")
+    return _belonging_to(architecture, weights)
+
+
+def _paddle_weights_for(program: File, files: list[File]) -> File | None:
+    """Only the program can say whether it needs any."""
+    weights = [file for file in files if file.kind is Kind.PADDLE_WEIGHTS]
+    if not weights:
+        refuse_pointers(files)
+    return _belonging_to(program, weights) if weights else None
+
+
+def _belonging_to(architecture: File, weights: list[File]) -> File:
     stem = str(PurePosixPath(architecture.name).with_suffix(""))
     namesakes = [file for file in weights if file.name.startswith(stem)]
     beside = [file for file in weights if file.folder == architecture.folder]

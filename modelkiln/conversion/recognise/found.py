@@ -30,7 +30,11 @@ class Kind(Enum):
     WEB_PAGE = "a web page"
     UTF16_TEXT = "text saved as UTF-16"
     TFLITE = "a TensorFlow Lite model"
-    PYTORCH = "a PyTorch file"
+    TORCHSCRIPT = "a TorchScript model"
+    TORCH_EXPORT = "a torch.export archive"
+    TORCH_PICKLE = "a pickle from torch.save()"
+    PADDLE = "a Paddle inference model"
+    PADDLE_WEIGHTS = "a Paddle model's weights"
     PICKLE = "a Python pickle"
     OTHER = "not a model"
 

@@ -18,7 +18,11 @@ _HEADS = {
     Kind.WEB_PAGE: _TEXT + rb"(?i:<!doctype html|<html)",
     Kind.UTF16_TEXT: rb"\xff\xfe(?:[\t-~]\x00){4}|\xfe\xff(?:\x00[\t-~]){4}",
     Kind.TFLITE: rb"(?s:....)TFL3",
+    Kind.TORCH_PICKLE: rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",  # Before PyTorch 1.6.
     Kind.PICKLE: rb"\x80[\x02-\x05]",
+    Kind.PADDLE: _TEXT + rb'\{\s*"base_code"\s*:',
+    # A tensor's version, its levels of detail and its description's version, all zero, then that description.
+    Kind.PADDLE_WEIGHTS: rb"\x00{16}[\x02-\x7f]\x00{3}\x08",
     Kind.SAVED_MODEL: _TEXT + rb"saved_model_schema_version\s*:",
     Kind.META_GRAPH: _TEXT + rb"meta_info_def\s*:?\s*\{",
 }
@@ -83,8 +87,12 @@ def _zip_kind(path: Path) -> Kind:
         return Kind.DAMAGED
     if {"config.json", "metadata.json"} <= set(names):
         return Kind.KERAS_ZIP
-    if any(name.endswith(("/data.pkl", "/archive_format")) for name in names):
-        return Kind.PYTORCH
+    # PyTorch keeps everything in one folder, named after the file.
+    inside = {name.partition("/")[2] for name in names}
+    if "archive_format" in inside or "serialized_exported_program.json" in names:
+        return Kind.TORCH_EXPORT
+    if "data.pkl" in inside and not inside.isdisjoint({"version", ".data/version"}):
+        return Kind.TORCHSCRIPT if "constants.pkl" in inside else Kind.TORCH_PICKLE
     return Kind.OTHER if all(name.endswith(".npy") for name in names) else Kind.ZIP
 
 

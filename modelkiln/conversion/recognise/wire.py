@@ -29,7 +29,12 @@ def protobuf_kind(data: memoryview) -> Kind:
     if _is_graph(data):
         has_variables = any(_operator(node) in VARIABLE_OPERATORS for number, node in _fields(data) if number == 1)
         return Kind.BARE_GRAPH if has_variables else Kind.FROZEN_GRAPH
-    return Kind.OTHER
+    return Kind.PADDLE if _is_paddle_block(first) else Kind.OTHER
+
+
+def _is_paddle_block(message: int | memoryview | None) -> bool:
+    """A program's first block has the index 0 and no parent, and then its variables."""
+    return isinstance(message, memoryview) and re.match(rb"\x08\x00\x10(\xff{9}\x01|\x00)\x1a", message) is not None
 
 
 def _is_meta_graph(message: int | memoryview | None) -> bool:

@@ -1,10 +1,15 @@
 """Facts about ONNX nodes that several passes need."""
 
+from collections.abc import Iterable
+
+import onnx
 import onnx_ir as ir
 
 from modelkiln.conversion.sources.interface import Array
 
+RECURRENT = {"GRU", "LSTM", "RNN"}
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -12,13 +17,44 @@ def constant(value: ir.Value | None) -> Array | None:
     return tensor.numpy() if tensor is not None else None
 
 
+def input_at(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def label(node: ir.Node) -> str:
+    """Nodes need no name, so one without goes by what it makes."""
+    return node.name or str(node.outputs[0].name)
+
+
+def is_standard(node: ir.Node) -> bool:
+    return node.domain in _STANDARD_DOMAINS and onnx.defs.has(node.op_type, node.domain)
+
+
+def bodies_of(node: ir.Node) -> list[ir.Graph]:
+    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+
+
+def operands_of(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its bodies use."""
+    nodes = [node, *(inner for body in bodies_of(node) for inner in body.all_nodes())]
+    return [value for each in nodes for value in each.inputs if value is not None]
+
+
+def computed_from(graph: ir.Graph, sources: Iterable[ir.Value], *, by_value: bool = False) -> set[ir.Value]:
+    """The sources and the graph's tensors that depend on them; `by_value` leaves out those that only use a shape."""
+    reached = set(sources)
+    for node in graph:
+        if not (by_value and node.op_type in ("Shape", "Size")) and not reached.isdisjoint(operands_of(node)):
+            reached.update(node.outputs)
+    return reached
+
+
 def random_nodes(model: ir.Model) -> list[str]:
-    bodies = [model.graph, *(function.graph for function in model.functions.values())]
-    return [f"{node.op_type} at {node.name}" for body in bodies for node in body.all_nodes() if _is_random(node)]
+    return [f"{node.op_type} at {label(node)}" for node in model.graph.all_nodes() if is_random(node)]
 
 
-def _is_random(node: ir.Node) -> bool:
-    if node.op_type == "Dropout" and len(node.inputs) == 3 and node.inputs[2] is not None:
+def is_random(node: ir.Node) -> bool:
+    if node.op_type == "Dropout" and input_at(node, 2) is not None:
         training = constant(node.inputs[2])
         return training is None or bool(training)
     return node.op_type in _RANDOM

@@ -1,10 +1,11 @@
 """Infer and declare shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from modelkiln.conversion.rewrite.walk import ShapeWalk
 from modelkiln.conversion.sources.interface import Shapes, Tensors
 
 BATCH = "batch"
@@ -12,8 +13,14 @@ BATCH = "batch"
 
 def infer_shapes(model: ir.Model, inputs: Shapes) -> None:
     """Give the inputs these shapes, and derive the others afresh: old annotations may hold another batch."""
+    forget_shapes(model, inputs)
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+
+
+def forget_shapes(model: ir.Model, inputs: Shapes) -> None:
     for value in model.graph.inputs:
-        value.shape = ir.Shape(inputs[str(value.name)])
+        if value.name in inputs:
+            value.shape = ir.Shape(inputs[str(value.name)])
     for node in model.graph.all_nodes():
         for value in node.outputs:
             value.shape = None
@@ -21,7 +28,19 @@ def infer_shapes(model: ir.Model, inputs: Shapes) -> None:
         for value in body.inputs:
             if value.shape is not None:
                 value.shape = ir.Shape([size if size == 1 and len(value.shape) == 1 else None for size in value.shape])
-    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+
+
+def complete_ranks(model: ir.Model, sizes: Mapping[str, Sequence[int]]) -> None:
+    """Inference loses the rank behind a computed reshape. A walk at any one set of sizes finds it."""
+    lacking = [value for node in model.graph for value in node.outputs if value.name and value.shape is None]
+    if not lacking:
+        return
+    walk = ShapeWalk(model, sizes)
+    for node in model.graph:
+        walk.step(node)
+    for value in lacking:
+        if (found := walk.sizes(value)) is not None:
+            value.shape = ir.Shape([None] * len(found))
 
 
 def declare_outputs(

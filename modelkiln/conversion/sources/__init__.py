@@ -2,7 +2,9 @@
 
 from importlib import import_module
 
+from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.report import Format
+from modelkiln.contract.versions import missing_extra
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 
@@ -12,10 +14,17 @@ _MODULES: dict[Format, str] = {
     "tf_graph": ".tensorflow.frozen_graph",
     "tf_saved_model": ".tensorflow.saved_model",
     "keras": ".tensorflow.keras.source",
-    "onnx": ".onnx_model",
+    "tflite": ".tensorflow.tflite.source",
+    "onnx": ".onnx.source",
+    "pytorch": ".pytorch.source",
+    "paddle": ".paddle",
 }
 
 
 def load_source(found: FoundModel, context: Context) -> Source:
+    if extra := missing_extra(found.format):
+        message = f"{found.main.name} is {found.main.kind.value}, and this installation lacks the `{extra}` extra."
+        hint = f"Have modelkiln[{extra}] installed where jobs run, or export the model to ONNX and upload that."
+        raise ModelkilnError("unrecognized_model", message, hint, extra=extra)
     source: Source = import_module(_MODULES[found.format], __name__).load(found, context)
     return source

@@ -1,17 +1,17 @@
 """What the pipeline needs from a source format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol
 
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
-from modelkiln.contract.report import Findings, TensorSpec
+from modelkiln.contract.report import Dimension, Findings, TensorSpec
 from modelkiln.contract.steps import StepLimits
 
 Array = NDArray[Any]
@@ -59,6 +59,15 @@ class Effort(Enum):
 
 
 @dataclass(frozen=True)
+class Export:
+    model: ir.Model
+    unoptimised: ir.Model | None = None  # Where the exporter has optimised it already: what it was before.
+
+    def finished_with(self, finish: Callable[[ir.Model], ir.Model]) -> "Export":
+        return Export(finish(self.model), self.unoptimised and finish(self.unoptimised))
+
+
+@dataclass(frozen=True)
 class InnerTensor:
     name: str
     decides: bool = False  # It feeds a ranking or a threshold, where a tie may fall either way.
@@ -73,6 +82,11 @@ class Traits:
     output_steps: dict[str, float] = field(default_factory=dict)  # For quantised outputs.
     beneath: dict[str, list[InnerTensor]] = field(default_factory=dict)  # By output, in the order computed.
     reference_changes: list[str] = field(default_factory=list)
+    cannot_run: str | None = None  # Why the original cannot be run here.
+    batch_axes: dict[str, int] = field(default_factory=dict)  # For inputs whose batch is not their first axis.
+    saved_shapes: dict[str, list[Dimension]] = field(default_factory=dict)  # For inputs that were loosened.
+    # Set if it computes in eight bits: its integer inputs that count steps.
+    quantised_inputs: set[str] | None = None
 
 
 class Source(Protocol):
@@ -84,7 +98,7 @@ class Source(Protocol):
     def choose_opset(self, asked: int | None) -> int:
         """The opset to export at. Raises `unsupported_op` if there is none."""
 
-    def export(self, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str] = ()) -> onnx.ModelProto:
+    def export(self, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str] = ()) -> Export:
         """The model with these input shapes. Raises `ExportError`.
 
         Exposed inner tensors follow the outputs, named by `probe_name`.
@@ -101,11 +115,6 @@ class Source(Protocol):
 
     def frozen_graph(self) -> bytes | None:
         """The content of `frozen.pb`, for formats that have one."""
-
-
-def too_large() -> ModelkilnError:
-    message = "The ONNX model would be larger than 2 GB, which is the most that this release writes."
-    return ModelkilnError("limit_exceeded", message, "Convert it in parts, with `inputs` and `outputs`.")
 
 
 def probe_name(inner_tensor: str) -> str:

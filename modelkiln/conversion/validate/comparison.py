@@ -2,15 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-import onnx
 
 from modelkiln.contract.options import ValidationOptions
 from modelkiln.contract.report import OutputCheck
+from modelkiln.conversion.candidate import Candidate, Finished
 from modelkiln.conversion.runtime import OnnxRunner
 from modelkiln.conversion.sources.interface import (
     Array,
@@ -21,25 +20,14 @@ from modelkiln.conversion.sources.interface import (
     Traits,
     probe_name,
 )
+from modelkiln.conversion.validate.approximation import APPROXIMATION_ERROR, approximated_outputs
 from modelkiln.conversion.validate.reference import Reference, Trial
+from modelkiln.conversion.validate.rounding import with_other_rounding
 from modelkiln.conversion.validate.tolerance import Difference, Tolerance, compare, noise_between
 from modelkiln.conversion.validate.weakness import weakness
 
-# ONNX Runtime approximates these to an absolute error of a few float32 steps of 1, however small the result.
-_APPROXIMATED = {"Sigmoid", "Tanh", "Erf", "Elu", "Selu", "Softplus", "LSTM", "GRU"}
-_APPROXIMATION_ERROR = 4 * float(np.finfo(np.float32).eps)
-_KEEPS_SCALE = {
-    "Cast",
-    "Concat",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
+# Float32 cannot tell such numbers from their neighbours at a distance of 1, so a softmax of them is an argmax.
+_SQUASHING_DECIDES_FROM = 2**24
 
 
 @dataclass(frozen=True)
@@ -60,25 +48,25 @@ class Comparison:
 class Comparer:
     def __init__(
         self,
-        model: onnx.ModelProto,
-        with_probes: Callable[[], onnx.ModelProto],
+        runner: OnnxRunner,
+        candidate: Candidate,
+        finished: Finished,
         reference: Reference,
         traits: Traits,
         options: ValidationOptions,
         seconds: float,
     ) -> None:
-        self._runner = OnnxRunner(model, seconds)
-        self._with_probes, self._seconds = with_probes, seconds
+        self._runner, self._candidate, self._seconds = runner, candidate, seconds
         self._reference, self._traits = reference, traits
         self._tolerance = Tolerance(options, traits.resolution)
-        self._approximated = _approximated_outputs(model.graph)
+        self._approximated = approximated_outputs(finished.model)
         self._outputs: dict[str, list[Difference]] = defaultdict(list)
         self._inner: dict[str, list[Difference]] = defaultdict(list)
         self._result = Comparison()
 
     @cached_property
     def _prober(self) -> OnnxRunner:
-        return OnnxRunner(self._with_probes(), self._seconds)
+        return OnnxRunner(self._candidate.with_probes, self._seconds)
 
     def run(self, trials: list[Trial]) -> Comparison:
         for trial in trials:
@@ -113,13 +101,15 @@ class Comparer:
         tolerance = replace(
             self._tolerance,
             step=self._traits.output_steps.get(name, 0),
-            floor=_APPROXIMATION_ERROR if name in self._approximated else 0,
+            floor=APPROXIMATION_ERROR if name in self._approximated else 0,
         )
         difference = compare(expected, actual, tolerance)
         if difference.acceptable or math.isinf(difference.tolerance_used):
             return difference
-        nudged = _nudged(trial.whole_feed)
         is_plain_output = name in trial.expected and not forced
+        if is_plain_output and self._traits.quantised_inputs is not None:
+            return compare(expected, actual, replace(tolerance, rounding=self._rounding(name, trial)))
+        nudged = _nudged(trial.whole_feed)
         try:
             again = (
                 self._reference.again(trial, nudged)
@@ -130,14 +120,25 @@ class Comparer:
             return difference
         return compare(expected, actual, replace(tolerance, noise=noise_between(expected, again[name])))
 
+    def _rounding(self, name: str, trial: Trial) -> float:
+        feeds = with_other_rounding(trial.whole_feed, self._traits.quantised_inputs or set())
+        expected = trial.expected[name].astype(np.float64)
+        results = (self._reference.again(trial, feed)[name] for feed in feeds)
+        return max(
+            (float(np.abs(again - expected).max()) for again in results if again.shape == expected.shape), default=0
+        )
+
     def _allowing_ties(self, name: str, actual: Array, trial: Trial) -> Difference | None:
         """A tie is no fault: the scores agree, and given our scores the original decides as we did."""
-        scores = [tensor.name for tensor in self._traits.beneath.get(name, []) if tensor.decides]
-        if not scores:
+        beneath = self._traits.beneath.get(name, [])
+        if not beneath:
             return None
         forced: Tensors = {}
         try:
-            ours = self._prober.run(trial.feed, [probe_name(score) for score in scores])
+            ours = self._prober.run(trial.feed, [probe_name(tensor.name) for tensor in beneath])
+            scores = [tensor.name for tensor in beneath if tensor.decides or _is_huge(ours[probe_name(tensor.name)])]
+            if not scores:
+                return None
             for score in scores:
                 theirs = self._reference.inner(trial, trial.whole_feed, [score], forced)[score]
                 if not self._fairly(score, theirs, ours[probe_name(score)], trial, forced).acceptable:
@@ -184,6 +185,10 @@ class Comparer:
         return any(not weakness(arrays) for arrays in seen.values())
 
 
+def _is_huge(scores: Array) -> bool:
+    return bool(scores.size and np.median(np.abs(scores)) > _SQUASHING_DECIDES_FROM)
+
+
 def _nudged(feed: Tensors) -> Tensors:
     """Each real number moved to its neighbour. Whole numbers stay, since they may be ids or padding."""
     random = np.random.default_rng(0)
@@ -193,14 +198,6 @@ def _nudged(feed: Tensors) -> Tensors:
         return np.where(array == np.round(array), array, np.nextafter(array, towards))
 
     return {name: nudge(array) if array.dtype.kind == "f" else array for name, array in feed.items()}
-
-
-def _approximated_outputs(graph: onnx.GraphProto) -> set[str]:
-    approximated: set[str] = set()
-    for node in graph.node:
-        if node.op_type in _APPROXIMATED or (node.op_type in _KEEPS_SCALE and approximated.intersection(node.input)):
-            approximated.update(node.output)
-    return approximated
 
 
 def _checks(differences: dict[str, list[Difference]]) -> list[OutputCheck]:

@@ -18,7 +18,7 @@ class Parting:
     @property
     def layer(self) -> str:
         """Frameworks name an operator after the layer that made it: `block/dense/MatMul:0`."""
-        node = self.tensor.rpartition(":")[0]
+        node = self.tensor.rpartition(":")[0] or self.tensor
         return node.rpartition("/")[0] or node
 
 

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelkiln.conversion.input_shapes import InputShapes
-from modelkiln.conversion.sources.interface import Array, RunError, Source, Tensors
+from modelkiln.conversion.rewrite.batch import Layouts
+from modelkiln.conversion.rewrite.batch.tracker import BatchAxis
+from modelkiln.conversion.sources.interface import Array, RunError, Source, Tensors, probe_name
+
+_FIRST_AXIS = BatchAxis(0, 0)
 
 
 class NotRowByRow(RunError):
@@ -25,54 +29,72 @@ class Trial:
 
 
 class Reference:
-    def __init__(self, source: Source, shapes: InputShapes) -> None:
-        self._source = source
+    def __init__(self, source: Source, shapes: InputShapes, layouts: Layouts) -> None:
+        self._source, self._shapes, self._layouts = source, shapes, layouts
         self._own_batch = shapes.own_batch
-        self._batched = shapes.batched
 
     def rows_needed(self, batch: int) -> int:
         return -(-batch // self._own_batch) * self._own_batch if self._own_batch else batch
 
     def trial(self, description: str, batch: int, whole_feed: Tensors) -> Trial:
         """`whole_feed` has `rows_needed(batch)` rows."""
-        feed = {name: array[:batch] if name in self._batched else array for name, array in whole_feed.items()}
-        expected = self._in_slices(whole_feed, batch, lambda part, _number: self._source.run(part))
-        return Trial(description, batch if self._batched else None, feed, whole_feed, expected)
+        feed = self._shapes.take(whole_feed, range(batch)) if self._own_batch else whole_feed
+        rows = next((feed[name].shape[axis] for name, axis in self._shapes.batch_axes.items()), None)
+        return Trial(description, rows, feed, whole_feed, self._outputs(whole_feed, batch))
 
     def again(self, trial: Trial, whole_feed: Tensors) -> Tensors:
-        return self._in_slices(whole_feed, trial.batch or 1, lambda part, _number: self._source.run(part))
+        return self._outputs(whole_feed, trial.batch or 1)
 
     def inner(self, trial: Trial, whole_feed: Tensors, names: Sequence[str], forced: Tensors) -> Tensors:
         batch = trial.batch or 1
-        slices = self.rows_needed(batch) // (self._own_batch or batch)
 
-        def part_of(array: Array, number: int) -> Array:
-            whole = np.resize(array, (len(array) // batch * self.rows_needed(batch), *array.shape[1:]))
-            return np.split(whole, slices)[number]
-
-        def run(part: Tensors, number: int) -> Tensors:
-            values = {name: part_of(array, number) for name, array in forced.items()} if self._own_batch else forced
+        def run(part: Tensors, rows: range) -> Tensors:
+            values = {
+                name: self._rows_of(name, array, batch, [row % batch for row in rows]) if self._own_batch else array
+                for name, array in forced.items()
+            }
             return self._source.run_inner(part, names, values)
 
         return self._in_slices(whole_feed, batch, run)
 
-    def _in_slices(self, whole_feed: Tensors, batch: int, run: Callable[[Tensors, int], Tensors]) -> Tensors:
+    def _outputs(self, whole_feed: Tensors, batch: int) -> Tensors:
+        return self._in_slices(whole_feed, batch, lambda part, _rows: self._source.run(part))
+
+    def _in_slices(self, whole_feed: Tensors, batch: int, run: Callable[[Tensors, range], Tensors]) -> Tensors:
         size = self._own_batch
         if size is None:
-            return run(whole_feed, 0)
-        results = [
-            run(
-                {
-                    name: array[start : start + size] if name in self._batched else array
-                    for name, array in whole_feed.items()
-                },
-                start // size,
-            )
-            for start in range(0, batch, size)
-        ]
-        joined = {}
-        for name, first in results[0].items():
-            if first.ndim == 0 or len(first) % size or any(result[name].shape != first.shape for result in results):
-                raise NotRowByRow(f"{name} does not have a row for each example")
-            joined[name] = np.concatenate([result[name] for result in results])[: len(first) // size * batch]
-        return joined
+            return run(whole_feed, range(batch))
+        slices = [range(start, start + size) for start in range(0, batch, size)]
+        results = [run(self._shapes.take(whole_feed, rows), rows) for rows in slices]
+        return {name: self._joined(name, [result[name] for result in results], size, batch) for name in results[0]}
+
+    def _layout(self, name: str) -> BatchAxis | None:
+        return self._layouts.get(name, self._layouts.get(probe_name(name), _FIRST_AXIS))
+
+    def _joined(self, name: str, parts: list[Array], size: int, batch: int) -> Array:
+        first, layout = parts[0], self._layout(name)
+        if layout is None and all(np.array_equal(part, first) for part in parts):
+            return first
+        if layout is None or first.ndim <= layout.index or any(part.shape != first.shape for part in parts):
+            raise NotRowByRow(f"{name} does not have a row for each example")
+        split = [_by_example(name, part, layout, size) for part in parts]
+        return _merged(np.concatenate(split, layout.index + 1).take(range(batch), layout.index + 1), layout)
+
+    def _rows_of(self, name: str, array: Array, batch: int, rows: list[int]) -> Array:
+        layout = self._layout(name)
+        return (
+            _merged(_by_example(name, array, layout, batch).take(rows, layout.index + 1), layout) if layout else array
+        )
+
+
+def _by_example(name: str, array: Array, layout: BatchAxis, batch: int) -> Array:
+    """With the batch's axis split in three: what lies outside the batch, the batch, and what lies inside it."""
+    inside, left_over = divmod(array.shape[layout.index], layout.outside * batch)
+    if left_over:
+        raise NotRowByRow(f"{name} does not have a row for each example")
+    return array.reshape(*array.shape[: layout.index], layout.outside, batch, inside, *array.shape[layout.index + 1 :])
+
+
+def _merged(array: Array, layout: BatchAxis) -> Array:
+    outside, batch, inside = array.shape[layout.index : layout.index + 3]
+    return array.reshape(*array.shape[: layout.index], outside * batch * inside, *array.shape[layout.index + 3 :])

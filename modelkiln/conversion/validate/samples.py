@@ -32,16 +32,24 @@ class Samples:
                 isinstance(a, int) and a != b for a, b in zip(wanted, given, strict=True)
             ):
                 raise _misfit(f"The samples for {name} have the shape {list(array.shape)}, but it takes {list(shape)}.")
-        return max(len(array) if array.ndim else 1 for array in self.arrays.values())
+        return max(_examples_in(array, shapes[name]) for name, array in self.arrays.items())
 
     def as_rows(self, shapes: Shapes, names: Collection[str]) -> "Samples":
         """With the whole batches that were given for these inputs joined into one array of rows."""
         stacked = [name for name in names if self.arrays[name].ndim > len(shapes[name])]
-        return Samples(self.arrays | {name: np.concatenate(self.arrays[name]) for name in stacked})
+        return Samples(
+            self.arrays | {name: np.concatenate(self.arrays[name], shapes[name].index(BATCH)) for name in stacked}
+        )
 
     def feed(self, shapes: Shapes, batch: int, start: int) -> Tensors:
         """Examples from `start` on, going round again when they run out."""
         return {name: _take(array, shapes[name], batch, start) for name, array in self.arrays.items()}
+
+
+def _examples_in(array: Array, shape: Sequence[int | str]) -> int:
+    if array.ndim == len(shape) and BATCH in shape:
+        return int(array.shape[shape.index(BATCH)])
+    return len(array) if array.ndim else 1
 
 
 def _take(array: Array, shape: Sequence[int | str], batch: int, start: int) -> Array:
@@ -49,10 +57,11 @@ def _take(array: Array, shape: Sequence[int | str], batch: int, start: int) -> A
         return array
     if array.ndim > len(shape):
         return np.asarray(array[start % len(array)], array.dtype)
-    if shape[0] == len(array) or (isinstance(shape[0], str) and shape[0] != BATCH):  # It is one whole input.
+    if BATCH in shape:
+        return np.take(array, range(start, start + batch), shape.index(BATCH), mode="wrap")
+    if isinstance(shape[0], str) or shape[0] == len(array):  # It is one whole input.
         return array
-    rows = shape[0] if isinstance(shape[0], int) else batch
-    return np.take(array, range(start, start + rows), axis=0, mode="wrap")
+    return np.take(array, range(start, start + shape[0]), axis=0, mode="wrap")
 
 
 def read_samples(path: Path, inputs: list[TensorSpec]) -> Samples:

@@ -18,6 +18,8 @@ _ROUNDING_STEPS = 4  # For an original that computes in less than float32.
 _QUANTISATION_STEPS = 1.01
 _NOISE_MULTIPLE = 8
 _NOISE_CAP = 1e-2  # Of the largest element. A model that is noisier than this cannot be told from a wrong one.
+_ROUNDING_MULTIPLE = 2
+_ROUNDING_CAP_STEPS = 12  # Of 255.
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Tolerance:
     step: float = 0
     floor: float = 0
     noise: float = 0
+    rounding: float = 0  # How far a quantised original moves when some of its roundings fall the other way.
 
     def allowed(self, expected: Array) -> Array:
         sizes: Array = np.abs(expected)
@@ -54,6 +57,7 @@ class Tolerance:
             + (_OF_LARGEST + _ROUNDING_STEPS * self.resolution) * largest
             + _QUANTISATION_STEPS * self.step
             + min(_NOISE_MULTIPLE * self.noise, _NOISE_CAP * largest)
+            + min(_ROUNDING_MULTIPLE * self.rounding, max(_ROUNDING_CAP_STEPS * self.step, _NOISE_CAP * largest))
             + self.floor
         )
         return allowed
@@ -64,7 +68,7 @@ def compare(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
         return _outright(f"has the shape {list(actual.shape)}, where the original's is {list(expected.shape)}")
     if actual.dtype != expected.dtype:
         return _outright(f"is {actual.dtype}, where the original's is {expected.dtype}")
-    if expected.dtype.kind in "biuO":
+    if expected.dtype.kind in "biuO" and not tolerance.step:  # A quantised output's integers count steps.
         return _compare_exactly(expected, actual)
 
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64

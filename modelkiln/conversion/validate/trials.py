@@ -1,6 +1,7 @@
 """Choose the trials: batch sizes, sizes of the other free dimensions, and styles of value."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -21,6 +22,7 @@ _STYLES = (values.UNIT, values.SIGNED, values.WIDE)
 _AREAS = ((32, 48), (37, 29), (45, 54), (64, 64), (96, 64), (64, 128), (131, 157), (224, 224), (256, 256), (512, 512))
 _LENGTHS = ((12, 8), (7, 11), (33, 5), (64, 32), (101, 75), (128, 128), (1024, 256), (4001, 16), (16000, 16))
 _RATIOS = (2, 3, 4, 8)  # Between two inputs' sizes, as when an upscaler also takes a plainly enlarged image.
+_SHARES_OF_SAVED = (1, 0.7, 1.5, 0.5, 2, 0.75)
 _MAX_TIMEOUTS = 2
 _MAX_SAMPLE_TRIALS = 12
 
@@ -37,6 +39,7 @@ class _Sizing:
     first_ratio: int = 1
     later_ratio: int = 1
     batch_is_a_length: bool = False
+    of_saved: float = 1  # The share of its saved size that a dimension gets, where the upload has fixed it.
 
 
 def batch_sizes(shapes: InputShapes) -> list[int]:
@@ -60,8 +63,6 @@ def trials_from_samples(
         if start >= count and number >= len(set(batches)):
             break
         feed = samples.feed(shapes.shapes, reference.rows_needed(batch), start)
-        if stacked and shapes.batched and not shapes.own_batch:
-            batch = len(feed[shapes.batched[0]])
         try:
             trials.append(reference.trial(f"your samples from number {start % count}", batch, feed))
         except NotRowByRow:
@@ -89,7 +90,7 @@ class TrialMaker:
         if sizings:
             if any(usage.table_rows for usage in self._usages.values()):
                 trials += self._first_good(batches[1], sizings[0], [values.NEGATIVE_IDS])
-            if len(self._free_inputs()) > 1 and sizings[0] == _Sizing(sizings[0].free):
+            if len(self._free_inputs()) > 1 and not self._shapes.saved_sizes and sizings[0] == _Sizing(sizings[0].free):
                 trials += self._first_good(batches[0], replace(sizings[0], later_ratio=2), [values.UNIT])
         # NaN or empty results are better than none: the check is then reported as weak.
         by_size = {str([array.shape for array in trial.feed.values()]): trial for trial in self._poor}
@@ -115,6 +116,9 @@ class TrialMaker:
     def _sizing_families(self) -> Iterator[list[_Sizing]]:
         is_area = any(len(_free_axes(shape)) > 1 and len(shape) > 2 for shape in self._shapes.shapes.values())
         sizes = _AREAS if is_area else _LENGTHS
+        if self._shapes.saved_sizes:
+            yield [_Sizing(free, of_saved=share) for share, free in zip(_SHARES_OF_SAVED, cycle(sizes), strict=False)]
+            return
         yield [_Sizing(free) for free in (sizes if self._free_inputs() else sizes[:1])]
         if len(self._free_inputs()) > 1:
             for ratio in _RATIOS:
@@ -156,7 +160,8 @@ class TrialMaker:
 
     def _sizes(self, rows: int, sizing: _Sizing) -> dict[str, list[int]]:
         free_inputs = self._free_inputs()
-        symbols = {BATCH: rows}
+        symbols = {symbol: math.ceil(size * sizing.of_saved) for symbol, size in self._shapes.saved_sizes.items()}
+        symbols[BATCH] = rows
         for name, shape in self._shapes.shapes.items():
             ratio = sizing.first_ratio if [name] == free_inputs[:1] else sizing.later_ratio
             for axis, size in zip(_free_axes(shape), cycle(sizing.free), strict=False):

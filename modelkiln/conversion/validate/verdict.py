@@ -2,19 +2,22 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
 
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import ValidationOptions
-from modelkiln.contract.report import Validation
-from modelkiln.conversion.candidate import Candidate
+from modelkiln.contract.report import Optimisation, Validation
+from modelkiln.conversion.candidate import Candidate, Finished
 from modelkiln.conversion.input_shapes import InputShapes
+from modelkiln.conversion.rewrite.shapes import BATCH
 from modelkiln.conversion.runtime import OnnxRunner
-from modelkiln.conversion.sources.interface import RunError, Source
+from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, Source, Tensors
+from modelkiln.conversion.validate import values
 from modelkiln.conversion.validate.comparison import Comparer, Mismatch
+from modelkiln.conversion.validate.free_sizes import cropped_trial, refuse_resizing, size_warnings, sizes_tried
 from modelkiln.conversion.validate.reference import NotRowByRow, Reference, Trial
 from modelkiln.conversion.validate.samples import Samples
 from modelkiln.conversion.validate.trials import NothingRuns, TrialMaker, batch_sizes, trials_from_samples
@@ -22,12 +25,14 @@ from modelkiln.conversion.validate.trials import NothingRuns, TrialMaker, batch_
 
 @dataclass
 class Verdict:
-    model: onnx.ModelProto
+    candidate: Candidate
+    finished: Finished
     validation: Validation
     trials: list[Trial] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     mismatch: Mismatch | None = None
     needs_samples: bool = False
+    optimisation: Optimisation | None = None
 
 
 @dataclass(frozen=True)
@@ -42,46 +47,72 @@ class Judge:
         if shapes.new_batch is None:
             return self._at(candidate, shapes, shapes.batch_symbol, batches)
         # At one fixed size, a model that mixes rows could agree with the original by luck.
-        proof = self._at(candidate, shapes, shapes.batch_symbol, batches)
+        proof = self._at(candidate, replace(shapes, new_batch=None), shapes.batch_symbol, batches)
         if proof.validation.verdict == "failed":
             return proof
-        return self._at(candidate, shapes, shapes.new_batch, [shapes.new_batch] * len(batches))
+        fixed = self._at(candidate, shapes, shapes.new_batch, [shapes.new_batch] * len(batches))
+        return replace(fixed, optimisation=proof.optimisation)
+
+    def many_examples(self, verdict: Verdict, shapes: InputShapes) -> Tensors:
+        """A feed with more examples than the original's own batch, and at least three."""
+        enough = max(shapes.own_batch or 0, 2) + 1
+        if feeds := [trial.whole_feed for trial in verdict.trials if (trial.batch or 0) >= enough]:
+            return feeds[0]
+        sizes = shapes.free_sizes | {BATCH: enough}
+        wanted = {
+            name: [sizes[at] if isinstance(at, str) else at for at in shape] for name, shape in shapes.shapes.items()
+        }
+        return values.generate(self.source.inputs, wanted, verdict.candidate.usages(), values.UNIT, seed=0)
 
     def _at(self, candidate: Candidate, shapes: InputShapes, batch: int | str, batches: Sequence[int]) -> Verdict:
-        reference = Reference(self.source, shapes)
+        reference = Reference(self.source, shapes, candidate.layouts)
         validation = Validation(verdict="not_run", reference_changes=self.source.traits.reference_changes)
+        if reason := self.source.traits.cannot_run:
+            validation.reason = reason
+            return Verdict(candidate, candidate.finished(shapes.with_batch(batch), []), validation)
         try:
             trials = self._trials(candidate, shapes, reference, batches)
         except (NothingRuns, NotRowByRow) as error:
-            verdict = Verdict(candidate.finished(shapes.with_batch(batch), []), validation)
+            verdict = Verdict(candidate, candidate.finished(shapes.with_batch(batch), []), validation)
             if isinstance(error, NotRowByRow):
                 return _failed(verdict, str(error))
+            refuse_resizing(self.source, shapes, f"the original refuses such inputs ({error})")
             validation.reason = f"The original model ran on none of the generated inputs: {error}"
             verdict.needs_samples = True
             return verdict
 
-        verdict = Verdict(candidate.finished(shapes.with_batch(batch), trials), validation, trials)
+        verdict = Verdict(candidate, candidate.finished(shapes.with_batch(batch), trials), validation, trials)
         validation.inputs = "samples" if self.samples else "generated"
+        validation.sizes = sizes_tried(shapes, trials)
         try:
-            onnx.checker.check_model(verdict.model, full_check=True)
+            onnx.checker.check_model(verdict.finished.path, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             return _failed(verdict, f"The ONNX checker refuses it: {gist(error)}")
         try:
+            runner = OnnxRunner(verdict.finished.path, self.seconds)
             validation.reason = self._why_not_comparable(reference, trials)
             if validation.reason:
-                OnnxRunner(verdict.model, self.seconds).run(trials[0].feed, list(trials[0].expected))
+                runner.run(trials[0].feed, list(trials[0].expected))
                 return verdict
-            if random := candidate.random_operators():
-                return _failed(verdict, f"It is random, unlike the original: {listed(random)}")
-            comparer = Comparer(
-                verdict.model, candidate.with_probes, reference, self.source.traits, self.options, self.seconds
-            )
+        except RunOutOfMemory:
+            raise
         except RunError as error:
             return _failed(verdict, str(error))
+        if random := candidate.random_operators():
+            return _failed(verdict, f"It is random, unlike the original: {listed(random)}")
+        comparer = Comparer(
+            runner, candidate, verdict.finished, reference, self.source.traits, self.options, self.seconds
+        )
         verdict = self._compared(verdict, comparer, shapes)
-        if verdict.warnings and (ignored := candidate.ignored_inputs()) and validation.verdict == "passed":
+        if validation.verdict != "passed":
+            return verdict
+        if verdict.warnings and (ignored := candidate.ignored_inputs()):
             # An export that collapsed to constants agrees with any original that happens to be constant here.
             return _failed(verdict, f"It ignores {listed(ignored)}, and the trials cannot show that it may")
+        verdict.warnings += size_warnings(self.source, shapes, validation.sizes, verdict.finished.model)
+        if not shapes.new_batch:
+            feed = shapes.take(trials[0].whole_feed, range(shapes.own_batch)) if shapes.own_batch else trials[0].feed
+            verdict.optimisation = candidate.optimisation(verdict.finished, runner, feed, self.seconds)
         return verdict
 
     def _trials(
@@ -95,6 +126,7 @@ class Judge:
         except NothingRuns as error:
             message = f"The original model refuses the samples: {error}"
             raise ModelkilnError("invalid_options", message, "Send inputs that it runs on, or none.") from error
+        trials += cropped_trial(trials[0], shapes, reference)
         if shapes.own_batch and self.samples.count(shapes.shapes) <= shapes.own_batch:
             # Too few examples to show that rows stay apart.
             with contextlib.suppress(NothingRuns):

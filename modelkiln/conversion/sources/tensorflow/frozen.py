@@ -1,7 +1,12 @@
 """An inference graph with its weights inside, which is what gets exported."""
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import tensorflow as tf
+
+from modelkiln.conversion.sources.tensorflow.graph.freezing import LARGEST_MESSAGE
 from modelkiln.conversion.sources.tensorflow.graph.tables import Table, embed_tables
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
@@ -13,8 +18,21 @@ class Frozen:
     outputs: dict[str, str]  # Tensors, likewise.
     tables: dict[str, Table] = field(default_factory=dict)  # By node.
 
+    @cached_property
+    def fits_one_message(self) -> bool:
+        """A protocol buffer holds at most 2 GB."""
+        tensors = (node.attr["value"].tensor for node in self.graph if node.op == "Const")
+        sizes = (
+            math.prod(size.size for size in tensor.tensor_shape.dim) * _item_bytes(tensor.dtype) for tensor in tensors
+        )
+        return sum(sizes) < LARGEST_MESSAGE
+
     def standalone(self) -> Graph:
         """The graph with its tables' content, so that it runs by itself."""
         graph = self.graph.copy()
         embed_tables(graph, self.tables)
         return graph
+
+
+def _item_bytes(dtype: int) -> int:
+    return 1 if dtype in (tf.string, tf.resource, tf.variant) else int(tf.as_dtype(dtype).size)

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-import onnx
 import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.sources.interface import Array, Effort, Shapes, Tensors
+from modelkiln.conversion.sources.interface import Array, Effort, Export, Shapes, Tensors
 from modelkiln.conversion.sources.tensorflow.exporter.export import export
 from modelkiln.conversion.sources.tensorflow.exporter.support import choose_opset
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
@@ -56,7 +55,7 @@ class TensorFlowSource:
     def choose_opset(self, asked: int | None) -> int:
         return choose_opset(self._frozen, asked, self._cut_name)
 
-    def export(self, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str] = ()) -> onnx.ModelProto:
+    def export(self, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str] = ()) -> Export:
         return export(self._frozen, shapes, opset, effort, exposed)
 
     def run(self, feed: Tensors) -> Tensors:
@@ -71,7 +70,7 @@ class TensorFlowSource:
         return exposable_tensors(self._frozen)
 
     def frozen_graph(self) -> bytes | None:
-        if not self._offers_frozen_graph:
+        if not self._offers_frozen_graph or not self._frozen.fits_one_message:
             return None
         content: bytes = self._frozen.standalone().to_proto().SerializeToString(deterministic=True)
         return content

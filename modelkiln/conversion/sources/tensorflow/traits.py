@@ -15,6 +15,7 @@ _RESOLUTIONS = {tf.float16.as_datatype_enum: 2**-10, tf.bfloat16.as_datatype_enu
 _QUANTISERS = {
     "FakeQuantWithMinMaxArgs",
     "FakeQuantWithMinMaxVars",
+    "FakeQuantWithMinMaxVarsPerChannel",
     "QuantizeAndDequantizeV2",
     "QuantizeAndDequantizeV4",
 }

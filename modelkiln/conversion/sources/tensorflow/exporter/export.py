@@ -2,30 +2,34 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
-import onnx
 import onnx_ir as ir
 import tensorflow as tf
-from onnx import version_converter
+from google.protobuf.message import EncodeError
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from modelkiln.contract.errors import gist, listed
-from modelkiln.conversion.sources.interface import Effort, ExportError, Shapes, probe_name
+from modelkiln.conversion.rewrite.opsets import at_opset, attach_weights
+from modelkiln.conversion.sources.exported import name_ends, refuse_leftovers
+from modelkiln.conversion.sources.interface import Effort, Export, ExportError, Shapes, probe_name
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfloat16, control_flow
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
+from modelkiln.conversion.sources.tensorflow.exporter.weights import set_aside
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
+from modelkiln.conversion.sources.tensorflow.graph.freezing import too_large
 from modelkiln.conversion.sources.tensorflow.graph.nodes import make_node, make_placeholder
 from modelkiln.conversion.sources.tensorflow.graph.operators import WHILES
 from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
-_CUT_IT_OFF = "Try another `opset`, or leave that part out with `inputs` or `outputs`."
+CUT_IT_OFF = "Try another `opset`, or leave that part out with `inputs` or `outputs`."
 
 _log = logging.getLogger(__name__)
 
 
-def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str]) -> onnx.ModelProto:
+def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str]) -> Export:
     graph = frozen.graph.copy()
     for name, node in frozen.inputs.items():
         graph.put(make_placeholder(node, graph.nodes[node].attr["dtype"].type, shapes[name]))
@@ -35,26 +39,36 @@ def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: 
         end = make_node(graph.unused_name(f"result_{number}"), "Identity", [tensor], T=graph.dtype(tensor) or 0)
         graph.put(end)
         results[f"{end.name}:0"] = name
-    inputs = {f"{node}:0": name for name, node in frozen.inputs.items()}
+    # Only the optimiser folds the transposes that are then left on the weights.
+    weights = set_aside(graph) if effort is Effort.OPTIMISED or not frozen.fits_one_message else {}
+    inputs = [*(f"{node}:0" for node in frozen.inputs.values()), *weights]
 
     try:
         with tf.Graph().as_default():
-            simplified = graph_from_proto(tf_loader.tf_optimize(list(inputs), list(results), graph.to_proto()))
+            simplified = graph_from_proto(tf_loader.tf_optimize(inputs, list(results), graph.to_proto()))
     except (ValueError, tf.errors.OpError) as error:
         raise ExportError(
-            "unsupported_op", f"TensorFlow refuses the frozen graph: {gist(error)}", _CUT_IT_OFF
+            "unsupported_op", f"TensorFlow refuses the frozen graph: {gist(error)}", CUT_IT_OFF
         ) from error
+    except EncodeError as error:
+        raise too_large() from error
     bfloat16.widen(simplified)
     control_flow.gate_constant_branches(simplified)
     control_flow.separate_function_names(simplified)
 
-    def convert(plain_arrays: bool) -> onnx.ModelProto:
+    def finish(model: ir.Model) -> ir.Model:
+        attach_weights(model, weights)
+        refuse_leftovers(model, CUT_IT_OFF)
+        name_ends(model, list(frozen.inputs), list(results.values()))
+        return at_opset(model, opset)
+
+    def convert(plain_arrays: bool) -> Export:
         try:
             prepared = arrays.as_plain_tensors(simplified) if plain_arrays else simplified
-            model = _convert(prepared, list(inputs), list(results), frozen, min(opset, NEWEST_OPSET), effort)
+            converted = _convert(prepared, inputs, list(results), frozen, min(opset, NEWEST_OPSET), effort)
         except Exception as error:  # tf2onnx raises whatever it trips over.
             raise _refusal(error, simplified) from error
-        return _finish(model, inputs | results, opset)
+        return converted.finished_with(finish)
 
     if not arrays.has_arrays(simplified):
         return convert(plain_arrays=False)
@@ -66,49 +80,26 @@ def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: 
     return convert(plain_arrays=True)
 
 
-def _convert(
-    graph: Graph, inputs: list[str], outputs: list[str], frozen: Frozen, opset: int, effort: Effort
-) -> onnx.ModelProto:
+def _convert(graph: Graph, inputs: list[str], outputs: list[str], frozen: Frozen, opset: int, effort: Effort) -> Export:
     with tf.Graph().as_default() as imported, repairs.applied(effort, frozen.tables):
         tf.graph_util.import_graph_def(graph.pruned([*inputs, *outputs]).to_proto(), name="")
         converted = tfonnx.process_tf_graph(imported, opset=opset, input_names=inputs, output_names=outputs)
-        if effort is Effort.OPTIMISED:
-            # Catching errors would copy the graph, weights included, before each pass. A retry costs less.
-            converted = optimizer.optimize_graph(converted, catch_errors=False)
-        model: onnx.ModelProto = converted.make_model("")
-    return model
+        return as_export(converted, effort)
+
+
+def as_export(converted: Any, effort: Effort) -> Export:
+    plain = ir.from_proto(converted.make_model(""))
+    if effort is not Effort.OPTIMISED:
+        return Export(plain)
+    # Catching errors would copy the graph before each pass. A retry costs less.
+    return Export(ir.from_proto(optimizer.optimize_graph(converted, catch_errors=False).make_model("")), plain)
 
 
 def _refusal(error: Exception, graph: Graph) -> ExportError:
     if isinstance(error, repairs.NodeError):
-        return ExportError("unsupported_op", f"The exporter cannot convert {error}", _CUT_IT_OFF)
+        return ExportError("unsupported_op", f"The exporter cannot convert {error}", CUT_IT_OFF)
     loops = [f"{node.op} at {node.name}" for node in graph if node.op in ("LoopCond", *WHILES)]
     suspects = f" Its loops are the likely cause: {listed(loops)}." if loops else ""
     return ExportError(
-        "unsupported_op", f"The exporter cannot convert this graph: {gist(error).rstrip('.')}.{suspects}", _CUT_IT_OFF
+        "unsupported_op", f"The exporter cannot convert this graph: {gist(error).rstrip('.')}.{suspects}", CUT_IT_OFF
     )
-
-
-def _finish(proto: onnx.ModelProto, names: dict[str, str], opset: int) -> onnx.ModelProto:
-    model = ir.from_proto(proto)
-    leftovers = [node for node in model.graph.all_nodes() if not onnx.defs.has(node.op_type, node.domain)]
-    if leftovers:
-        places = listed(f"{node.op_type} at {node.name}" for node in leftovers)
-        message = f"These operators cannot be converted to ONNX as this graph uses them: {places}."
-        raise ExportError("unsupported_op", message, _CUT_IT_OFF, nodes=[node.name for node in leftovers])
-
-    renamed = {value: names[str(value.name)] for value in (*model.graph.inputs, *model.graph.outputs)}
-    inner = (value for node in model.graph.all_nodes() for value in node.outputs if value not in renamed)
-    for value in [*inner, *model.graph.initializers.values()]:
-        if value.name in names.values() and value not in renamed:
-            value.name = f"{value.name}_inner"
-    for value, name in renamed.items():
-        value.name = name
-    proto = ir.to_proto(model)
-    if opset <= NEWEST_OPSET:
-        return proto
-    try:
-        return version_converter.convert_version(proto, opset)
-    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        message = f"The model cannot be raised from opset {NEWEST_OPSET} to {opset}: {gist(error)}"
-        raise ExportError("invalid_options", message, f"Ask for opset {NEWEST_OPSET}, or leave `opset` out.") from error

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.conversion.sources.interface import Array, too_large
+from modelkiln.contract.errors import ModelkilnError
+from modelkiln.conversion.sources.interface import Array
 from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     Node,
     control_inputs,
@@ -21,7 +22,7 @@ from modelkiln.conversion.sources.tensorflow.graph.state import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.trimming import trim_control_flow
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph, Scope
 
-_LARGEST_PROTOBUF = 2**31
+LARGEST_MESSAGE = 2**31
 
 
 def inference_part(graph: Graph, outputs: Collection[str]) -> Graph:
@@ -33,9 +34,18 @@ def inference_part(graph: Graph, outputs: Collection[str]) -> Graph:
     return graph.pruned(outputs)
 
 
+def too_large() -> ModelkilnError:
+    message = (
+        "TensorFlow cannot freeze a single weight past 2 GB, nor that much in all outside plain layers and tables."
+    )
+    return ModelkilnError(
+        "limit_exceeded", message, "Split the weight, or convert the model in parts with `inputs` and `outputs`."
+    )
+
+
 def freeze(graph: Graph, values: Mapping[str, Array]) -> None:
     """`values` has an array for each variable node."""
-    if sum(value.nbytes for value in values.values()) >= _LARGEST_PROTOBUF:
+    if any(value.nbytes >= LARGEST_MESSAGE for value in values.values()):
         raise too_large()
     handles = {(name, 0): value for name, value in values.items() if graph.nodes[name].op == "VarHandleOp"}
     for name, value in values.items():

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.message import EncodeError
 
 from modelkiln.contract.errors import gist
 from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, RunTimeout
@@ -33,7 +34,7 @@ class Session:
         try:
             with tf.Graph().as_default() as imported:
                 tf.graph_util.import_graph_def(graph.to_proto(), name="")
-        except (ValueError, tf.errors.OpError) as error:
+        except (ValueError, EncodeError, tf.errors.OpError) as error:
             raise RunError(gist(error)) from error
         self._session = tf.compat.v1.Session(graph=imported, config=config)
 

@@ -5,13 +5,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.resizing import Loosened
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.tensorflow.exporter.support import refuse_unknown
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.endpoints import Endpoints, Signature, find_endpoints
 from modelkiln.conversion.sources.tensorflow.graph.freezing import freeze, inference_part
 from modelkiln.conversion.sources.tensorflow.graph.inlining import inline_calls
+from modelkiln.conversion.sources.tensorflow.graph.nodes import make_placeholder, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.operators import PLACEHOLDERS, TABLES, VARIABLES
 from modelkiln.conversion.sources.tensorflow.graph.original import Original
 from modelkiln.conversion.sources.tensorflow.graph.plan import make_plan
@@ -49,11 +52,25 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
     shadow_changes = _choose_shadows(weights, variables, context)
     freeze(inference, weights.read(variables))
 
+    loosened = _loosen(inputs, [inference, endpoints.graph, planned], context)
     seconds = context.limits.trial_seconds
     original = Original(endpoints.graph, planned, plan, weights, annotations.assets, found, seconds)
     tables = {node.name: original.table(node.name) for node in inference if node.op in TABLES}
     frozen = Frozen(inference, inputs, endpoints.outputs, tables)
-    return TensorFlowSource(frozen, original, original.changes + shadow_changes, offers_frozen_graph=True)
+    source = TensorFlowSource(frozen, original, original.changes + shadow_changes, offers_frozen_graph=True)
+    source.traits.saved_shapes = loosened.saved_shapes
+    return source
+
+
+def _loosen(inputs: dict[str, str], graphs: list[Graph], context: Context) -> Loosened:
+    nodes = {name: graphs[0].nodes[node] for name, node in inputs.items()}
+    specs = [TensorSpec(name=name, dtype="", shape=shape_of(node.attr["shape"].shape)) for name, node in nodes.items()]
+    loosened = Loosened(specs, context.options)
+    for spec in loosened.inputs:
+        for graph in graphs if spec.name in loosened.saved_shapes else ():
+            graph.put(make_placeholder(inputs[spec.name], nodes[spec.name].attr["dtype"].type, spec.shape))
+            graph.stated_shapes = {}
+    return loosened
 
 
 def _inputs(inference: Graph, endpoints: Endpoints, context: Context) -> dict[str, str]:

@@ -10,7 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError, gist
+from modelkiln.conversion.input_shapes import cannot_become
 from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.resizing import Loosened
 from modelkiln.conversion.sources.interface import Array, Context, RunError, Source
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.layout import is_channels_first
@@ -38,17 +40,36 @@ def load(found: FoundModel, context: Context) -> Source:
     def call(tensors: list[Any]) -> list[Any]:
         return list(tf.nest.flatten(model(tensors[0] if len(tensors) == 1 else tensors, training=False)))
 
-    frozen = trace(call, inputs, output_names)
+    loosened = Loosened(inputs, context.options)
+    frozen = (
+        _trace_loosened(model, call, loosened, output_names)
+        if loosened.saved_shapes
+        else trace(call, inputs, output_names)
+    )
     runs_on_cpu = not any(map(is_channels_first, frozen.graph))
     runner = _Runner(call if runs_on_cpu else None, frozen, context.limits.trial_seconds)
     changes += [] if runs_on_cpu else [_LAYOUT_CHANGE]
-    return TensorFlowSource(
+    source = TensorFlowSource(
         frozen,
         runner,
         changes,
         offers_frozen_graph=False,
         cut_name=lambda tensor: ends.layer_ending_in(tensor, model, frozen.graph),
     )
+    source.traits.saved_shapes = loosened.saved_shapes
+    return source
+
+
+def _trace_loosened(model: Any, call: Call, loosened: Loosened, output_names: list[str]) -> Frozen:
+    for part in model._flatten_layers():
+        if hasattr(part, "layers"):  # A model checks its input's shape before any of its layers sees it.
+            part.input_spec = None
+    try:
+        return trace(call, loosened.inputs, output_names)
+    except (ValueError, TypeError) as error:
+        spec = next(spec for spec in loosened.inputs if spec.name in loosened.saved_shapes)
+        why = f"Keras refuses other sizes ({gist(error, 200)})"
+        raise cannot_become(spec.name, loosened.saved_shapes[spec.name], spec.shape or [], why) from error
 
 
 def _load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> tuple[Any, list[str]]:

@@ -1,0 +1,1 @@
+"""ONNX as a source: the upload in ONNX Runtime is the original."""

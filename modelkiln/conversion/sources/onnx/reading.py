@@ -1,0 +1,91 @@
+"""Read an uploaded ONNX file, with its external data."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+from onnx_ir.passes import common as passes
+
+from modelkiln.contract.errors import ModelkilnError, gist
+from modelkiln.contract.filenames import relative_path
+from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.recognise.refusals import refuse_pointers
+
+
+def invalid(found: FoundModel, error: BaseException) -> ModelkilnError:
+    message = f"{found.main.name} is not a valid ONNX model: {gist(error)}"
+    return ModelkilnError("corrupt_model", message, "Export it again, or upload the model that it came from.")
+
+
+def read_model(found: FoundModel, scratch: Path) -> ir.Model:
+    """With its functions inlined and its nodes in order."""
+    try:
+        proto = onnx.load_from_string(found.main.path.read_bytes())
+    except DecodeError as error:
+        raise found.main.damaged() from error
+    folder = scratch / "external"
+    _gather_external_data(proto, found, folder)
+    try:
+        _densify(proto.graph)
+        model = ir.from_proto(proto)
+        ir.external_data.set_base_dir(model.graph, folder)
+        passes.InlinePass()(model)
+        model.graph.sort()
+    except (ir.serde.SerdeError, ir.passes.PassError, ValueError, IndexError) as error:
+        raise invalid(found, error.__cause__ or error) from error
+    used = (value for node in model.graph.all_nodes() for value in node.inputs if value is not None)
+    if unknown := [value.name for value in (*used, *model.graph.outputs) if _comes_from_nowhere(value)]:
+        raise invalid(found, ValueError(f"nothing makes the tensor {unknown[0]}"))
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    model.graph.name = model.graph.name or "graph"
+    return model
+
+
+def _comes_from_nowhere(value: ir.Value) -> bool:
+    return not (value.producer() or value.is_graph_input() or value.is_initializer())
+
+
+def _gather_external_data(model: onnx.ModelProto, found: FoundModel, folder: Path) -> None:
+    """Weights are read only from the upload's own files, whatever location the model states."""
+    by_name = {file.name: file for file in found.others}
+    for tensor in filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)):
+        stated = {entry.key: entry for entry in tensor.external_data}
+        location = stated["location"].value if "location" in stated else ""
+        path = relative_path(location.replace("..", "_") or "_")
+        file = by_name.get(str(found.main.folder / path)) or by_name.get(str(found.main.folder / path.name))
+        if file is None:
+            message = f"{found.main.name} keeps its weights in {location}, which is not in the upload."
+            raise ModelkilnError("missing_files", message, "Upload that file beside the model.")
+        refuse_pointers([file])
+        start = int(stated["offset"].value) if "offset" in stated else 0
+        size = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+        if start + size > file.path.stat().st_size:
+            raise file.damaged(f"The weight {tensor.name} ends at byte {start + size:,}.")
+        if file not in found.also_read:
+            found.also_read.append(file)
+            folder.mkdir(exist_ok=True)
+            shutil.copyfile(file.path, folder / str(found.also_read.index(file)))  # onnx refuses links.
+        stated["location"].value = str(found.also_read.index(file))
+
+
+def _densify(graph: onnx.GraphProto) -> None:
+    """onnx-ir would drop sparse initializers."""
+    for body in (graph, *_bodies_in(graph)):
+        for sparse in body.sparse_initializer:
+            values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+            dense = np.zeros(sparse.dims, values.dtype)
+            dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+            body.initializer.append(numpy_helper.from_array(dense, sparse.values.name))
+
+
+def _bodies_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        yield attribute.g
+        yield from _bodies_in(attribute.g)

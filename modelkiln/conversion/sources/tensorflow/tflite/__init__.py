@@ -1,0 +1,1 @@
+"""TensorFlow Lite: LiteRT runs the original, and tf2onnx exports it."""

@@ -1,0 +1,18 @@
+"""Outputs that ONNX Runtime gives to an absolute error of a few float32 steps of 1, however small they are."""
+
+import numpy as np
+import onnx_ir as ir
+
+APPROXIMATION_ERROR = 4 * float(np.finfo(np.float32).eps)
+_APPROXIMATED = {"Sigmoid", "Tanh", "Erf", "Elu", "Selu", "Softplus", "LSTM", "GRU"}
+_KEEPS_SCALE = {
+    *("Cast", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+}
+
+
+def approximated_outputs(model: ir.Model) -> set[str]:
+    found: set[ir.Value | None] = set()
+    for node in model.graph:
+        if node.op_type in _APPROXIMATED or (node.op_type in _KEEPS_SCALE and not found.isdisjoint(node.inputs)):
+            found.update(node.outputs)
+    return {str(value.name) for value in found if value}
