@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --compile
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 TORCH := torch==2.13.0
 
-.PHONY: serve install install-dev test lint lock
+.PHONY: serve install install-dev test test-gpu lint lock
 
 serve: install
 	$(BIN)/modelkiln serve $(ARGS)
@@ -30,6 +30,10 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt
 test: install-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
+# Needs an NVIDIA GPU, and `.venv/bin/pip install ".[tensorrt]"`.
+test-gpu: install-dev
+	$(BIN)/pytest -m gpu $(ARGS)
+
 lint: install-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -40,3 +44,4 @@ lint: install-dev
 lock:
 	$(LOCK) pyproject.toml --group dev --extra paddle --extra tensorrt-rtx --output-file requirements/dev.txt $(ARGS)
 	$(LOCK) pyproject.toml --group build --constraint requirements/dev.txt --output-file requirements.txt
+	$(LOCK) --group api --constraint requirements/dev.txt --output-file requirements/api.txt

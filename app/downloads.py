@@ -1,36 +1,43 @@
 """Answer with a stored file, honouring `Range` and the `ETag` conditions."""
 
-import mimetypes
 import re
+from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from app.problems import problem
 from modelkiln.contract.errors import Failure, ModelkilnError, listed
+from modelkiln.contract.steps import LOG, REPORT, TRITON
 from modelkiln.service.jobs import no_such_job
 from modelkiln.service.storage import Storage
 from modelkiln.service.tables import JobRow, StoredFile
 
 _BINARY = "application/octet-stream"
+_MEDIA_TYPES = {LOG: "text/plain", REPORT: "application/json", TRITON: "application/zip"}
 _ONE_RANGE = re.compile(r"bytes=(?:(?P<first>\d{1,20})-(?P<last>\d{0,20})|-(?P<tail>\d{1,20}))")
 
 OPENAPI_FILE: dict[str, Any] = {
     "description": "The file.",
-    "content": {_BINARY: {"schema": {"type": "string", "format": "binary"}}},
+    "content": {media_type: {} for media_type in _MEDIA_TYPES.values()}
+    | {_BINARY: {"schema": {"type": "string", "format": "binary"}}},
 }
 
 
-async def send_artifact(request: Request, storage: Storage, job: JobRow, name: str) -> Response:
+def artifact_of(job: JobRow, name: str) -> StoredFile:
     file = next((file for file in job.artifacts if file["name"] == name), None)
     if file is None:
         names = listed(file["name"] for file in job.artifacts)
         hint = f"Its artifacts are {names}." if names else f"It has none; its status is {job.status}."
         raise ModelkilnError("not_found", f"Job {job.id} has no artifact {name[:64]!r}.", hint)
+    return file
 
+
+async def send_file(request: Request, storage: Storage, job: JobRow, file: StoredFile) -> Response:
     etag = f'"{file["sha256"]}"'
-    headers = {"ETag": etag, "Accept-Ranges": "bytes"}
+    headers = {"ETag": etag, "Accept-Ranges": "bytes", "X-Content-Type-Options": "nosniff"}
     span = None
     if request.method != "POST":
         if etag in request.headers.get("if-none-match", ""):
@@ -43,9 +50,9 @@ async def send_artifact(request: Request, storage: Storage, job: JobRow, name: s
     if span:
         headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{file['size']}"
     headers["Content-Length"] = str(len(span) if span else file["size"])
-    headers["Content-Disposition"] = f'attachment; filename="{file["name"]}"'
+    headers["Content-Disposition"] = f'attachment; filename="{quote(PurePosixPath(file["name"]).name)}"'
     status = 206 if span else 200
-    media_type = "text/plain" if name.endswith(".log") else mimetypes.guess_type(name)[0] or _BINARY
+    media_type = _MEDIA_TYPES.get(file["name"], _BINARY)
     if request.method == "HEAD":
         return Response(None, status, headers, media_type)
     try:

@@ -1,28 +1,56 @@
 """Assembles the API. `uvicorn app.main:app` serves it with the settings in the environment."""
 
+import asyncio
+import signal
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from types import FrameType
+from typing import Any
 
 from fastapi import FastAPI
-from fastapi.responses import RedirectResponse
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 import modelkiln
 from app import problems
-from app.routes import artifacts, jobs, system, waiting
-from app.services import Services
+from app.prefix import UnderPrefix
+from app.routes import artifacts, events, jobs, metrics, system, waiting
+from app.watching import Watcher
+from modelkiln.service import logs
+from modelkiln.service.parts import Parts
 from modelkiln.service.settings import Settings
+
+_settings = Settings()
+logs.configure(_settings)
 
 
 @asynccontextmanager
-async def _lifespan(_app: FastAPI) -> AsyncIterator[dict[str, Services]]:
-    yield {"services": Services.connect(Settings())}
+async def _lifespan(_app: FastAPI) -> AsyncIterator[dict[str, Any]]:
+    parts = Parts.connect(_settings)
+    watcher = Watcher(parts.jobs)
+    _close_when_signalled(watcher)
+    watching = asyncio.create_task(watcher.run())
+    yield {"parts": parts, "watcher": watcher}
+    watching.cancel()
+
+
+def _close_when_signalled(watcher: Watcher) -> None:
+    """uvicorn tells the application that it is stopping only once every request has ended."""
+    for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+
+        def handle(received: int, frame: FrameType | None, uvicorns: Any = signal.getsignal(number)) -> None:  # noqa: B008
+            watcher.close_soon()
+            uvicorns(received, frame)
+
+        if callable(signal.getsignal(number)):
+            signal.signal(number, handle)
 
 
 app = FastAPIOffline(
     title="Modelkiln",
     version=modelkiln.__version__,
-    summary="Upload a trained model; download an ONNX model that was checked against it.",
+    summary="Upload a trained model; download an ONNX model or a TensorRT engine that was checked against it.",
     lifespan=_lifespan,
     redoc_url=None,
     swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
@@ -30,10 +58,14 @@ app = FastAPIOffline(
     responses=problems.RESPONSES,
 )
 problems.install(app)
-for router in (waiting.router, jobs.router, artifacts.router, system.router):
+for router in (jobs.router, waiting.router, events.router, artifacts.router, system.router, metrics.router):
     app.include_router(router)
-
-
-@app.get("/", include_in_schema=False)
-async def home() -> RedirectResponse:
-    return RedirectResponse("docs")
+if _settings.cors_origins:
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=[origin.rstrip("/") for origin in _settings.cors_origins],
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["Content-Disposition", "Content-Range", "ETag", "Location", "Retry-After"],
+    )
+app.add_middleware(UnderPrefix, prefix=_settings.root_path)

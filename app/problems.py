@@ -1,11 +1,15 @@
 """Every HTTP error as an RFC 9457 problem document."""
 
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from obstore.exceptions import BaseError as StoreError
+from sqlalchemy.exc import InterfaceError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -22,6 +26,13 @@ _STATUS: dict[ErrorCode, int] = {
     "internal_error": 500,
     "busy": 503,
 }
+_RETRY = {"Retry-After": "5"}
+
+_log = logging.getLogger(__name__)
+
+
+class QueueFull(ModelkilnError):
+    pass
 
 
 class Problem(Failure):
@@ -48,8 +59,21 @@ def problem(failure: Failure, status: int, headers: Mapping[str, str] | None = N
 def install(app: FastAPI) -> None:
     @app.exception_handler(ModelkilnError)
     async def refused(_request: Request, error: ModelkilnError) -> Response:
-        challenge = {"WWW-Authenticate": "Bearer"} if error.failure.code == "unauthorized" else None
-        return problem(error.failure, _STATUS.get(error.failure.code, 422), challenge)
+        headers = {"unauthorized": {"WWW-Authenticate": "Bearer"}, "busy": _RETRY}.get(error.failure.code)
+        return problem(
+            error.failure, 429 if isinstance(error, QueueFull) else _STATUS.get(error.failure.code, 422), headers
+        )
+
+    @app.exception_handler(OperationalError)
+    @app.exception_handler(InterfaceError)
+    @app.exception_handler(PoolTimeout)
+    @app.exception_handler(StoreError)
+    @app.exception_handler(OSError)
+    async def unavailable(_request: Request, error: Exception) -> Response:
+        _log.error("A request failed: %s", error)  # The cause may name a host or a user, so it goes only to the log.
+        message = "The service's database or storage does not answer, or is full."
+        hint = "Send the request again, with the same Idempotency-Key if it makes a job."
+        return problem(Failure(code="busy", message=message, hint=hint), 503, _RETRY)
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_request: Request, error: RequestValidationError) -> Response:

@@ -2,49 +2,41 @@
 
 import hashlib
 import hmac
-from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from app.watching import Watcher
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.service.broker import Dispatcher
-from modelkiln.service.database import open_database
-from modelkiln.service.jobs import JobStore
-from modelkiln.service.settings import Settings
-from modelkiln.service.storage import Storage
-from modelkiln.service.workers import WorkerRegistry
+from modelkiln.service.parts import Parts
 
 _ANONYMOUS = "anonymous"
 _bearer = HTTPBearer(auto_error=False, description="Needed only where the operator has set API keys.")
 
 
-@dataclass(frozen=True)
-class Services:
-    settings: Settings
-    jobs: JobStore
-    workers: WorkerRegistry
-    storage: Storage
-    dispatcher: Dispatcher
-
-    @classmethod
-    def connect(cls, settings: Settings) -> Self:
-        engine = open_database(settings)
-        jobs = JobStore(engine, resend_seconds=settings.lease_seconds)
-        return cls(settings, jobs, WorkerRegistry(engine), Storage(settings), Dispatcher(settings))
+async def _parts(request: Request) -> Parts:
+    parts: Parts = request.state.parts
+    return parts
 
 
-async def _services(request: Request) -> Services:
-    services: Services = request.state.services
-    return services
+async def _watcher(request: Request) -> Watcher:
+    watcher: Watcher = request.state.watcher
+    return watcher
 
 
-Service = Annotated[Services, Depends(_services)]
+Service = Annotated[Parts, Depends(_parts)]
+Watching = Annotated[Watcher, Depends(_watcher)]
 
 
-async def _owner(service: Service, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> str:
+async def _owner(
+    request: Request, service: Service, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> str:
     """Jobs belong to the digest of the key that made them, so the database holds no key."""
+    host, port = request.scope.get("server") or ("localhost", None)
+    if port is not None and not service.settings.may_listen_on(host):  # As when uvicorn was started by hand.
+        hint = "Its operator can set MODELKILN_API_KEYS, or MODELKILN_ALLOW_ANONYMOUS=true."
+        raise ModelkilnError("unauthorized", "This service has no API keys, so it answers only on loopback.", hint)
     if not service.settings.api_keys:
         return _ANONYMOUS
     owner = _digest(bearer.credentials if bearer else "")

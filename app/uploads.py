@@ -4,12 +4,10 @@ FastAPI's `UploadFile` would spool the whole body to a temporary file before the
 then write it a second time.
 """
 
-import uuid
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-import anyio
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from python_multipart import MultipartParser
@@ -19,6 +17,7 @@ from python_multipart.multipart import parse_options_header
 from modelkiln.contract.errors import ModelkilnError, nearest
 from modelkiln.contract.filenames import relative_path
 from modelkiln.contract.options import Options
+from modelkiln.service.references import files_at
 from modelkiln.service.settings import Settings
 from modelkiln.service.storage import FileWriter, Storage, upload_prefix
 from modelkiln.service.tables import StoredFile, UploadRow
@@ -31,13 +30,18 @@ _PARTS: dict[str, dict[str, Any]] = {
         "items": {"type": "string", "format": "binary"},
         "description": "The model's files, or one .zip, .tar or .tar.gz of them.",
     },
+    "urls": {
+        "type": "array",
+        "items": {"type": "string"},
+        "description": "Files or folders in object storage, instead.",
+    },
     "options": {"type": "string", "default": "{}", "description": "A JSON object; none is needed."},
     "samples": {"type": "string", "format": "binary", "description": "An .npz of real inputs to validate on."},
 }
 OPENAPI_BODY = {
     "requestBody": {
         "required": True,
-        "content": {"multipart/form-data": {"schema": {"type": "object", "required": ["files"], "properties": _PARTS}}},
+        "content": {"multipart/form-data": {"schema": {"type": "object", "properties": _PARTS}}},
     }
 }
 
@@ -48,16 +52,22 @@ class Submission:
     options: Options
 
 
-async def receive(request: Request, storage: Storage, settings: Settings) -> Submission:
-    """Store the request's files. If it is refused or the client hangs up, nothing stays behind."""
+def boundary_of(request: Request, settings: Settings) -> bytes:
+    """Refuses what the headers alone show to be wrong."""
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data" or b"boundary" not in parameters:
         raise ModelkilnError("invalid_request", "The request is not a multipart form.", _HOW_TO_SEND)
     _check_size(int(request.headers.get("content-length", 0)), settings)
+    return parameters[b"boundary"]
 
-    form = _Form(storage, settings)
+
+async def receive(
+    request: Request, boundary: bytes, upload_id: str, storage: Storage, settings: Settings
+) -> Submission:
+    """Store the request's files under the upload's prefix."""
+    form = _Form(upload_id, storage, settings)
     try:
-        parser = form.parser(parameters[b"boundary"])
+        parser = form.parser(boundary)
         batch, received = bytearray(), 0
         async for chunk in request.stream():
             batch += chunk
@@ -68,12 +78,10 @@ async def receive(request: Request, storage: Storage, settings: Settings) -> Sub
                 batch.clear()
         await run_in_threadpool(parser.write, bytes(batch))
         return form.submission()
-    except BaseException as error:
-        with anyio.CancelScope(shield=True):
-            await run_in_threadpool(form.discard)
-        if isinstance(error, FormParserError):
-            raise ModelkilnError("invalid_request", f"The form is malformed: {error}.", _HOW_TO_SEND) from error
-        raise
+    except FormParserError as error:
+        raise ModelkilnError("invalid_request", f"The form is malformed: {error}.", _HOW_TO_SEND) from error
+    finally:
+        form.abort_unfinished_file()
 
 
 def _check_size(size: int, settings: Settings) -> None:
@@ -93,9 +101,9 @@ def check_options_size(size: int, settings: Settings) -> None:
 class _Form:
     """Takes the parser's callbacks, and sends each part where it belongs."""
 
-    def __init__(self, storage: Storage, settings: Settings) -> None:
+    def __init__(self, upload_id: str, storage: Storage, settings: Settings) -> None:
         self._storage, self._settings = storage, settings
-        self._upload_id = uuid.uuid4().hex
+        self._upload_id = upload_id
         self._stored: dict[str, list[StoredFile]] = {"files": [], "samples": []}
         self._options: Options | None = None
         self._paths: set[PurePosixPath] = set()
@@ -128,9 +136,8 @@ class _Form:
         upload = UploadRow(id=self._upload_id, files=self._stored["files"], samples=samples)
         return Submission(upload, self._options or Options())
 
-    def discard(self) -> None:
-        self._writer = None  # Dropping an unfinished writer aborts its upload.
-        self._storage.delete(upload_prefix(self._upload_id))
+    def abort_unfinished_file(self) -> None:
+        self._writer = None  # Dropping a writer aborts its upload.
 
     def _begin_part(self) -> None:
         self._headers: list[tuple[bytearray, bytearray]] = []
@@ -148,10 +155,20 @@ class _Form:
             raise ModelkilnError("invalid_request", message, _HOW_TO_SEND)
         if {"options": self._options, "samples": self._stored["samples"]}.get(self._field):
             raise ModelkilnError("invalid_request", f"`{self._field}` was sent twice.", "Send it once.")
-        if self._field != "options" and filename:
-            name = self._reserve(filename) if self._field == "files" else filename
-            key = f"{upload_prefix(self._upload_id)}/{sum(map(len, self._stored.values()))}"
-            self._writer = self._storage.writer(key, name)
+        if self._field in self._stored and filename:
+            self._writer = self._new_writer(self._reserve(filename) if self._field == "files" else filename)
+
+    def _new_writer(self, name: str) -> FileWriter:
+        return self._storage.writer(f"{upload_prefix(self._upload_id)}/{sum(map(len, self._stored.values()))}", name)
+
+    def _copy_from(self, url: str) -> None:
+        """The job gets copies, so it does not depend on the originals once it is accepted."""
+        for file in files_at(url, self._settings):
+            _check_size(file.size + sum(stored["size"] for stored in self._stored["files"]), self._settings)
+            self._writer = self._new_writer(self._reserve(file.name))
+            for data in file.content():
+                self._writer.write(data)
+            self._stored["files"].append(self._writer.finish())
 
     def _reserve(self, filename: str) -> str:
         if len(self._paths) >= self._settings.max_files:
@@ -169,7 +186,7 @@ class _Form:
     def _write(self, data: bytes) -> None:
         if self._writer:
             self._writer.write(data)
-        elif self._field == "options":
+        elif self._field in ("options", "urls"):
             self._text += data
             check_options_size(len(self._text), self._settings)
         elif data:  # An empty part with no file name is how a browser sends a file field that was left blank.
@@ -181,6 +198,8 @@ class _Form:
             self._stored[self._field].append(self._writer.finish())
         elif self._field == "options":
             self._options = Options.parse(bytes(self._text))
+        elif self._field == "urls" and (url := self._text.decode(errors="replace").strip()):
+            self._copy_from(url)
 
     def _end(self) -> None:
         self._complete = True

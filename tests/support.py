@@ -81,6 +81,15 @@ def convert(path, samples=None, limits=None, step="convert", **options):
     return Converted(pipeline.run(request, workspace), workspace.output)
 
 
+def build(converted, **options):
+    """The `engine` step on a finished conversion."""
+    workspace = Workspace(converted.output.parent / "engine")
+    shutil.copytree(converted.output, workspace.upload)
+    workspace.create()
+    request = StepRequest(step="engine", options=Options.model_validate(options), report=converted.report)
+    return Converted(pipeline.run(request, workspace), workspace.output)
+
+
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 

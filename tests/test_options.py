@@ -46,9 +46,10 @@ def test_options_mean_what_they_say(typed, meant):
         ('{"validation": {"atol": NaN}}', "invalid_options", "finite"),
         ("[1]", "invalid_options", "options"),
         ("{'opset': 13}", "invalid_options", "double"),
-        ('{"precision": "FP16"}', "invalid_options", "'fp16' is not available"),
-        ('{"webhook": "https://example.org"}', "invalid_options", "not available"),
-        ('{"tensorrt": true}', "tensorrt_unavailable", "TensorRT"),
+        ('{"precision": "fp8"}', "invalid_options", "fp16"),
+        ('{"webhook": "ftp://example.org"}', "invalid_options", "http"),
+        ('{"tensorrt": {"profile": []}}', "invalid_options", "options.tensorrt: .* nearest is 'profiles'"),
+        ('{"tensorrt": {"profiles": [{"x": {"min": [2], "opt": [1], "max": [3]}}]}}', "invalid_options", "min <= opt"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused_by_name(typed, code, mention):

@@ -1,36 +1,79 @@
 """Assembles the worker from the settings in the environment."""
 
+import logging
+import uuid
 from typing import Any
 
 from celery import signals
 from celery.worker import state
+from kombu import Queue
 
-from modelkiln.service.broker import RUN_JOB, Dispatcher, create_celery
-from modelkiln.service.database import open_database
-from modelkiln.service.leases import Leases
+from modelkiln.contract.versions import installation_digest, library_versions, readable_formats
+from modelkiln.service import logs
+from modelkiln.service.broker import RUN_JOB, create_celery
+from modelkiln.service.parts import Parts
+from modelkiln.service.queues import CPU
 from modelkiln.service.settings import Settings
-from modelkiln.service.storage import Storage
-from modelkiln.service.workers import WorkerRegistry
+from modelkiln.service.workers import WorkerDescription
+from worker.abilities import Abilities
+from worker.children import Children
 from worker.execution import Executor
+from worker.repeating import Repeating
 from worker.upkeep import Upkeep
+from worker.webhooks import Webhooks
 
+_WEBHOOK_SENDERS = 4  # A receiver that hangs holds up only one.
+_WEBHOOK_POLL_SECONDS = 1
+
+_log = logging.getLogger(__name__)
 _settings = Settings()
-_engine = open_database(_settings)
-_leases = Leases(_engine, _settings.lease_seconds, _settings.max_attempts)
-_executor = Executor(_settings, _leases, Storage(_settings))
-_upkeep = Upkeep(
-    _settings, _leases, WorkerRegistry(_engine), Dispatcher(_settings), is_busy=lambda: bool(state.reserved_requests)
+_abilities = Abilities.detect(_settings)
+_parts = Parts.connect(_settings)
+_children = Children(_settings, converts=CPU in _abilities.queues)
+_executor = Executor(_parts, _abilities, _children)
+_chores = Repeating()
+_worker = WorkerDescription(
+    id=uuid.uuid4().hex,
+    concurrency=_settings.concurrency,
+    versions=library_versions(),
+    gpus=[gpu.name for gpu in _abilities.gpus],
+    queues=_abilities.queues,
+    formats=readable_formats() if CPU in _abilities.queues else [],
+    installation=installation_digest(),
 )
 
 app = create_celery(_settings)
+app.conf.task_queues = [Queue(name, routing_key=name) for name in _abilities.queues]
+app.conf.task_default_queue = _abilities.queues[0]
 
 
 def run_job(job_id: str) -> None:
     _executor.run(job_id)
 
 
+def _on_setup_logging(**_details: Any) -> None:
+    logs.configure(_settings)
+
+
+def _on_init(**_details: Any) -> None:
+    try:
+        _worker.sandbox = sandbox = _children.warm_up()
+    except OSError as error:
+        raise SystemExit(f"The worker cannot start: {error}.") from error
+    if not (sandbox.landlock_abi and sandbox.seccomp):
+        if _settings.require_sandbox:
+            raise SystemExit(f"MODELKILN_REQUIRE_SANDBOX is set, but this machine offers only: {sandbox}.")
+        _log.warning("Jobs are not fully confined on this machine: %s", sandbox)
+
+
 def _on_ready(sender: Any, **_details: Any) -> None:
-    _upkeep.start(concurrency=sender.controller.concurrency)
+    _worker.concurrency = sender.controller.concurrency
+    upkeep = Upkeep(_parts, _worker, is_busy=lambda: len(state.reserved_requests) >= _worker.concurrency)
+    for chore in (upkeep.announce, upkeep.sweep, upkeep.clear_up, _children.remove_abandoned_folders):
+        _chores.every(_settings.lease_seconds / 6, chore)
+    if secret := _settings.webhook_secret:
+        for _ in range(_WEBHOOK_SENDERS):
+            _chores.every(_WEBHOOK_POLL_SECONDS, Webhooks(_parts, secret.get_secret_value()).send_next)
 
 
 def _on_shutting_down(**_details: Any) -> None:
@@ -38,10 +81,14 @@ def _on_shutting_down(**_details: Any) -> None:
 
 
 def _on_shutdown(**_details: Any) -> None:
-    _upkeep.stop()
+    _chores.stop(patience_seconds=1)
+    _children.close()
+    _parts.workers.withdraw(_worker.id)
 
 
 app.task(name=RUN_JOB)(run_job)
+signals.setup_logging.connect(_on_setup_logging)
+signals.worker_init.connect(_on_init)
 signals.worker_ready.connect(_on_ready)
 signals.worker_shutting_down.connect(_on_shutting_down)
 signals.worker_shutdown.connect(_on_shutdown)

@@ -1,22 +1,29 @@
-"""One attempt at a job: claim it, fetch its files, run its step in a child process, and record the result."""
+"""Take a job, see one attempt at it through, and record what becomes of it."""
 
+import contextlib
 import logging
 import math
-import shutil
-import threading
 import time
-from types import TracebackType
-from typing import Self
+from collections.abc import Callable
+from dataclasses import replace
+
+from sqlalchemy.exc import SQLAlchemyError
 
 from modelkiln.contract.errors import Failure, gist
-from modelkiln.contract.steps import Outcome, Stage, StepRequest, Workspace
-from modelkiln.isolation.child import run_step
-from modelkiln.service.leases import Lease, Leases
-from modelkiln.service.settings import Settings
-from modelkiln.service.storage import Storage, attempt_prefix
-from modelkiln.service.tables import StoredFile
+from modelkiln.contract.steps import Outcome, StageStarted
+from modelkiln.isolation.child import Crash
+from modelkiln.service import logs
+from modelkiln.service.leases import Events, Lease, Result
+from modelkiln.service.parts import Parts
+from modelkiln.service.queues import queue_for, queues_of
+from modelkiln.service.storage import attempt_prefix
+from modelkiln.service.sweep import unavailable
+from worker.abilities import Abilities
+from worker.attempt import Attempt
+from worker.children import Children
+from worker.reporting import Reporter
 
-_HEARTBEAT_SECONDS = 0.5  # Also how soon a cancellation is noticed.
+_RETRY_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
 
@@ -25,84 +32,104 @@ class _Abandoned(Exception):
     """The attempt ends without a result: the job is no longer ours, or the worker is stopping."""
 
 
-class _Heartbeat:
-    """Renews a lease from a thread, so that it outlasts slow transfers as well as the conversion."""
-
-    def __init__(self, leases: Leases, lease: Lease) -> None:
-        self.stage: Stage | None = None
-        self.lost = False
-        self._leases, self._lease = leases, lease
-        self._done = threading.Event()
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._beat, daemon=True).start()
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._done.set()
-
-    def _beat(self) -> None:
-        while not self.lost and not self._done.wait(_HEARTBEAT_SECONDS):
-            try:
-                self.lost = not self._leases.heartbeat(self._lease, self.stage)
-            except Exception:
-                _log.exception("Job %s missed a heartbeat", self._lease.job_id)
-
-
 class Executor:
-    def __init__(self, settings: Settings, leases: Leases, storage: Storage) -> None:
-        self._settings, self._leases, self._storage = settings, leases, storage
+    def __init__(self, parts: Parts, abilities: Abilities, children: Children) -> None:
+        self._parts, self._abilities, self._children = parts, abilities, children
         self._give_up_at = math.inf
 
     def drain(self) -> None:
         """Let running jobs go on for the drain time, then put them back in the queue."""
-        self._give_up_at = min(self._give_up_at, time.monotonic() + self._settings.drain_seconds)
+        self._give_up_at = min(self._give_up_at, time.monotonic() + self._parts.settings.drain_seconds)
 
     def run(self, job_id: str) -> None:
-        lease = self._leases.claim(job_id)
-        if lease is None:
+        logs.current_job.set(job_id)
+        lease = self._patiently(lambda: self._parts.leases.claim(job_id, self._abilities.queues))
+        if not isinstance(lease, Lease):
             return
-        work = self._settings.folder("work")
-        try:
-            with _Heartbeat(self._leases, lease) as heartbeat:
-                outcome, artifacts = self._attempt(lease, Workspace(work / f"{job_id}-{lease.attempt}"), heartbeat)
-        except _Abandoned:
-            self._leases.release(lease)
-            return
-        except Exception as error:
-            _log.exception("Job %s failed in the worker", job_id)
-            outcome, artifacts = Outcome(error=_worker_failure(error)), []
+        _log.info("Attempt %d at the %s step of job %s", lease.attempt, lease.step, job_id)
+        reporter = Reporter(self._parts.leases, lease)
+        # Clearing up waits until the result is recorded, since a client is waiting for that.
+        with contextlib.ExitStack() as clearing:
+            clearing.callback(self._children.start_spare)
+            try:
+                result = self._attempt(lease, reporter, clearing)
+            except Exception as error:
+                clearing.close()  # This frees the disk, which the database may need.
+                self._after_a_fault(lease, error, reporter.close())
+            else:
+                self._record(lease, result, reporter.close())
 
-        if self._leases.finish(lease, outcome, artifacts):
-            _log.info("Job %s ended: %s", job_id, outcome.error.code if outcome.error else "succeeded")
-            for left_by_a_killed_attempt in work.glob(f"{job_id}-*"):
-                shutil.rmtree(left_by_a_killed_attempt, ignore_errors=True)
-        else:
-            self._storage.delete(attempt_prefix(job_id, lease.attempt))
-
-    def _attempt(self, lease: Lease, workspace: Workspace, heartbeat: _Heartbeat) -> tuple[Outcome, list[StoredFile]]:
-        def watch(stage: Stage | None) -> None:
-            heartbeat.stage = stage
-            if heartbeat.lost or time.monotonic() > self._give_up_at:
+    def _attempt(self, lease: Lease, reporter: Reporter, clearing: contextlib.ExitStack) -> Result:
+        def watch(event: StageStarted | None = None) -> None:
+            if event:
+                reporter.started(event)
+            if reporter.lost or time.monotonic() > self._give_up_at:
                 raise _Abandoned
 
+        suitable = [gpu for gpu in self._abilities.gpus if lease.queue in queues_of(gpu.name)]
+        with self._children.one_of(suitable, watch) as gpu:
+            child = self._children.for_an_engine(gpu) if lease.step == "engine" else self._children.for_a_conversion()
+            clearing.callback(self._children.dispose, child)
+            return Attempt(lease, gpu, self._parts.settings, self._parts.storage).run(child, reporter, watch)
+
+    def _after_a_fault(self, lease: Lease, error: Exception, events: Events) -> None:
+        leases, settings = self._parts.leases, self._parts.settings
+        self._discard_files(lease)
+        if isinstance(error, _Abandoned):
+            self._patiently(lambda: leases.release(lease, events))
+        elif isinstance(error, Crash):
+            _log.warning("Job %s will be tried again. %s", lease.job_id, error)
+            if self._patiently(lambda: leases.release(lease, events, as_lost=True)):
+                self._parts.dispatcher.send(lease.job_id, lease.queue)
+        elif lease.lost_attempts + 1 < settings.max_attempts:
+            _log.error("Job %s will be tried again after a fault in the worker", lease.job_id, exc_info=error)
+            self._patiently(lambda: leases.release(lease, events, as_lost=True, after_seconds=settings.lease_seconds))
+        else:
+            _log.error("Job %s failed in the worker", lease.job_id, exc_info=error)
+            self._record(lease, Result(Outcome(error=_worker_failure(error)), lease.artifacts), events)
+
+    def _record(self, lease: Lease, result: Result, events: Events) -> None:
+        if not self._patiently(lambda: self._hand_over_or_finish(lease, result, events)):
+            self._discard_files(lease)
+
+    def _hand_over_or_finish(self, lease: Lease, result: Result, events: Events) -> bool:
+        parts, engine = self._parts, lease.options.engine
+        if engine and lease.step == "convert" and not result.outcome.error:
+            queue, workers = queue_for(engine), parts.workers.alive()
+            if parts.settings.gpu_wait_seconds or any(queue in worker.queues for worker in workers):
+                if is_ours := parts.leases.hand_over(lease, result, queue, events):
+                    parts.dispatcher.send(lease.job_id, queue)
+                return is_ours
+            failure = unavailable(queue, {gpu for worker in workers for gpu in worker.gpus})
+            result = replace(result, outcome=result.outcome.model_copy(update={"error": failure}))
+        if is_ours := parts.leases.finish(lease, result, events):
+            _log.info(
+                "Job %s ended: %s", lease.job_id, result.outcome.error.code if result.outcome.error else "succeeded"
+            )
+        return is_ours
+
+    def _discard_files(self, lease: Lease) -> None:
         try:
-            workspace.create()
-            for file in lease.files:
-                self._storage.fetch(file["key"], workspace.upload / file["name"])
-            if lease.samples:
-                self._storage.fetch(lease.samples["key"], workspace.samples)
-            request = StepRequest(step=lease.step, options=lease.options, limits=self._settings.step_limits())
-            outcome = run_step(request, workspace, seconds=self._settings.job_seconds, watch=watch)
-            prefix = attempt_prefix(lease.job_id, lease.attempt)
-            return outcome, [self._storage.save(path, prefix) for path in workspace.artifacts()]
-        finally:
-            shutil.rmtree(workspace.root, ignore_errors=True)
+            self._parts.storage.delete(attempt_prefix(lease.job_id, lease.attempt))
+        except Exception as error:
+            _log.warning("The attempt's files stay until the job is deleted: %s", error)
+
+    def _patiently(self, write: Callable[[], Lease | bool | None]) -> Lease | bool | None:
+        """Outlast a short outage of the database. After a longer one the lease has ended, and the sweep takes over."""
+        deadline = time.monotonic() + self._parts.settings.lease_seconds
+        while True:
+            try:
+                return write()
+            except SQLAlchemyError as error:
+                if time.monotonic() > min(deadline, self._give_up_at):
+                    raise
+                _log.warning("The database does not answer: %s", gist(error, 200))
+                time.sleep(_RETRY_SECONDS)
 
 
 def _worker_failure(error: Exception) -> Failure:
     return Failure(
         code="internal_error",
         message=f"The worker could not move this job's files: {gist(error)}",
-        hint="Have the worker's disk and storage checked, then submit the model again.",
+        hint="Have the worker's disk and storage checked, then rerun the job.",
     )

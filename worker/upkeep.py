@@ -1,58 +1,47 @@
-"""What a worker does between jobs: say that it is alive, and sweep for jobs that have stalled."""
+"""What a worker does beside its jobs: say that it is alive, resend what has stalled, and clear up."""
 
-import logging
-import threading
-import uuid
+import time
 from collections.abc import Callable
 
-from modelkiln.contract.versions import library_versions
-from modelkiln.service.broker import Dispatcher
-from modelkiln.service.leases import Leases
-from modelkiln.service.settings import Settings
-from modelkiln.service.workers import WorkerDescription, WorkerRegistry
-
-_log = logging.getLogger(__name__)
+from modelkiln.service.parts import Parts
+from modelkiln.service.queues import CPU
+from modelkiln.service.sweep import unavailable
+from modelkiln.service.workers import WorkerDescription
 
 
 class Upkeep:
-    def __init__(
-        self,
-        settings: Settings,
-        leases: Leases,
-        registry: WorkerRegistry,
-        dispatcher: Dispatcher,
-        is_busy: Callable[[], bool],
-    ) -> None:
-        self._is_busy = is_busy
-        self._lease_seconds = settings.lease_seconds
-        self._leases, self._registry, self._dispatcher = leases, registry, dispatcher
-        self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
+    def __init__(self, parts: Parts, worker: WorkerDescription, is_busy: Callable[[], bool]) -> None:
+        self._parts, self._worker, self._is_busy = parts, worker, is_busy
+        self._unserved_since: dict[str, float] = {}
 
-    def start(self, concurrency: int) -> None:
-        worker = WorkerDescription(id=uuid.uuid4().hex, concurrency=concurrency, versions=library_versions())
-        self._thread = threading.Thread(target=self._repeat, args=[worker], daemon=True)
-        self._thread.start()
+    def announce(self) -> None:
+        self._parts.workers.announce(self._worker, self._parts.settings.lease_seconds)
+        if path := self._parts.settings.heartbeat_file:
+            path.touch()
 
-    def stop(self) -> None:
-        self._stopping.set()
-        if self._thread:
-            self._thread.join()
+    def sweep(self) -> None:
+        sweep = self._parts.sweep
+        sweep.requeue_expired()
+        waiting = sweep.waiting_queues()
+        self._give_up_on_unserved(waiting - {CPU})
+        for queue in waiting.intersection(self._worker.queues):
+            # Behind a busy worker a long wait is normal, and resending the whole queue each time would swamp the
+            # broker. A job whose message did vanish becomes the oldest soon enough.
+            for job_id in sweep.take_overdue(queue, limit=1 if self._is_busy() else None):
+                if not self._parts.dispatcher.send(job_id, queue):
+                    return
 
-    def _repeat(self, worker: WorkerDescription) -> None:
-        while not self._stopping.is_set():
-            try:
-                self._registry.announce(worker, self._lease_seconds)
-                self._sweep()
-            except Exception:
-                _log.exception("Upkeep failed, and will be tried again")
-            self._stopping.wait(self._lease_seconds / 6)
-        self._registry.withdraw(worker.id)
+    def _give_up_on_unserved(self, queues: set[str]) -> None:
+        """Only after a lease length without a builder, since one may just be starting again."""
+        settings, workers = self._parts.settings, self._parts.workers.alive() if queues else []
+        unserved = queues.difference(*(worker.queues for worker in workers))
+        self._unserved_since = {queue: self._unserved_since.get(queue, time.monotonic()) for queue in unserved}
+        for queue, since in self._unserved_since.items():
+            if time.monotonic() - since >= settings.lease_seconds:
+                failure = unavailable(queue, {gpu for worker in workers for gpu in worker.gpus})
+                self._parts.sweep.fail_unserved(queue, settings.gpu_wait_seconds, failure)
 
-    def _sweep(self) -> None:
-        self._leases.requeue_expired()
-        # Behind a busy worker a long wait is normal, and resending the whole queue each time would swamp the broker.
-        # A job whose message did vanish becomes the oldest soon enough.
-        for job_id in self._leases.take_overdue(limit=1 if self._is_busy() else None):
-            if not self._dispatcher.send(job_id):
-                return
+    def clear_up(self) -> None:
+        if retention := self._parts.settings.retention_seconds:
+            self._parts.remover.remove_expired(retention)
+        self._parts.remover.collect_garbage()

@@ -1,19 +1,49 @@
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse
 
-from app.downloads import OPENAPI_FILE, send_artifact
+from app.downloads import OPENAPI_FILE, artifact_of, send_file
 from app.services import Owner, Service
+from modelkiln.contract.errors import ModelkilnError
 
-router = APIRouter(prefix="/v1/jobs/{job_id}/artifacts", tags=["jobs"])
+router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])
+
+_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: OPENAPI_FILE,
+    206: OPENAPI_FILE,
+    304: {"description": "The ETag still holds."},
+}
 
 
-@router.head("/{name}", include_in_schema=False)
+@router.head("/artifacts/{name}", include_in_schema=False)
 @router.get(
-    "/{name}",
+    "/artifacts/{name}",
     response_class=Response,
-    responses={200: OPENAPI_FILE, 206: OPENAPI_FILE, 304: {"description": "The ETag still holds."}},
+    responses=_RESPONSES | {307: {"description": "A signed URL, where the operator has turned those on."}},
 )
-async def download_artifact(request: Request, service: Service, owner: Owner, job_id: str, name: str) -> Response:
+async def download_artifact(
+    request: Request, service: Service, owner: Owner, job_id: str, name: str, redirect: bool = True
+) -> Response:
     """One of the job's files. The `ETag` is its SHA-256, and `Range` resumes a download."""
     job = await run_in_threadpool(service.jobs.get, owner, job_id)
-    return await send_artifact(request, service.storage, job, name)
+    file, seconds = artifact_of(job, name), service.settings.signed_url_seconds
+    if (
+        seconds
+        and redirect
+        and request.method == "GET"
+        and (url := await service.storage.signed_url(file["key"], seconds))
+    ):
+        return RedirectResponse(url, headers={"Cache-Control": "no-store"})
+    return await send_file(request, service.storage, job, file)
+
+
+@router.get("/files/{name:path}", response_class=Response, responses=_RESPONSES)
+async def download_upload(request: Request, service: Service, owner: Owner, job_id: str, name: str) -> Response:
+    """One of the files that were uploaded for the job."""
+    job = await run_in_threadpool(service.jobs.get, owner, job_id)
+    file = next((file for file in job.upload.files if file["name"] == name), None)
+    if file is None:
+        raise ModelkilnError("not_found", f"Job {job.id} was given no file {name[:64]!r}.", "Its `files` lists them.")
+    return await send_file(request, service.storage, job, file)

@@ -5,12 +5,13 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import StringConstraints
 
 from app import uploads
-from app.job_flow import IdempotencyKey, location, present, submit, wait_for
-from app.services import Owner, Service
+from app.job_flow import location, present, present_all, wait_for
+from app.services import Owner, Service, Watching
+from app.submitting import IdempotencyKey, resubmit, submit
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.job import Job, JobPage, Status
 from modelkiln.contract.options import Options
-from modelkiln.service.storage import job_prefix, upload_prefix
+from modelkiln.service.jobs import checked_id, no_such_job
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -25,7 +26,7 @@ async def create_job(
     """Queue a conversion, and answer at once."""
     job = await submit(request, service, owner, "convert", idempotency_key)
     response.headers["Location"] = location(request, job)
-    return present(request, job)
+    return await present(request, service, job)
 
 
 @router.get("")
@@ -34,7 +35,9 @@ def list_jobs(
     service: Service,
     owner: Owner,
     status: Status | None = None,
-    label: Annotated[list[_LabelFilter] | None, Query(description="`key=value`; a job must have all of them.")] = None,
+    label: Annotated[
+        list[_LabelFilter] | None, Query(max_length=16, description="`key=value`; a job must have all of them.")
+    ] = None,
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The last `next_cursor`.")] = None,
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
 ) -> JobPage:
@@ -42,19 +45,21 @@ def list_jobs(
     labels = [(key, value) for key, _, value in (entry.partition("=") for entry in label or [])]
     jobs = service.jobs.newest(owner, status=status, labels=labels, before=int(cursor or 0), limit=limit + 1)
     next_cursor = str(jobs[limit - 1].number) if len(jobs) > limit else None
-    return JobPage(items=[present(request, job) for job in jobs[:limit]], next_cursor=next_cursor)
+    return JobPage(items=present_all(request, service, jobs[:limit]), next_cursor=next_cursor)
 
 
 @router.get("/{job_id}")
 async def get_job(
     request: Request,
     service: Service,
+    watcher: Watching,
     owner: Owner,
     job_id: str,
     wait: Annotated[float, Query(ge=0, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
     """The job, with its report and artifacts once it has ended."""
-    return present(request, await wait_for(request, service, owner, job_id, wait))
+    job = await run_in_threadpool(service.jobs.get, owner, job_id)
+    return await present(request, service, await wait_for(request, service, watcher, job, wait))
 
 
 @router.post("/{job_id}/rerun", status_code=202, openapi_extra=_OPTIONS_BODY)
@@ -67,16 +72,14 @@ async def rerun_job(
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Convert the same upload as a new job. The body holds the new options, which replace the old ones."""
-    earlier = await run_in_threadpool(service.jobs.get, owner, job_id, with_upload=True)
+    earlier = await run_in_threadpool(service.jobs.get, owner, job_id)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         uploads.check_options_size(len(body), service.settings)
-    options = Options.parse(bytes(body))
-    job = await run_in_threadpool(service.jobs.add, owner, "convert", earlier.upload, options, idempotency_key)
-    await run_in_threadpool(service.dispatcher.send, job.id)
+    job = await run_in_threadpool(resubmit, service, earlier, Options.parse(bytes(body)), idempotency_key)
     response.headers["Location"] = location(request, job)
-    return present(request, job)
+    return await present(request, service, job)
 
 
 @router.post("/{job_id}/cancel")
@@ -85,13 +88,11 @@ def cancel_job(request: Request, service: Service, owner: Owner, job_id: str) ->
     job = service.jobs.cancel(owner, job_id)
     if job.status != "cancelled":
         raise ModelkilnError("conflict", f"Job {job.id} has already {job.status}.", "DELETE removes an ended job.")
-    return present(request, job)
+    return present_all(request, service, [job])[0]
 
 
 @router.delete("/{job_id}", status_code=204)
 def delete_job(service: Service, owner: Owner, job_id: str) -> None:
     """Stop the job if it is running, and remove it with its files."""
-    unused_upload = service.jobs.delete(owner, job_id)
-    service.storage.delete(job_prefix(job_id))
-    if unused_upload:
-        service.storage.delete(upload_prefix(unused_upload))
+    if not service.remover.remove_job(checked_id(job_id), owner):
+        raise no_such_job(job_id)

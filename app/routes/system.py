@@ -1,17 +1,22 @@
 import logging
-from typing import get_args
+from typing import Literal, get_args
 
 from fastapi import APIRouter
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 import modelkiln
 from app.services import Owner, Service
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import DEFAULT_OPSET, MAX_OPSET, MIN_OPSET
 from modelkiln.contract.report import Format
+from modelkiln.contract.steps import Confinement
+from modelkiln.contract.versions import readable_formats
+from modelkiln.service.queues import CHECK, CPU, GPU
 from modelkiln.service.workers import WorkerDescription
 
 router = APIRouter(tags=["service"])
+
+_TENSORRT_MODES: dict[str, Literal["check", "build"]] = {CHECK: "check", GPU: "build"}
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +36,12 @@ class Limits(BaseModel):
     max_unpacked_bytes: int
     max_files: int
     max_options_bytes: int
+    max_file_bytes: int
+    max_queued_jobs: int
+    job_memory_bytes: int | None
     job_seconds: float
+    build_seconds: float
+    retention_seconds: float | None
     trial_seconds: float
     wait_seconds: float
 
@@ -42,17 +52,32 @@ class Capabilities(BaseModel):
     limits: Limits
     versions: dict[str, str]
     workers: list[WorkerDescription]
+    sandbox: Confinement = Field(description="What is in force on every live worker.")
+    tensorrt: list[Literal["check", "build"]] = Field(description="What live workers can do for `tensorrt`.")
+    webhooks: bool
+    source_prefixes: list[str]
 
 
 @router.get("/v1/capabilities")
 def capabilities(service: Service, _owner: Owner) -> Capabilities:
     """What this deployment takes, and who is there to do the work. Library versions are the workers'."""
     workers = service.workers.alive()
+    converters = [worker for worker in workers if CPU in worker.queues]
+    queues = {queue for worker in workers for queue in worker.queues}
+    landlock = min((worker.sandbox.landlock_abi or 0 for worker in workers), default=0)
     return Capabilities(
-        formats=list(get_args(Format)),
+        formats=[name for name in get_args(Format) if all(name in worker.formats for worker in converters)]
+        if converters
+        else readable_formats(),
+        sandbox=Confinement(
+            landlock_abi=landlock or None, seccomp=bool(workers) and all(worker.sandbox.seccomp for worker in workers)
+        ),
+        tensorrt=[mode for queue, mode in _TENSORRT_MODES.items() if queue in queues],
+        webhooks=service.settings.webhook_secret is not None,
+        source_prefixes=service.settings.source_prefixes,
         opsets=Opsets(),
         limits=Limits.model_validate(service.settings, from_attributes=True),
-        versions=(workers[0].versions if workers else {}) | {"modelkiln": modelkiln.__version__},
+        versions=(converters[0].versions if converters else {}) | {"modelkiln": modelkiln.__version__},
         workers=workers,
     )
 
@@ -73,6 +98,6 @@ def ready(service: Service) -> Health:
         except Exception as error:  # The cause may name a host or a user, so it goes only to the log.
             _log.warning("The %s is not ready: %s", part, error)
             raise ModelkilnError("busy", f"The {part} does not answer.", "The API's log has the cause.") from error
-    if not service.workers.alive():
+    if not any(CPU in worker.queues for worker in service.workers.alive()):
         raise ModelkilnError("busy", "No worker is alive.", "Start one with `modelkiln worker`, or wait for it.")
     return Health()

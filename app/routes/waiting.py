@@ -5,13 +5,16 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from app import uploads
-from app.downloads import OPENAPI_FILE, send_artifact
-from app.job_flow import IdempotencyKey, location, submit, wait_for
+from app.downloads import OPENAPI_FILE, artifact_of, send_file
+from app.job_flow import location, wait_for
 from app.problems import problem
-from app.services import Owner, Service, Services
+from app.services import Owner, Service, Watching
+from app.submitting import IdempotencyKey, submit
 from modelkiln.contract.errors import Failure, ModelkilnError, listed
+from modelkiln.contract.options import Options
 from modelkiln.contract.report import Inspection
-from modelkiln.contract.steps import ARTIFACT_NAMES, MODEL, Step
+from modelkiln.contract.steps import ARTIFACT_NAMES, data_file, main_artifact
+from modelkiln.service.storage import Storage
 from modelkiln.service.tables import JobRow
 
 router = APIRouter(prefix="/v1", tags=["in one request"])
@@ -21,27 +24,32 @@ router = APIRouter(prefix="/v1", tags=["in one request"])
 async def convert(
     request: Request,
     service: Service,
+    watcher: Watching,
     owner: Owner,
-    artifact: Annotated[str, Query(description="Which of the job's files to answer with.")] = MODEL,
+    artifact: Annotated[
+        str | None, Query(description="Instead of the engine, the reduced model or model.onnx.")
+    ] = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Convert a model and answer with the file. `Location` names the job, which goes on if you hang up."""
-    if artifact not in ARTIFACT_NAMES:
+    if artifact and artifact not in ARTIFACT_NAMES:
         message = f"No job has an artifact called {artifact[:64]!r}."
-        raise ModelkilnError("invalid_request", message, f"Ask for one of {listed(ARTIFACT_NAMES)}.")
-    job = await _run(request, service, owner, "convert", idempotency_key)
-    try:
-        response = _refusal(job) or await send_artifact(request, service.storage, job, artifact)
-    except ModelkilnError as error:
-        response = problem(error.failure, 404)
+        raise ModelkilnError("invalid_request", message, f"Ask for one of {listed(ARTIFACT_NAMES, limit=20)}.")
+    job = await submit(request, service, owner, "convert", idempotency_key)
+    job = await wait_for(request, service, watcher, job, service.settings.wait_seconds)
+    name = artifact or main_artifact(Options.model_validate(job.options))
+    response = _refusal(job) or await _whole_file(request, service.storage, job, name)
     response.headers["Location"] = location(request, job)
     return response
 
 
 @router.post("/inspect", response_model=Inspection, openapi_extra=uploads.OPENAPI_BODY)
-async def inspect(request: Request, service: Service, owner: Owner, idempotency_key: IdempotencyKey = None) -> Response:
+async def inspect(
+    request: Request, service: Service, watcher: Watching, owner: Owner, idempotency_key: IdempotencyKey = None
+) -> Response:
     """Say what a model is and how it would be read, without converting it. Rerun the job to convert it."""
-    job = await _run(request, service, owner, "inspect", idempotency_key)
+    job = await submit(request, service, owner, "inspect", idempotency_key)
+    job = await wait_for(request, service, watcher, job, service.settings.wait_seconds)
     response = _refusal(job) or Response(
         Inspection.model_validate(job.inspection).model_dump_json(), media_type="application/json"
     )
@@ -49,9 +57,17 @@ async def inspect(request: Request, service: Service, owner: Owner, idempotency_
     return response
 
 
-async def _run(request: Request, service: Services, owner: str, step: Step, idempotency_key: str | None) -> JobRow:
-    job = await submit(request, service, owner, step, idempotency_key)
-    return await wait_for(request, service, owner, job.id, service.settings.wait_seconds)
+async def _whole_file(request: Request, storage: Storage, job: JobRow, name: str) -> Response:
+    if any(file["name"] == data_file(name) for file in job.artifacts) or name.endswith(data_file("")):
+        model = name.removesuffix(data_file(""))
+        message = f"The model is past 2 GB, so it is in two files: {model} and {data_file(model)}."
+        return problem(
+            Failure(code="conflict", message=message, hint=f"Download both from job {job.id} into one folder."), 409
+        )
+    try:
+        return await send_file(request, storage, job, artifact_of(job, name))
+    except ModelkilnError as error:
+        return problem(error.failure, 404)
 
 
 def _refusal(job: JobRow) -> Response | None:

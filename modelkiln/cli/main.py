@@ -1,15 +1,18 @@
 """The commands and their flags. Each imports its work when it runs, so that `--help` is quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from modelkiln.cli.tf2onnx_flags import Tf2onnxFlags, WithoutForeignFlags
+
 app = typer.Typer(
-    help="Turn trained models into ONNX, and check each result against the original.",
+    help="Turn trained models into ONNX and TensorRT engines, and check each result against the original.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
@@ -19,8 +22,15 @@ Data = Annotated[
     typer.Option(file_okay=False, help="Where jobs and their files are kept.", show_default="modelkiln-data"),
 ]
 Concurrency = Annotated[int | None, typer.Option(min=1, help="How many jobs run at once.", show_default="1")]
-Paths = Annotated[list[Path], typer.Argument(exists=True, help="The model's files, folder or archive.")]
 OptionsText = Annotated[str, typer.Option("--options", help="Options as JSON, or @FILE to read them from a file.")]
+Server = Annotated[
+    str | None, typer.Option(metavar="URL", help="A service to do the work. MODELKILN_API_KEY has its key.")
+]
+_MODEL = typer.Argument(exists=True, help="The model's files, folder or archive.", show_default=False)
+
+
+def _flag(name: str, meaning: str, *aliases: str) -> Any:
+    return typer.Option(name, *aliases, help=f"As for tf2onnx: {meaning}", show_default=False)
 
 
 @app.command()
@@ -29,8 +39,9 @@ def serve(host: Host = "127.0.0.1", port: Port = 8000, data: Data = None, concur
     from modelkiln.cli import processes
 
     environment = processes.environment(data, concurrency)
-    commands = [processes.api_command(host, port), processes.worker_command()]
-    raise typer.Exit(processes.supervise(commands, environment))
+    raise typer.Exit(
+        processes.supervise([(processes.api_command(host, port), environment), *processes.workers(environment)])
+    )
 
 
 @app.command()
@@ -49,24 +60,53 @@ def worker(data: Data = None, concurrency: Concurrency = None) -> None:
     processes.become(processes.worker_command(), processes.environment(data, concurrency))
 
 
-@app.command()
+@app.command(cls=WithoutForeignFlags)
 def convert(
-    paths: Paths,
-    output: Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="The folder to write to.")] = Path(),
+    paths: Annotated[list[Path] | None, _MODEL] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to, or one .onnx file.")] = Path(),
     options: OptionsText = "{}",
     samples: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="An .npz of real inputs to validate on.")
     ] = None,
+    server: Server = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
+    source: Annotated[
+        Path | None, _flag("--saved-model", "the model.", "--graphdef", "--input", "--keras", "--tflite")
+    ] = None,
+    checkpoint: Annotated[Path | None, _flag("--checkpoint", "a checkpoint's .meta file.")] = None,
+    inputs: Annotated[str | None, _flag("--inputs", "x:0[1,224,224,3],y:0")] = None,
+    outputs: Annotated[str | None, _flag("--outputs", "tensor names.")] = None,
+    opset: Annotated[int | None, _flag("--opset", "the ONNX opset.")] = None,
+    signature: Annotated[str | None, _flag("--signature_def", "a SavedModel's signature.")] = None,
+    tag: Annotated[str | None, _flag("--tag", "a SavedModel's tags.")] = None,
+    rename_inputs: Annotated[str | None, _flag("--rename-inputs", "new names, in order.")] = None,
+    rename_outputs: Annotated[str | None, _flag("--rename-outputs", "new names, in order.")] = None,
+    inputs_as_nchw: Annotated[str | None, _flag("--inputs-as-nchw", "inputs to take channels first.")] = None,
+    outputs_as_nchw: Annotated[str | None, _flag("--outputs-as-nchw", "outputs to give channels first.")] = None,
 ) -> None:
-    """Convert one model on this machine."""
-    from modelkiln.cli import local
+    """Convert one model. Exits with 1 if the model or the options fail, and 3 if the service cannot be used."""
+    if not (paths or source or checkpoint):
+        raise typer.BadParameter("Name the model's files, folder or archive.")
+    from modelkiln.cli import converting
 
-    raise typer.Exit(local.convert(paths, output, options, samples))
+    named = {"inputs": inputs, "outputs": outputs, "opset": opset, "signature": signature, "tag": tag}
+    named |= {"rename_inputs": rename_inputs, "rename_outputs": rename_outputs}
+    named |= {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw}
+    flags = Tf2onnxFlags(source, checkpoint, {key: value for key, value in named.items() if value})
+    raise typer.Exit(converting.convert(paths or [], flags, output, options, samples, server, as_json=as_json))
 
 
 @app.command()
-def inspect(paths: Paths, options: OptionsText = "{}") -> None:
+def inspect(paths: Annotated[list[Path], _MODEL], options: OptionsText = "{}", server: Server = None) -> None:
     """Print, as JSON, what a model is, its inputs and its candidate outputs."""
-    from modelkiln.cli import local
+    from modelkiln.cli import converting
 
-    raise typer.Exit(local.inspect(paths, options))
+    raise typer.Exit(converting.inspect(paths, options, server))
+
+
+@app.command()
+def doctor(data: Data = None) -> None:
+    """Check that this machine and its settings can do the job."""
+    from modelkiln.cli import diagnosis
+
+    raise typer.Exit(diagnosis.run(data))

@@ -11,13 +11,18 @@ from typing import NoReturn
 from pydantic import ValidationError
 
 import modelkiln
+from modelkiln.isolation import hardware
 from modelkiln.service.settings import Settings
 
 _INSTALL_ROOT = Path(modelkiln.__file__).parent.parent
 _OPEN_REQUEST_SECONDS = 5  # A long poll would otherwise hold up a shutdown.
 
+Process = tuple[list[str], dict[str, str]]  # A command and its environment.
+
 
 def api_command(host: str, port: int) -> list[str]:
+    if not checked_settings().may_listen_on(host):
+        sys.exit(f"Anyone could use the service on {host}. Set MODELKILN_API_KEYS, or MODELKILN_ALLOW_ANONYMOUS=true.")
     return [
         *_module("uvicorn"),
         "app.main:app",
@@ -30,6 +35,16 @@ def api_command(host: str, port: int) -> list[str]:
 
 def worker_command() -> list[str]:
     return _module("worker")
+
+
+def workers(environment: dict[str, str]) -> list[Process]:
+    """With a GPU, engines get a worker of their own, so that a long build does not hold up conversions."""
+    gpus = [] if checked_settings().queues else hardware.usable_gpus()
+    if not gpus:
+        return [(worker_command(), environment)]
+    on_the_cpu = {"MODELKILN_QUEUES": "cpu,check" if hardware.has_tensorrt_rtx() else "cpu"}
+    on_the_gpus = {"MODELKILN_QUEUES": "gpu", "MODELKILN_CONCURRENCY": str(len(gpus))}
+    return [(worker_command(), environment | settings) for settings in (on_the_cpu, on_the_gpus)]
 
 
 def _module(name: str) -> list[str]:
@@ -65,12 +80,14 @@ def become(command: list[str], environment: dict[str, str]) -> NoReturn:
     os.execve(command[0], command, environment)
 
 
-def supervise(commands: list[list[str]], environment: dict[str, str]) -> int:
+def supervise(processes: list[Process]) -> int:
     """Run the commands until one ends or we are told to stop, then stop them all. Returns an exit status."""
     received: list[int] = []
     for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop_signal, lambda number, _frame: received.append(number))
-    children = [subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) for command in commands]
+    children = [
+        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) for command, environment in processes
+    ]
     while not received and all(child.poll() is None for child in children):
         time.sleep(0.1)
     for child in children:

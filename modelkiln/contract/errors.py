@@ -16,6 +16,7 @@ ErrorCode = Literal[
     "unsafe_model",
     "validation_failed",
     "tensorrt_unavailable",
+    "engine_build_failed",
     "limit_exceeded",
     "internal_error",
     "invalid_request",

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from modelkiln.contract.errors import Failure
 from modelkiln.contract.report import Inspection, Report
@@ -20,19 +20,31 @@ class Artifact(BaseModel):
     url: str
 
 
+class Delivery(BaseModel):
+    status: Literal["pending", "delivered", "failed"]
+    attempts: int = 0
+    last_error: str | None = None
+
+
 class Job(BaseModel):
     id: str
     status: Status
     stage: Stage | None
+    progress: float | None = Field(None, description="How much of an engine's build is done, from 0 to 1.")
+    queue_position: int | None = Field(None, description="While it is queued; 1 is next.")
     cached: bool = False
+    files: list[str] = Field([], description="The names of the uploaded files, up to 100.")
+    has_samples: bool = False
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    expires_at: datetime | None = None
     options: dict[str, Any]
     error: Failure | None
     artifacts: list[Artifact]
     report: Report | None
     inspection: Inspection | None
+    webhook: Delivery | None = None
 
 
 class JobPage(BaseModel):

@@ -8,11 +8,13 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    HttpUrl,
     JsonValue,
     StringConstraints,
+    Tag,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
@@ -21,6 +23,7 @@ from modelkiln.contract.errors import ModelkilnError, nearest
 MIN_OPSET = 11
 DEFAULT_OPSET = 17
 MAX_OPSET = 24
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
 
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 _NAME_WITH_SHAPE = re.compile(r"(?P<name>[^\[\]]+)\[(?P<shape>[^\[\]]*)\]")
@@ -54,6 +57,8 @@ def _dimension(value: Any) -> Any:
 
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_split_names)]
+Renaming = dict[Name, Name] | Names  # By the old name, or all the new ones in order.
 AskedDimension = Annotated[int | str | None, BeforeValidator(_dimension)]
 LabelKey = Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$", max_length=128)]
 LabelValue = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$", max_length=512), Field(coerce_numbers_to_str=True)]
@@ -97,31 +102,82 @@ class ValidationOptions(_KnownKeysOnly):
     required: bool = Field(True, description="Fail the job if the model could not be checked.")
 
 
+Sizes = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=8)]
+
+
+class ShapeRange(_KnownKeysOnly):
+    """The shapes of one input that an engine takes. It is tuned for `opt`."""
+
+    min: Sizes
+    opt: Sizes
+    max: Sizes
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if not len(self.min) == len(self.opt) == len(self.max):
+            raise ValueError("min, opt and max need the same number of dimensions")
+        if not all(low <= best <= high for low, best, high in zip(self.min, self.opt, self.max, strict=True)):
+            raise ValueError("each size needs min <= opt <= max")
+        return self
+
+
+Profile = dict[Name, ShapeRange]
+
+
+class TensorRTOptions(_KnownKeysOnly):
+    check: bool = Field(False, description="Only a trial build with TensorRT-RTX, which needs no GPU.")
+    profiles: Annotated[list[Profile], BeforeValidator(_split_names), Field(max_length=8)] = []
+    gpu: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9 ._-]*$", max_length=64)] | None = None
+    workspace_bytes: int | None = Field(None, gt=0, lt=2**50)
+    tf32: bool = False
+    version_compatible: bool = False
+    hardware_compatibility: (
+        Annotated[Literal["ampere_plus", "same_compute_capability"], BeforeValidator(_lower)] | None
+    ) = None
+
+
+def _tensorrt_form(value: Any) -> str:
+    return "settings" if isinstance(value, dict | TensorRTOptions) else "switch"
+
+
+TensorRTOption = Annotated[
+    Annotated[bool | Literal["check"], BeforeValidator(_lower), Tag("switch")]
+    | Annotated[TensorRTOptions, Tag("settings")],
+    Discriminator(_tensorrt_form),
+]
+_BOOKKEEPING = {"labels", "webhook"}
+
+
 class Options(_KnownKeysOnly):
     """Every key is optional, and none is the normal request."""
 
     inputs: Annotated[list[InputOption], BeforeValidator(_split_names)] = []
-    outputs: Annotated[list[Name], BeforeValidator(_split_names)] = []
+    outputs: Names = []
     constants: dict[Name, JsonValue] = {}
     model: Name | None = None
     signature: Name | None = None
+    tag: Names = []
     checkpoint: Name | None = None
     moving_averages: bool = False
+    rename_inputs: Renaming = []
+    rename_outputs: Renaming = []
+    inputs_as_nchw: Names = []
+    outputs_as_nchw: Names = []
     opset: int | None = Field(None, ge=MIN_OPSET, le=MAX_OPSET)
     dynamic_batch: Annotated[Literal["auto"] | bool, BeforeValidator(_lower)] = "auto"
     optimize: bool = True
-    precision: Annotated[Literal["fp32", "fp16", "bf16", "int8"], BeforeValidator(_lower)] = "fp32"
+    precision: Annotated[Precision, BeforeValidator(_lower)] = "fp32"
     validation: ValidationOptions = ValidationOptions()
-    tensorrt: bool | Literal["check"] | dict[str, JsonValue] = False
+    tensorrt: TensorRTOption = False
     labels: dict[LabelKey, LabelValue] = Field({}, max_length=64)
-    webhook: str | None = None
+    webhook: HttpUrl | None = None
 
-    @field_validator("precision", "webhook")
-    @classmethod
-    def _refuse_what_is_not_built(cls, value: str | None) -> str | None:
-        if value not in ("fp32", None):
-            raise ValueError(f"{value!r} is not available in this release; leave the key out")
-        return value
+    @property
+    def engine(self) -> TensorRTOptions | None:
+        """The `tensorrt` option in its long form."""
+        if isinstance(self.tensorrt, TensorRTOptions):
+            return self.tensorrt
+        return TensorRTOptions(check=self.tensorrt == "check") if self.tensorrt else None
 
     @classmethod
     def parse(cls, text: bytes | str) -> Self:
@@ -130,20 +186,20 @@ class Options(_KnownKeysOnly):
             text.encode(errors="replace") if isinstance(text, str) else text
         )  # Only bytes may have a byte-order mark.
         try:
-            options = cls.model_validate(json.loads(content) if content.strip() else {})
+            return cls.model_validate(json.loads(content) if content.strip() else {})
         except ValidationError as error:
             raise _explain(error) from error
         except (ValueError, RecursionError) as error:
             hint = 'Send one JSON object with double-quoted keys, such as {"opset": 17}.'
             raise ModelkilnError("invalid_options", f"The options are not valid JSON: {error}.", hint) from error
-        if options.tensorrt is not False:
-            hint = "Leave out `tensorrt` to get the validated ONNX model, and build the engine from it with trtexec."
-            raise ModelkilnError("tensorrt_unavailable", "This release does not build TensorRT engines.", hint)
-        return options
 
     def as_given(self) -> dict[str, Any]:
         """The keys that the caller set, in their normal spelling."""
         return self.model_dump(mode="json", exclude_unset=True)
+
+    def of_the_model(self) -> dict[str, Any]:
+        """As given, but without the keys that say nothing about the model, and so must not change its bytes."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude=_BOOKKEEPING)
 
 
 def _explain(error: ValidationError) -> ModelkilnError:
@@ -151,5 +207,6 @@ def _explain(error: ValidationError) -> ModelkilnError:
         f"{'.'.join(map(str, ('options', *entry['loc'])))}: {entry['msg'].removeprefix('Value error, ')}"
         for entry in error.errors()
     ]
+    problems = [re.sub(r"^options\.tensorrt\.(settings|switch[^:]*)", "options.tensorrt", text) for text in problems]
     hint = f"Correct the options, or leave them out. The keys are {', '.join(Options.model_fields)}."
     return ModelkilnError("invalid_options", f"{'; '.join(problems)}.", hint)

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from modelkiln.contract.errors import Failure
+from modelkiln.contract.options import Precision, Profile
 
 Format = Literal["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "tflite", "onnx", "pytorch", "paddle"]
 Dimension = int | str | None
@@ -21,6 +22,7 @@ class OutputCheck(BaseModel):
     max_abs_error: float | None = Field(description="Over all trials; null if shapes, NaNs or strings differ.")
     tolerance_used: float | None = Field(description="The worst error as a fraction of what was allowed there.")
     passed: bool
+    top1_agreement: float | None = Field(None, description="The share of examples whose best class is the original's.")
 
 
 class Validation(BaseModel):
@@ -45,6 +47,58 @@ class Optimisation(BaseModel):
     before: ModelFigures
     after: ModelFigures
     timed_shapes: dict[str, list[int]]
+
+
+class KeptNode(BaseModel):
+    node: str
+    reason: Literal["overflow", "accuracy"]
+
+
+class Reduction(BaseModel):
+    precision: Precision
+    artifact: str
+    validation: Validation
+    kept_in_fp32: list[KeptNode] = []
+    calibration_examples: int | None = None
+
+
+class Obstacle(BaseModel):
+    node: str = Field(description="A node, or an input or output.")
+    operator: str | None
+    reason: str
+    stops: list[str] = Field(description="The builders, with their versions, that refuse it.")
+
+
+class Readiness(BaseModel):
+    """What would stop TensorRT from taking the model."""
+
+    ready: bool
+    tensorrt_version: str
+    obstacles: list[Obstacle] = []
+    notes: list[str] = []
+
+
+class Engine(BaseModel):
+    """It is planned with the conversion. The fields from `builder` on are filled in by the build."""
+
+    built_from: str
+    profiles: list[Profile]
+    trials: list[list[int]] = Field(description="For each profile, its trials' numbers in validation.npz.")
+    rounding_step: float = Field(description="Relative, where the original computes in less than float32.")
+    output_steps: dict[str, float]
+    trtexec: str
+    builder: str | None = None
+    built: bool | None = None
+    build_seconds: float | None = None
+    inputs: list[TensorSpec] = []
+    outputs: list[TensorSpec] = []
+    shape_inputs: list[str] = Field([], description="Inputs whose values decide shapes.")
+    gpu: str | None = None
+    compute_capability: str | None = None
+    tensorrt_version: str | None = None
+    validation: Validation | None = None
+    latency_ms: float | None = Field(None, description="The median at the first profile's `opt`, with transfers.")
+    examples_per_second: float | None = None
 
 
 class Provenance(BaseModel):
@@ -73,4 +127,7 @@ class Report(Findings):
     opset: int | None = None
     validation: Validation = Validation(verdict="not_run", reason="The job ended before there was a model to check.")
     optimisation: Optimisation | None = None
+    reduction: Reduction | None = None
+    readiness: Readiness | None = None
+    engine: Engine | None = None
     provenance: Provenance | None = None

@@ -1,28 +1,37 @@
 """The protocol between a conversion process and whoever starts it.
 
-The parent fills a `Workspace` and writes one `StepRequest` line to the child's standard input, which it then
-holds open: the child exits when it closes. The child answers with `StageStarted` lines and one `Outcome` line.
+The parent asks a launcher for a process with a `Launch`, fills its `Workspace`, and writes one `StepRequest` line
+to it. The process answers with `StageStarted` lines and one `Outcome` line. It is killed when the parent closes
+the pipe that it gave the launcher for that purpose, or dies.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, Field, TypeAdapter
 
 from modelkiln.contract.errors import Failure
-from modelkiln.contract.options import Options
+from modelkiln.contract.gpus import Gpu
+from modelkiln.contract.options import Options, Precision
 from modelkiln.contract.report import Inspection, Report
 
-Step = Literal["inspect", "convert"]
-Stage = Literal["recognise", "load", "export", "optimise", "validate"]
+Step = Literal["inspect", "convert", "engine"]
+Stage = Literal["recognise", "load", "export", "optimise", "validate", "reduce", "profile", "build", "verify"]
 
 MODEL = "model.onnx"
+ENGINE = "model.plan"
+TRITON = "triton.zip"
 FROZEN_GRAPH = "frozen.pb"
 TRIALS = "validation.npz"
 REPORT = "report.json"
 LOG = "job.log"
+TIMING_CACHE = "timing.cache"
 METADATA_PREFIX = "modelkiln."  # Of the keys that we add to an ONNX model's metadata.
+
+
+def reduced_model(precision: Precision) -> str:
+    return f"model.{precision}.onnx"
 
 
 def data_file(model: str) -> str:
@@ -30,17 +39,33 @@ def data_file(model: str) -> str:
     return f"{model}.data"
 
 
-ARTIFACT_NAMES = (MODEL, data_file(MODEL), FROZEN_GRAPH, TRIALS, REPORT, LOG)
+MODELS = (MODEL, *map(reduced_model, get_args(Precision)))
+_MADE_BY_THE_CHILD = (
+    *(name for model in MODELS for name in (model, data_file(model))),
+    ENGINE,
+    TRITON,
+    FROZEN_GRAPH,
+    TRIALS,
+)
+ARTIFACT_NAMES = (*_MADE_BY_THE_CHILD, REPORT, LOG)
+
+
+def main_artifact(options: Options) -> str:
+    """The file that a caller with these options is after."""
+    if options.engine and not options.engine.check:
+        return ENGINE
+    return MODEL if options.precision == "fp32" else reduced_model(options.precision)
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """The folder that one step works in."""
+    """The folder that one step works in. The child can write only to `scratch` and `output`."""
 
     root: Path
 
     @property
     def upload(self) -> Path:
+        """For the `engine` step, it holds the conversion's artifacts."""
         return self.root / "upload"
 
     @property
@@ -55,13 +80,26 @@ class Workspace:
     def output(self) -> Path:
         return self.root / "output"
 
+    @property
+    def log(self) -> Path:
+        return self.root / LOG
+
+    @property
+    def report(self) -> Path:
+        return self.root / REPORT
+
     def create(self) -> None:
         for folder in (self.upload, self.scratch, self.output):
             folder.mkdir(parents=True, exist_ok=True)
 
+    def result(self, name: str) -> Path | None:
+        """A file that the child left. A link could lead anywhere that the parent can read."""
+        path = self.output / name
+        return path if not path.is_symlink() and path.is_file() else None
+
     def artifacts(self) -> list[Path]:
-        paths = (self.output / name for name in ARTIFACT_NAMES)
-        return [path for path in paths if path.is_file() and not path.is_symlink()]
+        ours = [path for path in (self.report, self.log) if path.exists()]
+        return [*filter(None, map(self.result, _MADE_BY_THE_CHILD)), *ours]
 
 
 class StepLimits(BaseModel):
@@ -69,17 +107,38 @@ class StepLimits(BaseModel):
     max_files: int = 10_000
     trial_seconds: float = 60
     job_memory_bytes: int | None = None  # None is three quarters of the machine's.
+    max_file_bytes: int = 50 * 2**30
+
+
+class Confinement(BaseModel):
+    """What this machine's kernel lets the sandbox enforce."""
+
+    landlock_abi: int | None = Field(None, description="With it, a job reaches only its own folder and the libraries.")
+    seccomp: bool = Field(False, description="With it, a job has no network.")
+
+
+class Launch(BaseModel):
+    root: Path
+    limits: StepLimits
+    readable: list[Path] = []  # Where links in the upload lead.
+    gpu: Gpu | None = None
 
 
 class StepRequest(BaseModel):
     step: Step
     options: Options = Options()
     limits: StepLimits = StepLimits()
+    # For the `engine` step.
+    report: Report | None = None
+    gpu: Gpu | None = None
 
 
 class StageStarted(BaseModel):
+    """It is repeated as a stage that knows its progress goes on."""
+
     event: Literal["stage"] = "stage"
     stage: Stage
+    progress: float | None = Field(None, ge=0, le=1)
 
 
 class Outcome(BaseModel):

@@ -1,8 +1,10 @@
 """What is installed: the libraries that decide what a conversion gives, and the formats that they can read."""
 
 import contextlib
+import hashlib
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import get_args
 
 from modelkiln.contract.report import Format
@@ -24,6 +26,16 @@ def library_versions() -> dict[str, str]:
         with contextlib.suppress(PackageNotFoundError):
             versions[name] = version(name)
     return versions
+
+
+@cache
+def installation_digest() -> str:
+    """It changes with any library, and with our own conversion code, whose version number may not."""
+    digest = hashlib.sha256(repr(sorted(library_versions().items())).encode())
+    package = Path(__file__).parent.parent
+    for path in sorted(path for part in ("contract", "conversion") for path in (package / part).rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:32]
 
 
 def missing_extra(source_format: Format) -> str | None:

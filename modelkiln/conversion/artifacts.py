@@ -2,22 +2,18 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from modelkiln.contract.options import Options
-from modelkiln.contract.report import Provenance, Report
-from modelkiln.contract.steps import METADATA_PREFIX, TRIALS, Workspace
+from modelkiln.contract.report import Provenance, Report, Validation
+from modelkiln.contract.steps import METADATA_PREFIX, MODEL, TRIALS, Workspace
 from modelkiln.contract.versions import library_versions
-from modelkiln.conversion import onnx_files
+from modelkiln.conversion import onnx_files, trial_files
 from modelkiln.conversion.attempts import Result
 from modelkiln.conversion.onnx_specs import input_specs, output_specs
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.rewrite.opsets import opset_of
-from modelkiln.conversion.validate.reference import Trial
-
-_BOOKKEEPING_OPTIONS = ("labels", "webhook")  # They say nothing about the model, so must not change its bytes.
 
 
 def provenance(found: FoundModel, workspace: Workspace) -> Provenance:
@@ -46,34 +42,21 @@ def deliver(result: Result, options: Options, report: Report, folder: Path) -> N
     report.validation, report.optimisation = verdict.validation, verdict.optimisation
     report.opset = opset_of(verdict.finished.model) or report.opset
     report.inputs, report.outputs = input_specs(verdict.finished.model), output_specs(verdict.finished.model)
-    deliver_model(verdict.finished.path, options, report, folder)
+    deliver_model(verdict.finished.path, report.validation, options, report, folder)
+    verdict.finished = replace(verdict.finished, path=folder / MODEL)
     if verdict.trials:
-        _write_trials(folder / TRIALS, verdict.trials)
+        trial_files.write(folder / TRIALS, verdict.trials)
 
 
-def deliver_model(path: Path, options: Options, report: Report, folder: Path) -> None:
+def deliver_model(path: Path, validation: Validation, options: Options, report: Report, folder: Path) -> None:
     assert report.provenance
     facts = {
         "sources": report.provenance.sources,
         "versions": report.provenance.versions,
-        "options": {key: value for key, value in options.as_given().items() if key not in _BOOKKEEPING_OPTIONS},
+        "options": options.of_the_model(),
     }
     ours = {name: json.dumps(value, sort_keys=True) for name, value in facts.items()}
-    ours |= {"format": str(report.format), "validation": report.validation.verdict}
+    ours |= {"format": str(report.format), "validation": validation.verdict}
     onnx_files.add_metadata(path, {METADATA_PREFIX + name: value for name, value in ours.items()})
     for file in onnx_files.files_of(path):
         file.rename(folder / file.name)
-
-
-def _write_trials(path: Path, trials: list[Trial]) -> None:
-    arrays = {
-        # Object arrays could only be stored as pickles.
-        f"s{number}/{side}/{name}": array.astype(str) if array.dtype == object else array
-        for number, trial in enumerate(trials)
-        for side, tensors in (("in", trial.feed), ("out", trial.expected))
-        for name, array in tensors.items()
-    }
-    draft = path.with_suffix(".draft")
-    with draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
-    draft.rename(path)

@@ -28,6 +28,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Result:
     verdict: Verdict
+    shapes: InputShapes
     decisions: list[str]
     warnings: list[str]
     failure: ModelkilnError | None
@@ -112,7 +113,7 @@ class Attempts:
         self._begin("export")
         candidate = Candidate(self._source, shapes, self._opset, effort, list(beneath))
         self._begin("optimise")
-        candidate.rewrite()
+        candidate.rewrite(for_an_engine=bool(self._options.engine))
         self._begin("validate")
         return self._judge.judge(candidate, shapes)
 
@@ -121,7 +122,7 @@ class Attempts:
         warnings = verdict.warnings
         if verdict.validation.verdict == "not_run" and not failure:
             warnings = [*warnings, f"This model was not checked. {verdict.validation.reason}"]
-        return Result(verdict, self._decisions, warnings, failure)
+        return Result(verdict, shapes, self._decisions + verdict.candidate.decisions, warnings, failure)
 
     def _failure(self, verdict: Verdict, shapes: InputShapes) -> ModelkilnError | None:
         reason = str(verdict.validation.reason)

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-import modelkiln
 from modelkiln.contract.report import ModelFigures, Optimisation
 from modelkiln.contract.steps import METADATA_PREFIX
+from modelkiln.contract.versions import library_versions
 from modelkiln.conversion import onnx_files
 from modelkiln.conversion.input_shapes import InputShapes
 from modelkiln.conversion.rewrite import tidy
 from modelkiln.conversion.rewrite.batch import Layouts, free_batch
+from modelkiln.conversion.rewrite.images import cast_images_first
 from modelkiln.conversion.rewrite.operators import random_nodes
 from modelkiln.conversion.rewrite.optimise import optimised
 from modelkiln.conversion.rewrite.shapes import complete_ranks, declare_outputs, forget_shapes, infer_shapes
@@ -45,11 +46,12 @@ class Candidate:
         self._claimed = {str(value.name): value.shape for value in self._model.graph.outputs}
         self._shapes, self._effort = shapes, effort
         self._probe_count = len(exposed)
+        self.decisions: list[str] = []
         self.layouts: Layouts = {}
         self.batch_obstacle: str | None = None
         self.literal = self._model  # With its batch freed, but with every node that the export made.
 
-    def rewrite(self) -> None:
+    def rewrite(self, *, for_an_engine: bool = False) -> None:
         model, shapes = self._model, self._shapes
         tidy.lift_constants(model)
         if shapes.own_batch:
@@ -61,6 +63,8 @@ class Candidate:
         self.literal = self._model = model
         if self._effort is Effort.OPTIMISED:
             self._model = optimised(model)
+        if self._effort is not Effort.LITERAL or for_an_engine:
+            self.decisions = cast_images_first(self._model)
 
     def usages(self) -> dict[str, Usage]:
         return usages(self._model)
@@ -90,7 +94,7 @@ class Candidate:
             complete_ranks(model, {name: array.shape for name, array in trials[0].feed.items()})
         seen = [(trial.batch, trial.expected) for trial in trials]
         declare_outputs(model, self._claimed, seen, self._shapes.batch_symbol)
-        model.producer_name, model.producer_version = "modelkiln", modelkiln.__version__
+        model.producer_name, model.producer_version = "modelkiln", library_versions()["modelkiln"]
         for key in [key for key in model.metadata_props if key.startswith(METADATA_PREFIX)]:
             del model.metadata_props[key]
         return Finished(model, onnx_files.save_for_delivery(model))

@@ -1,51 +1,57 @@
 """The stages of a step, in order."""
 
+import errno
 import logging
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from modelkiln.contract.errors import REPORT_IT, Failure, ModelkilnError, gist, out_of_memory
+from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings, Inspection, Report
-from modelkiln.contract.steps import FROZEN_GRAPH, Outcome, Stage, StepRequest, Workspace
-from modelkiln.conversion import artifacts
-from modelkiln.conversion.attempts import Attempts
+from modelkiln.contract.steps import (
+    FROZEN_GRAPH,
+    MODEL,
+    TRIALS,
+    TRITON,
+    Outcome,
+    Stage,
+    StageStarted,
+    StepRequest,
+    Workspace,
+)
+from modelkiln.conversion import artifacts, trial_files
+from modelkiln.conversion.attempts import Attempts, Result
+from modelkiln.conversion.engine import triton
+from modelkiln.conversion.engine.planning import plan_engine
+from modelkiln.conversion.engine.readiness import readiness
+from modelkiln.conversion.engine.step import build_engine
+from modelkiln.conversion.precision.reduce import Reducer, failure_of, require_samples
 from modelkiln.conversion.recognise import FoundModel, recognise
+from modelkiln.conversion.rewrite.doubles import has_doubles, in_single_precision
 from modelkiln.conversion.sources import load_source
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.validate.samples import read_samples
+from modelkiln.conversion.sources.presenting import presented
+from modelkiln.conversion.validate.samples import Samples, read_samples
+
+_FULL = {
+    errno.ENOSPC: ("The worker's disk is full.", "Have room made on it, then rerun the job."),
+    errno.EDQUOT: ("The worker's disk quota is used up.", "Have room made in it, then rerun the job."),
+    errno.EFBIG: ("A file of this job is past the size limit.", "Have MODELKILN_MAX_FILE_BYTES raised."),
+}
 
 _log = logging.getLogger(__name__)
 
-OnStage = Callable[[Stage], None]
+Announce = Callable[[StageStarted], None]
 
 
-def run(request: StepRequest, workspace: Workspace, on_stage: OnStage = lambda _stage: None) -> Outcome:
+def run(request: StepRequest, workspace: Workspace, announce: Announce = lambda _event: None) -> Outcome:
     """Run a step in this process. Every failure comes back in the outcome, and its traceback goes to the log."""
     usual, tempfile.tempdir = tempfile.tempdir, str(workspace.scratch)
     try:
-        return _run(request, workspace, on_stage)
+        return _Step(request, workspace, announce).run()
     finally:
         tempfile.tempdir = usual
-
-
-def _run(request: StepRequest, workspace: Workspace, on_stage: OnStage) -> Outcome:
-    def begin(stage: Stage) -> None:
-        _log.info("Stage: %s", stage)
-        on_stage(stage)
-
-    if request.step == "inspect":
-        inspection = Inspection()
-        error = _failure_of(lambda: _inspect(request, workspace, inspection, begin))
-        if error and not inspection.operators and error.code != "needs_options":
-            return Outcome(error=error)
-        inspection.obstacle = error
-        return Outcome(inspection=inspection)
-
-    report = Report()
-    error = _failure_of(lambda: _convert(request, workspace, report, begin))
-    for line in (*report.decisions, *report.warnings):
-        _log.info("%s", line)
-    return Outcome(report=report, error=error)
 
 
 def _failure_of(work: Callable[[], None]) -> Failure | None:
@@ -59,36 +65,94 @@ def _failure_of(work: Callable[[], None]) -> Failure | None:
         return out_of_memory("The conversion ran out of memory.")
     except Exception as error:
         _log.exception("Failed unexpectedly")
+        if isinstance(error, OSError) and error.errno in _FULL:
+            return ModelkilnError("limit_exceeded", *_FULL[error.errno]).failure
         return Failure(code="internal_error", message=f"The conversion failed: {gist(error)}", hint=REPORT_IT)
     return None
 
 
-def _load(request: StepRequest, workspace: Workspace, findings: Findings, begin: OnStage) -> tuple[FoundModel, Source]:
-    begin("recognise")
-    found = recognise(workspace, request.options, request.limits, findings)
-    findings.format = found.format
-    begin("load")
-    source = load_source(found, Context(request.options, request.limits, workspace.scratch, findings))
-    findings.inputs, findings.outputs = source.inputs, source.outputs
-    findings.candidate_outputs = findings.candidate_outputs or [output.name for output in source.outputs]
-    return found, source
+@dataclass(frozen=True)
+class _Step:
+    request: StepRequest
+    workspace: Workspace
+    announce: Announce
 
+    def run(self) -> Outcome:
+        if self.request.step == "inspect":
+            inspection = Inspection()
+            error = _failure_of(lambda: self._inspect(inspection))
+            if error and not inspection.operators and error.code != "needs_options":
+                return Outcome(error=error)
+            inspection.obstacle = error
+            return Outcome(inspection=inspection)
 
-def _inspect(request: StepRequest, workspace: Workspace, inspection: Inspection, begin: OnStage) -> None:
-    _, source = _load(request, workspace, inspection, begin)
-    source.choose_opset(request.options.opset)
+        if converted := self.request.report:
+            error = _failure_of(lambda: build_engine(self.request, self.workspace, converted, self.announce))
+            return Outcome(report=converted, error=error)
 
+        report = Report()
+        error = _failure_of(lambda: self._convert(report))
+        for line in (*report.decisions, *report.warnings):
+            _log.info("%s", line)
+        return Outcome(report=report, error=error)
 
-def _convert(request: StepRequest, workspace: Workspace, report: Report, begin: OnStage) -> None:
-    found, source = _load(request, workspace, report, begin)
-    report.provenance = artifacts.provenance(found, workspace)
-    if frozen_graph := source.frozen_graph():
-        artifacts.write(workspace.output / FROZEN_GRAPH, frozen_graph)
-    report.opset = source.choose_opset(request.options.opset)
-    samples = read_samples(workspace.samples, source.inputs) if workspace.samples.exists() else None
+    def _begin(self, stage: Stage) -> None:
+        _log.info("Stage: %s", stage)
+        self.announce(StageStarted(stage=stage))
 
-    attempts = Attempts(source, request.options, report.opset, samples, request.limits.trial_seconds, begin)
-    result = attempts.best()
-    artifacts.deliver(result, request.options, report, workspace.output)
-    if result.failure:
-        raise result.failure
+    def _load(self, findings: Findings) -> tuple[FoundModel, Source, Options]:
+        """The options come back with their `inputs` under the result's names."""
+        options, limits = self.request.options, self.request.limits
+        self._begin("recognise")
+        found = recognise(self.workspace, options, limits, findings)
+        findings.format = found.format
+        self._begin("load")
+        source = load_source(found, Context(options, limits, self.workspace.scratch, findings))
+        findings.candidate_outputs = findings.candidate_outputs or [output.name for output in source.outputs]
+        source, options = presented(source, options)
+        findings.inputs, findings.outputs = source.inputs, source.outputs
+        return found, source, options
+
+    def _inspect(self, inspection: Inspection) -> None:
+        _, source, _ = self._load(inspection)
+        source.choose_opset(self.request.options.opset)
+
+    def _convert(self, report: Report) -> None:
+        options, seconds, workspace = self.request.options, self.request.limits.trial_seconds, self.workspace
+        require_samples(options, workspace.samples.exists())
+        found, source, for_the_result = self._load(report)
+        report.provenance = artifacts.provenance(found, workspace)
+        if frozen_graph := source.frozen_graph():
+            artifacts.write(workspace.output / FROZEN_GRAPH, frozen_graph)
+        report.opset = source.choose_opset(options.opset)
+        samples = read_samples(workspace.samples, source.inputs) if workspace.samples.exists() else None
+
+        result = Attempts(source, for_the_result, report.opset, samples, seconds, self._begin).best()
+        artifacts.deliver(result, options, report, workspace.output)
+        report.readiness = readiness(result.verdict.finished.model)
+        if result.failure:
+            raise result.failure
+
+        best = self._reduce(result, samples, report)
+        triton.write_for_onnx(
+            workspace.output / TRITON, workspace.output / (MODEL if options.precision == "fp32" else best), report
+        )
+        if options.engine:
+            self._begin("profile")
+            if further := plan_engine(source, result, options, best, seconds, report):
+                trial_files.write(workspace.output / TRIALS, [*result.verdict.trials, *further])
+
+    def _reduce(self, result: Result, samples: Samples | None, report: Report) -> str:
+        """Returns the name of the model to build an engine from."""
+        options, model = self.request.options, result.verdict.finished.model
+        if options.precision == "fp32" and not (options.engine and has_doubles(model)):
+            return MODEL
+        self._begin("reduce")
+        reducer = Reducer(result, options, samples, self.request.limits.trial_seconds)
+        model, path, report.reduction = reducer.reduce(in_single_precision(model))
+        report.readiness = readiness(model)
+        report.warnings += reducer.warnings
+        artifacts.deliver_model(path, report.reduction.validation, options, report, self.workspace.output)
+        if failure := failure_of(report.reduction):
+            raise failure
+        return report.reduction.artifact

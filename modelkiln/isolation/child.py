@@ -1,125 +1,123 @@
-"""Start, watch and kill the conversion process."""
+"""Watch and kill one conversion process. All that it sends or leaves behind is data that may be hostile."""
 
 import contextlib
-import os
-import queue
 import re
+import select
 import signal
-import subprocess
-import sys
-import threading
+import socket
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from modelkiln.contract.errors import REPORT_IT, Failure, out_of_memory
-from modelkiln.contract.steps import EVENT, LOG, REPORT, Outcome, Stage, StageStarted, StepRequest, Workspace
+from modelkiln.contract.steps import EVENT, Outcome, StageStarted, StepRequest, Workspace
 
 _TICK_SECONDS = 0.1
+_LONGEST_EVENT = 2**25
 _OUT_OF_MEMORY = re.compile(rb"std::bad_alloc|MemoryError|Memory allocation (still )?failed")
-# Anything else in the parent's environment may be a secret.
-_INHERITED = ("HOME", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "PATH", "PYTHONPATH", "PYTHONUSERBASE")
+
+# Called with each event, and with None several times a second in between.
+Watch = Callable[[StageStarted | None], None]
 
 
-def run_step(
-    request: StepRequest, workspace: Workspace, *, seconds: float, watch: Callable[[Stage | None], None]
-) -> Outcome:
-    """Run a step on a filled workspace, and leave its artifacts in `workspace.output`.
+class Crash(Exception):
+    """The process died. That may be the model's doing or the machine's, so another try may succeed."""
 
-    `watch` is called with the current stage whenever it changes, and several times a second in between.
-    An exception from it kills the process and reaches the caller.
-    """
-    with _started(request, workspace) as child:
-        outcome = _follow(child, workspace.output / LOG, seconds, watch)
-    if outcome.report:
-        (workspace.output / REPORT).write_text(outcome.report.model_dump_json(indent=2), encoding="utf-8")
-    return outcome
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
-@contextlib.contextmanager
-def _started(request: StepRequest, workspace: Workspace) -> Iterator[subprocess.Popen[bytes]]:
-    with (workspace.output / LOG).open("wb") as log:
-        child = subprocess.Popen(
-            # Without -P, an uploaded .py file in the working folder could shadow a library.
-            [sys.executable, "-P", "-m", "modelkiln.conversion"],
-            cwd=workspace.root,
-            env=_environment(workspace),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            start_new_session=True,
-        )
-    assert child.stdin
-    try:
-        with contextlib.suppress(BrokenPipeError):  # A child that is dead already is reported by its exit status.
-            child.stdin.write(request.model_dump_json(exclude_unset=True).encode() + b"\n")
-            child.stdin.flush()
-        yield child
-    finally:
-        child.kill()
-        child.wait()
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.close()
+class Child:
+    def __init__(self, workspace: Workspace, channel: socket.socket, lifeline: socket.socket) -> None:
+        self.workspace, self._channel, self._lifeline = workspace, channel, lifeline
+        self._received = bytearray()
+        self._status: int | None = None
+        self._stage = "first"
 
+    @property
+    def is_alive(self) -> bool:
+        poll = select.poll()
+        poll.register(self._lifeline, select.POLLIN)
+        return not poll.poll(0)
 
-def _environment(workspace: Workspace) -> dict[str, str]:
-    scratch = str(workspace.scratch.resolve())
-    return {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
-        "PYTHONHASHSEED": "0",  # The exporter walks sets of names, and the same request must give the same bytes.
-        "PYTHONUTF8": "1",
-        "PYTHONFAULTHANDLER": "1",
-        "TMPDIR": scratch,
-        "KERAS_HOME": scratch,  # The operator's keras.json must not change what a model means.
-        "CUDA_VISIBLE_DEVICES": "-1",
-        "TF_CPP_MIN_LOG_LEVEL": "2",
-    }
+    def send(self, message: BaseModel) -> None:
+        with contextlib.suppress(ConnectionError):  # A child that is dead already is reported by its exit status.
+            self._channel.sendall(message.model_dump_json(exclude_unset=True).encode() + b"\n")
 
-
-def _follow(
-    child: subprocess.Popen[bytes], log: Path, seconds: float, watch: Callable[[Stage | None], None]
-) -> Outcome:
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_read_lines, args=(child.stdout, lines), daemon=True).start()
-    deadline = time.monotonic() + seconds
-    stage: Stage | None = None
-    while time.monotonic() < deadline:
-        watch(stage)
+    def run(self, request: StepRequest, *, seconds: float, watch: Watch) -> Outcome:
+        """Run a step on the filled workspace. Raises `Crash`, or whatever `watch` raises; the process is gone then."""
         try:
-            event = EVENT.validate_json(lines.get(timeout=_TICK_SECONDS))
-        except queue.Empty:
-            continue
-        except ValidationError:  # The pipe ended, perhaps in the middle of a line.
-            return Outcome(error=_death(child, log, stage))
-        if not isinstance(event, StageStarted):
-            return event
-        stage = event.stage
-    message = f"The job was stopped after {seconds:g} seconds, in the {stage or 'first'} stage."
-    hint = "Ask for smaller input shapes or fewer outputs, or have MODELKILN_JOB_SECONDS raised."
-    return Outcome(error=Failure(code="limit_exceeded", message=message, hint=hint))
+            self.send(request)
+            outcome = self._follow(request, seconds, watch)
+        finally:
+            self.stop()
+        if outcome.report:
+            self.workspace.report.write_text(outcome.report.model_dump_json(indent=2), encoding="utf-8")
+        return outcome
 
+    def stop(self) -> int:
+        """Kill it and all that it started. Returns its exit status, or minus the signal that ended it."""
+        if self._status is None:
+            self._status = -signal.SIGKILL
+            with self._lifeline, self._channel, contextlib.suppress(OSError, ValueError):
+                with contextlib.suppress(OSError):
+                    self._lifeline.shutdown(socket.SHUT_WR)
+                self._status = int(self._lifeline.recv(16))
+        return self._status
 
-def _read_lines(pipe: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:
-    with pipe:
-        for line in pipe:
-            lines.put(line)
-    lines.put(b"")
+    def _follow(self, request: StepRequest, seconds: float, watch: Watch) -> Outcome:
+        deadline, event = time.monotonic() + seconds, None
+        while time.monotonic() < deadline:
+            watch(event)
+            try:
+                received = self._next_event()
+            except (EOFError, ValidationError):
+                return self._death(request)
+            if isinstance(received, Outcome):
+                return received
+            event, self._stage = received, received.stage if received else self._stage
+        setting = "BUILD_SECONDS" if request.step == "engine" else "JOB_SECONDS"
+        message = f"The job was stopped after {seconds:g} seconds, in the {self._stage} stage."
+        hint = f"Ask for smaller input shapes or fewer outputs, or have MODELKILN_{setting} raised."
+        return Outcome(error=Failure(code="limit_exceeded", message=message, hint=hint))
 
+    def _next_event(self) -> StageStarted | Outcome | None:
+        while b"\n" not in self._received:
+            self._channel.settimeout(_TICK_SECONDS)
+            try:
+                data = self._channel.recv(2**20)
+            except TimeoutError:
+                return None
+            except ConnectionError:
+                data = b""
+            self._received += data
+            if not data or len(self._received) > _LONGEST_EVENT:
+                raise EOFError
+            if b"\n" not in data:
+                return None
+        line, _, self._received = self._received.partition(b"\n")
+        return EVENT.validate_json(line)
 
-def _end_of(log: Path) -> bytes:
-    with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - 2**16, 0))
-        return file.read()
-
-
-def _death(child: subprocess.Popen[bytes], log: Path, stage: Stage | None) -> Failure:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(timeout=5)
-    status = child.returncode or 0
-    where = f"in the {stage or 'first'} stage"
-    if status == -signal.SIGKILL or _OUT_OF_MEMORY.search(_end_of(log)):
-        return out_of_memory(f"The conversion process was stopped {where}, most likely for lack of memory.")
-    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-    return Failure(code="internal_error", message=f"The conversion process crashed {where} ({cause}).", hint=REPORT_IT)
+    def _death(self, request: StepRequest) -> Outcome:
+        self._lifeline.settimeout(1)
+        with contextlib.suppress(OSError):
+            self._lifeline.recv(1, socket.MSG_PEEK)  # Its own status is on the way, and says more than our kill.
+        self._lifeline.settimeout(None)
+        status, where = self.stop(), f"in the {self._stage} stage"
+        with self.workspace.log.open("rb") as log:
+            log.seek(max(self.workspace.log.stat().st_size - 2**16, 0))
+            if _OUT_OF_MEMORY.search(log.read()):
+                return Outcome(error=out_of_memory(f"The conversion process ran out of memory {where}."))
+        if status == -signal.SIGKILL:
+            raise Crash(out_of_memory(f"The conversion process was killed {where}, most likely for lack of memory."))
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        if request.step == "engine":
+            hint = "Check `report.readiness`, and try cutting the model with `inputs` or `outputs`. model.onnx is kept."
+            raise Crash(
+                Failure(code="engine_build_failed", message=f"The builder crashed {where} ({cause}).", hint=hint)
+            )
+        raise Crash(
+            Failure(code="internal_error", message=f"The conversion process crashed {where} ({cause}).", hint=REPORT_IT)
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 from celery import Celery
 
+from modelkiln.service.queues import CPU
 from modelkiln.service.settings import Settings
 
 RUN_JOB = "modelkiln.run_job"
@@ -16,7 +17,7 @@ def create_celery(settings: Settings) -> Celery:
     """The application as a worker needs it: it waits for a broker that is away."""
     celery = Celery("modelkiln", set_as_current=False)
     celery.conf.update(
-        task_default_queue="cpu",
+        task_default_queue=CPU,
         task_ignore_result=True,
         # Late acknowledgement stops a busy worker from holding a second job.
         task_acks_late=True,
@@ -65,10 +66,10 @@ class Dispatcher:
             "socket_connect_timeout": 1,
         }
 
-    def send(self, job_id: str) -> bool:
+    def send(self, job_id: str, queue: str = CPU) -> bool:
         """Call after the job is committed. A job whose message fails is sent again by the sweep."""
         try:
-            self._celery.send_task(RUN_JOB, args=[job_id])
+            self._celery.send_task(RUN_JOB, args=[job_id], queue=queue)
         except Exception as error:  # Each transport has errors of its own.
             _log.warning("Job %s stays queued until the broker is back: %s", job_id, error)
             return False

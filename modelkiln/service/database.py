@@ -1,5 +1,6 @@
 """Connect to the database and bring its schema up to date."""
 
+import re
 import sqlite3
 import time
 from pathlib import Path
@@ -12,18 +13,22 @@ from sqlalchemy import URL, Engine, create_engine, event, make_url
 from modelkiln.service.settings import Settings
 
 _SQLITE_PATIENCE_SECONDS = 30
+_NETWORK_PATIENCE = {"connect_timeout": 5, "tcp_user_timeout": 20_000}
+_MIGRATION_LOCK = 0x6B696C6E
 
 
 def open_database(settings: Settings) -> Engine:
     if settings.database_url:
-        url = make_url(settings.database_url.get_secret_value())
+        url = make_url(re.sub("^postgres:", "postgresql:", settings.database_url.get_secret_value()))
     else:
         url = URL.create("sqlite", database=str(settings.folder(".") / "jobs.db"))
     if url.get_backend_name() == "sqlite":
         engine = create_engine(url, connect_args={"timeout": _SQLITE_PATIENCE_SECONDS})
         event.listen(engine, "connect", _prepare_sqlite)
     else:
-        engine = create_engine(url, pool_pre_ping=True)
+        engine = create_engine(
+            url, pool_pre_ping=True, connect_args=_NETWORK_PATIENCE if url.get_backend_name() == "postgresql" else {}
+        )
     _migrate(engine)
     return engine
 
@@ -44,8 +49,11 @@ def _prepare_sqlite(connection: sqlite3.Connection, _record: Any) -> None:
 
 def _migrate(engine: Engine) -> None:
     with engine.begin() as connection:
+        # The API and the workers may start at the same moment.
         if engine.dialect.name == "sqlite":
-            connection.exec_driver_sql("BEGIN IMMEDIATE")  # The API and a worker may start at the same moment.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        elif engine.dialect.name == "postgresql":
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
         command.upgrade(config, "head")

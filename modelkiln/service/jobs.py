@@ -1,52 +1,96 @@
-"""The job store as the API uses it: add, find, cancel and delete."""
+"""The job store as the API uses it: add, find and cancel."""
 
 import hashlib
 import json
+import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
+from typing import Any
 
-from sqlalchemy import Engine, delete, exists, select, update
+from sqlalchemy import Engine, delete, func, select, update
 from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import joinedload, sessionmaker
+from sqlalchemy.orm import aliased, joinedload, sessionmaker
 
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.contract.job import UNFINISHED, Status
+from modelkiln.contract.job import UNFINISHED, Artifact, Delivery, Job, Status
 from modelkiln.contract.options import Options
 from modelkiln.contract.steps import Step
-from modelkiln.service.tables import JobRow, LabelRow, UploadRow, now
+from modelkiln.service import counters
+from modelkiln.service.queues import CPU
+from modelkiln.service.tables import EventRow, GarbageRow, JobRow, LabelRow, UploadRow, now
+
+_WITH_UPLOAD = select(JobRow).options(joinedload(JobRow.upload))
+_FILES_SHOWN = 100
 
 
 def no_such_job(job_id: str) -> ModelkilnError:
     return ModelkilnError("not_found", f"There is no job {job_id[:64]!r}.", "GET /v1/jobs lists your jobs.")
 
 
+def checked_id(job_id: str) -> str:
+    """PostgreSQL refuses some text outright."""
+    if not re.fullmatch(r"[0-9a-z]+", job_id):
+        raise no_such_job(job_id)
+    return job_id
+
+
+def as_job(row: JobRow, root_path: str, retention_seconds: float | None, queue_position: int | None = None) -> Job:
+    """`row` has its upload loaded."""
+    shown = {
+        "artifacts": [
+            Artifact(**file, url=f"{root_path}/v1/jobs/{row.id}/artifacts/{file['name']}") for file in row.artifacts
+        ],
+        "files": [file["name"] for file in row.upload.files[:_FILES_SHOWN]],
+        "has_samples": bool(row.upload.samples),
+        "queue_position": queue_position,
+        "expires_at": row.finished_at + timedelta(seconds=retention_seconds)
+        if row.finished_at and retention_seconds
+        else None,
+    }
+    return Job.model_validate({name: getattr(row, name) for name in Job.model_fields.keys() - shown} | shown)
+
+
 class JobStore:
-    """Every method takes the owner, so that one caller never reaches another's job."""
+    """Every method that takes an id from a caller takes the owner, so that one caller never reaches another's job."""
 
     def __init__(self, engine: Engine, resend_seconds: float) -> None:
         self._sessions = sessionmaker(engine, expire_on_commit=False)
         self._resend_after = timedelta(seconds=resend_seconds)
 
-    def add(self, owner: str, step: Step, upload: UploadRow, options: Options, idempotency_key: str | None) -> JobRow:
-        """Queue a job, or return the one that this idempotency key already made."""
-        job = JobRow(
+    def draft(self, owner: str, step: Step, upload: UploadRow, options: Options, idempotency_key: str | None) -> JobRow:
+        files = [
+            sorted((file["name"], file["sha256"]) for file in upload.files),
+            upload.samples and upload.samples["sha256"],
+        ]
+        return JobRow(
             id=uuid.uuid4().hex,
             owner=owner,
             step=step,
             upload=upload,
             options=options.as_given(),
             idempotency_key=idempotency_key,
-            request_digest=_digest(step, upload, options),
+            request_digest=_digest(step, *files, options.as_given()),
+            content_key=_digest(owner, step, *files, options.of_the_model()),
             due_at=now() + self._resend_after,
             labels=[LabelRow(key=key, value=value) for key, value in options.labels.items()],
+            webhook=Delivery(status="pending").model_dump() if options.webhook else None,
+            webhook_due_at=now() if options.webhook else None,
         )
-        digest = job.request_digest
+
+    def add(self, job: JobRow, prefixes: Collection[str] = ()) -> JobRow:
+        """Store a draft, or return the job that its idempotency key already made. It takes the files at `prefixes`."""
+        owner, key, digest = job.owner, job.idempotency_key, job.request_digest
         try:
             with self._sessions.begin() as session:
+                taken = delete(GarbageRow).where(GarbageRow.prefix.in_(prefixes), GarbageRow.due_at > now())
+                if prefixes and len(session.scalars(taken.returning(GarbageRow.prefix)).all()) < len(prefixes):
+                    hint = "Send it over a faster link, or have MODELKILN_UPLOAD_SECONDS raised."
+                    raise ModelkilnError("limit_exceeded", "The upload took too long.", hint)
                 session.add(job)
+                counters.add(session, [counters.outcome("succeeded")] if job.cached else [])
         except IntegrityError as error:
-            earlier = self._made_by(owner, idempotency_key) if idempotency_key else None
+            earlier = self.made_by(owner, key)
             if earlier is None:
                 message = "The upload was deleted while this request was on its way."
                 raise ModelkilnError("not_found", message, "Upload the files again.") from error
@@ -56,49 +100,75 @@ class JobStore:
             return earlier
         return job
 
-    def _made_by(self, owner: str, idempotency_key: str) -> JobRow | None:
+    def made_by(self, owner: str, idempotency_key: str | None) -> JobRow | None:
+        if idempotency_key is None:
+            return None
         with self._sessions() as session:
-            return session.scalar(select(JobRow).filter_by(owner=owner, idempotency_key=idempotency_key))
+            return session.scalar(_WITH_UPLOAD.filter_by(owner=owner, idempotency_key=idempotency_key))
 
-    def get(self, owner: str, job_id: str, *, with_upload: bool = False) -> JobRow:
-        query = select(JobRow).filter_by(owner=owner, id=job_id)
+    def same_as(self, job: JobRow, made_with: Collection[str]) -> JobRow | None:
+        """The newest job that succeeded with the same owner, files and options."""
+        same = select(JobRow).filter_by(content_key=job.content_key).where(JobRow.made_with.in_(made_with))
         with self._sessions() as session:
-            job = session.scalar(query.options(joinedload(JobRow.upload)) if with_upload else query)
-        if job is None:
+            return session.scalar(same.where(JobRow.status == "succeeded").order_by(JobRow.number.desc()).limit(1))
+
+    def get(self, owner: str, job_id: str) -> JobRow:
+        with self._sessions() as session:
+            job = session.scalar(_WITH_UPLOAD.filter_by(id=checked_id(job_id)))
+        if job is None or job.owner != owner:
             raise no_such_job(job_id)
         return job
 
     def newest(
         self, owner: str, *, status: Status | None, labels: Iterable[tuple[str, str]], before: int, limit: int
     ) -> list[JobRow]:
-        query = select(JobRow).filter_by(owner=owner).order_by(JobRow.number.desc()).limit(limit)
-        if status:
-            query = query.where(JobRow.status == status)
-        if before:
-            query = query.where(JobRow.number < before)
+        query, order = _WITH_UPLOAD.filter_by(owner=owner, **({"status": status} if status else {})), JobRow.number
         for key, value in labels:
-            query = query.where(JobRow.number.in_(select(LabelRow.job_number).filter_by(key=key, value=value)))
+            label = aliased(LabelRow)
+            query = query.join(label, (label.job_number == JobRow.number) & (label.key == key) & (label.value == value))
+            order = label.job_number  # The same order, which the label's index has already.
+        if before:
+            query = query.where(order < min(before, 2**31 - 1))
         with self._sessions() as session:
-            return list(session.scalars(query))
+            return list(session.scalars(query.order_by(order.desc()).limit(limit)))
+
+    def queued_count(self) -> int:
+        with self._sessions() as session:
+            return session.scalar(select(func.count()).select_from(JobRow).filter_by(status="queued", queue=CPU)) or 0
+
+    def positions(self, jobs: Sequence[JobRow]) -> dict[str, int]:
+        """Where each queued job stands in its queue, by id. 1 is next."""
+        ahead = aliased(JobRow)
+        count = select(func.count()).where(
+            ahead.status == "queued", ahead.queue == JobRow.queue, ahead.number < JobRow.number
+        )
+        numbers = [job.number for job in jobs if job.status == "queued"]
+        if not numbers:
+            return {}
+        with self._sessions() as session:
+            rows = session.execute(select(JobRow.id, count.scalar_subquery()).where(JobRow.number.in_(numbers)))
+            return {job_id: before + 1 for job_id, before in rows}
 
     def cancel(self, owner: str, job_id: str) -> JobRow:
         """End an unfinished job. Its worker finds out at the next heartbeat, and kills the conversion."""
-        unfinished = update(JobRow).filter_by(owner=owner, id=job_id).where(JobRow.status.in_(UNFINISHED))
+        unfinished = update(JobRow).filter_by(owner=owner, id=checked_id(job_id)).where(JobRow.status.in_(UNFINISHED))
+        cancelled = unfinished.values(status="cancelled", stage=None, progress=None, finished_at=now())
         with self._sessions.begin() as session:
-            session.execute(unfinished.values(status="cancelled", stage=None, finished_at=now()))
+            if session.scalar(cancelled.returning(JobRow.id)):
+                counters.add(session, [counters.outcome("cancelled")])
         return self.get(owner, job_id)
 
-    def delete(self, owner: str, job_id: str) -> str | None:
-        """Remove a job. Returns the id of its upload if no other job uses that."""
-        with self._sessions.begin() as session:
-            upload_id = session.scalar(delete(JobRow).filter_by(owner=owner, id=job_id).returning(JobRow.upload_id))
-            if upload_id is None:
-                raise no_such_job(job_id)
-            unused = ~exists().where(JobRow.upload_id == upload_id)
-            return session.scalar(delete(UploadRow).where(UploadRow.id == upload_id, unused).returning(UploadRow.id))
+    def states(self, job_ids: Collection[str]) -> dict[str, tuple[Status, int]]:
+        """The status and the number of events of jobs whose owner has been checked."""
+        query = select(JobRow.id, JobRow.status, JobRow.event_count).where(JobRow.id.in_(job_ids))
+        with self._sessions() as session:
+            return {job_id: (status, count) for job_id, status, count in session.execute(query)}
+
+    def events(self, job: JobRow, after: int) -> Sequence[EventRow]:
+        query = select(EventRow).where(EventRow.job_number == job.number, EventRow.number > after)
+        with self._sessions() as session:
+            return session.scalars(query.order_by(EventRow.number)).all()
 
 
-def _digest(step: Step, upload: UploadRow, options: Options) -> str:
-    files = sorted((file["name"], file["sha256"]) for file in upload.files)
-    request = [step, files, upload.samples and upload.samples["sha256"], options.as_given()]
-    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -4,39 +4,59 @@ A claim starts a new attempt. Every later write is one UPDATE conditional on tha
 was cancelled, deleted or given to another changes nothing, and learns so from the result.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import Engine, func, select, update
-from sqlalchemy.orm import sessionmaker
+from sqlalchemy import Engine, func, insert, select, update
+from sqlalchemy.orm import Session, sessionmaker
 
-from modelkiln.contract.errors import Failure
 from modelkiln.contract.options import Options
+from modelkiln.contract.report import Report
 from modelkiln.contract.steps import Outcome, Stage, Step
-from modelkiln.service.tables import JobRow, StoredFile, UploadRow, now
+from modelkiln.service import counters
+from modelkiln.service.tables import EventRow, JobRow, StoredFile, UploadRow, now
 
 
 @dataclass(frozen=True)
 class Lease:
     job_id: str
+    owner: str
     attempt: int
+    lost_attempts: int
     step: Step
+    queue: str
     options: Options
     files: list[StoredFile]
     samples: StoredFile | None
+    # What the conversion left, for the `engine` step.
+    report: Report | None
+    artifacts: list[StoredFile]
+    made_with: str | None
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    artifacts: list[StoredFile]
+    made_with: str | None = None
+    stage_seconds: dict[Stage, float] = field(default_factory=dict)
+
+
+Events = Sequence[tuple[str, dict[str, Any]]]
+_IDLE: dict[str, Any] = {"stage": None, "progress": None}
 
 
 class Leases:
-    def __init__(self, engine: Engine, seconds: float, max_attempts: int) -> None:
+    def __init__(self, engine: Engine, seconds: float) -> None:
         self._sessions = sessionmaker(engine, expire_on_commit=False)
         self._length = timedelta(seconds=seconds)
-        self._max_attempts = max_attempts
 
-    def claim(self, job_id: str) -> Lease | None:
-        """Take a queued job. A message that arrives twice finds nothing to take."""
-        claim = update(JobRow).filter_by(id=job_id, status="queued")
+    def claim(self, job_id: str, queues: Collection[str]) -> Lease | None:
+        """Take a queued job. A message that arrives twice, or late for a job that has moved on, finds nothing."""
+        claim = update(JobRow).filter_by(id=job_id, status="queued").where(JobRow.queue.in_(queues))
         claim = claim.values(
             status="running",
             attempt=JobRow.attempt + 1,
@@ -48,56 +68,72 @@ class Leases:
             if job is None:
                 return None
             upload = session.get_one(UploadRow, job.upload_id)
-        return Lease(job.id, job.attempt, job.step, Options.model_validate(job.options), upload.files, upload.samples)
-
-    def heartbeat(self, lease: Lease, stage: Stage | None) -> bool:
-        return self._write(lease, stage=stage, due_at=now() + self._length)
-
-    def release(self, lease: Lease) -> bool:
-        """Put the job back for the next sweep to send."""
-        return self._write(lease, status="queued", stage=None, due_at=now())
-
-    def finish(self, lease: Lease, outcome: Outcome, artifacts: list[StoredFile]) -> bool:
-        return self._write(
-            lease,
-            status="failed" if outcome.error else "succeeded",
-            stage=None,
-            finished_at=now(),
-            error=_as_json(outcome.error),
-            report=_as_json(outcome.report),
-            inspection=_as_json(outcome.inspection),
-            artifacts=artifacts,
+        return Lease(
+            job_id=job.id,
+            owner=job.owner,
+            attempt=job.attempt,
+            lost_attempts=job.lost_attempts,
+            step=job.step,
+            queue=job.queue,
+            options=Options.model_validate(job.options),
+            files=upload.files,
+            samples=upload.samples,
+            report=Report.model_validate(job.report) if job.report else None,
+            artifacts=job.artifacts,
+            made_with=job.made_with,
         )
 
-    def _write(self, lease: Lease, **values: Any) -> bool:
-        held = update(JobRow).filter_by(id=lease.job_id, attempt=lease.attempt, status="running")
+    def heartbeat(self, lease: Lease, stage: Stage | None, progress: float | None = None, events: Events = ()) -> bool:
         with self._sessions.begin() as session:
-            return session.scalar(held.values(values).returning(JobRow.id)) is not None
+            return _write(session, lease, events, stage=stage, progress=progress, due_at=now() + self._length)
 
-    def requeue_expired(self) -> None:
-        """Take jobs back from workers that went silent, and give up on those that keep doing this."""
-        failure = Failure(
-            code="internal_error",
-            message=f"The worker stopped answering during each of {self._max_attempts} attempts at this job.",
-            hint="The model may exhaust the worker's memory. Have the worker's log checked, then submit it again.",
+    def release(self, lease: Lease, events: Events = (), *, as_lost: bool = False, after_seconds: float = 0) -> bool:
+        """Put the job back for a sweep to send. A lost attempt counts towards giving up."""
+        values = {"due_at": now() + timedelta(seconds=after_seconds), "lost_attempts": lease.lost_attempts + as_lost}
+        with self._sessions.begin() as session:
+            return _write(session, lease, events, status="queued", **values, **_IDLE)
+
+    def hand_over(self, lease: Lease, result: Result, queue: str, events: Events = ()) -> bool:
+        """Queue the same job for its engine."""
+        values = {"step": "engine", "queue": queue, "handed_over_at": now(), "due_at": now() + self._length}
+        return self._record(lease, result, events, status="queued", lost_attempts=0, **values)
+
+    def finish(self, lease: Lease, result: Result, events: Events = ()) -> bool:
+        error = result.outcome.error
+        return self._record(
+            lease, result, events, status="failed" if error else "succeeded", finished_at=now(), error=as_json(error)
         )
-        expired = update(JobRow).where(JobRow.status == "running", JobRow.due_at < now())
+
+    def _record(self, lease: Lease, result: Result, events: Events, **values: Any) -> bool:
+        outcome = result.outcome
+        values |= {"report": as_json(outcome.report or lease.report), "inspection": as_json(outcome.inspection)}
         with self._sessions.begin() as session:
-            session.execute(
-                expired.where(JobRow.lost_attempts + 1 >= self._max_attempts).values(
-                    status="failed", stage=None, finished_at=now(), error=_as_json(failure)
-                )
-            )
-            session.execute(expired.values(status="queued", stage=None, lost_attempts=JobRow.lost_attempts + 1))
-
-    def take_overdue(self, limit: int | None = None) -> list[str]:
-        """Queued jobs, oldest first, whose message may have vanished. Each is handed out once a lease length."""
-        oldest = select(JobRow.number).filter_by(status="queued").order_by(JobRow.number).limit(limit)
-        overdue = update(JobRow).where(JobRow.number.in_(oldest), JobRow.status == "queued", JobRow.due_at <= now())
-        with self._sessions.begin() as session:
-            rows = session.execute(overdue.values(due_at=now() + self._length).returning(JobRow.number, JobRow.id))
-            return [job_id for _, job_id in sorted(rows)]
+            if _write(
+                session, lease, events, artifacts=result.artifacts, made_with=result.made_with, **values, **_IDLE
+            ):
+                ended = [counters.outcome(values["status"], outcome.error)] if "finished_at" in values else []
+                counters.add(session, [*ended, *counters.durations(result.stage_seconds)])
+                return True
+            # An earlier try at this write may have gone through, though its connection was lost.
+            recorded = session.scalar(select(JobRow.artifacts).filter_by(id=lease.job_id))
+            return bool(recorded) and recorded == result.artifacts != lease.artifacts
 
 
-def _as_json(value: BaseModel | None) -> dict[str, Any] | None:
+def _write(session: Session, lease: Lease, events: Events, **values: Any) -> bool:
+    held = update(JobRow).filter_by(id=lease.job_id, attempt=lease.attempt, status="running")
+    held = held.values(event_count=JobRow.event_count + len(events), **values)
+    row = session.execute(held.returning(JobRow.number, JobRow.event_count)).first()
+    if row and events:
+        numbered = enumerate(events, row.event_count - len(events) + 1)
+        session.execute(
+            insert(EventRow),
+            [
+                {"job_number": row.number, "number": number, "kind": kind, "data": data}
+                for number, (kind, data) in numbered
+            ],
+        )
+    return row is not None
+
+
+def as_json(value: BaseModel | None) -> dict[str, Any] | None:
     return value.model_dump(mode="json") if value else None

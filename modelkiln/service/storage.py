@@ -5,16 +5,18 @@ Keys never hold a name that a user chose: `uploads/<upload>/<number>` and `jobs/
 
 import contextlib
 import hashlib
+import shutil
 from collections.abc import AsyncIterator
+from datetime import timedelta
 from pathlib import Path
 
 import obstore
-from obstore.store import LocalStore, ObjectStore, from_url
+from obstore.store import AzureStore, GCSStore, LocalStore, ObjectStore, S3Store, from_url
 
 from modelkiln.service.settings import Settings
 from modelkiln.service.tables import StoredFile
 
-_PART_BYTES = 5 * 2**20  # The least that S3 takes.
+_PART_BYTES = 8 * 2**20  # S3 takes 10,000 parts, of at least 5 MiB.
 _READ_BYTES = 2**20
 
 
@@ -28,6 +30,17 @@ def job_prefix(job_id: str) -> str:
 
 def attempt_prefix(job_id: str, attempt: int) -> str:
     return f"{job_prefix(job_id)}/{attempt}"
+
+
+def timing_cache_key(owner: str, gpu: str, installation: str) -> str:
+    """By owner too, since a cache comes out of a process that has read an upload."""
+    return f"timing-caches/{hashlib.sha256(f'{owner} {gpu} {installation}'.encode()).hexdigest()}"
+
+
+def remote_store(url: str) -> ObjectStore:
+    """Its credentials and endpoint come from the environment, as AWS_ACCESS_KEY_ID and the like."""
+    # The default limit of 30 seconds covers a request's whole body.
+    return from_url(url, client_options={"timeout": "6h", "read_timeout": "60s"}, retry_config={"max_retries": 3})
 
 
 class FileWriter:
@@ -57,32 +70,48 @@ class Storage:
         elif url.startswith("file:"):
             self._store = LocalStore.from_url(url, automatic_cleanup=True, mkdir=True)
         else:
-            self._store = from_url(url)
+            self._store = remote_store(url)
 
     def writer(self, key: str, name: str) -> FileWriter:
         return FileWriter(self._store, key, name)
 
-    def save(self, path: Path, prefix: str) -> StoredFile:
-        writer = self.writer(f"{prefix}/{path.name}", path.name)
+    def save(self, path: Path, key: str) -> StoredFile:
+        writer = self.writer(key, path.name)
         with path.open("rb") as file:
             while data := file.read(_PART_BYTES):
                 writer.write(data)
         return writer.finish()
 
+    def copy(self, file: StoredFile, prefix: str) -> StoredFile:
+        key = f"{prefix}/{file['name']}"
+        obstore.copy(self._store, file["key"], key)
+        return {**file, "key": key}
+
     def fetch(self, key: str, path: Path) -> None:
+        content = obstore.get(self._store, key)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
-            file.writelines(obstore.get(self._store, key).stream(_READ_BYTES))
+            file.writelines(content.stream(_READ_BYTES))
 
     async def stream(self, key: str, span: range | None = None) -> AsyncIterator[memoryview]:
         """Opens the file before returning, so that a missing one fails before a response has begun."""
         result = await obstore.get_async(self._store, key, options={"range": (span.start, span.stop)} if span else {})
         return (memoryview(chunk) async for chunk in result.stream(_READ_BYTES))
 
+    async def signed_url(self, key: str, seconds: int) -> str | None:
+        """None for a store that has no such URLs."""
+        if not isinstance(self._store, S3Store | GCSStore | AzureStore):
+            return None
+        return await obstore.sign_async(self._store, "GET", key, timedelta(seconds=seconds))
+
     def delete(self, prefix: str) -> None:
-        for entry in obstore.list(self._store, prefix).collect():
+        if isinstance(self._store, LocalStore) and self._store.prefix:
+            # A write that was killed leaves a file which the store does not list.
             with contextlib.suppress(FileNotFoundError):
-                obstore.delete(self._store, entry["path"])
+                shutil.rmtree(self._store.prefix / prefix)
+        elif keys := [entry["path"] for entry in obstore.list(self._store, prefix).collect()]:
+            with contextlib.suppress(FileNotFoundError):
+                obstore.delete(self._store, keys)
 
     def check(self) -> None:
         """Raise if the store cannot be reached."""

@@ -3,7 +3,20 @@
 from datetime import UTC, datetime
 from typing import Any, ClassVar, TypedDict
 
-from sqlalchemy import JSON, DateTime, Dialect, ForeignKey, Index, MetaData, String, TypeDecorator, UniqueConstraint
+from sqlalchemy import (
+    JSON,
+    DateTime,
+    Dialect,
+    Double,
+    Float,
+    ForeignKey,
+    Index,
+    MetaData,
+    String,
+    TypeDecorator,
+    UniqueConstraint,
+    false,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from modelkiln.contract.job import Status
@@ -70,6 +83,7 @@ class JobRow(Base):
         Index(None, "owner", "number"),
         Index(None, "owner", "status", "number"),
         Index(None, "status", "due_at"),
+        Index(None, "status", "queue", "number"),
     )
 
     number: Mapped[int] = mapped_column(primary_key=True)  # Orders the list; never shown as the job's identity.
@@ -83,6 +97,10 @@ class JobRow(Base):
     step: Mapped[Step] = mapped_column(String)
     status: Mapped[Status] = mapped_column(String, default="queued")
     stage: Mapped[Stage | None] = mapped_column(String)
+    progress: Mapped[float | None] = mapped_column(Float)
+    queue: Mapped[str] = mapped_column(default="cpu", server_default="cpu")
+    handed_over_at: Mapped[datetime | None]  # When it was queued for its engine.
+    event_count: Mapped[int] = mapped_column(default=0, server_default="0")
     attempt: Mapped[int] = mapped_column(default=0)
     lost_attempts: Mapped[int] = mapped_column(default=0)
     # While the job runs, the end of its lease. While it is queued, when to send its message again.
@@ -90,14 +108,48 @@ class JobRow(Base):
 
     created_at: Mapped[datetime] = mapped_column(default=now)
     started_at: Mapped[datetime | None]
-    finished_at: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None] = mapped_column(index=True)
     error: Mapped[dict[str, Any] | None]
     report: Mapped[dict[str, Any] | None]
     inspection: Mapped[dict[str, Any] | None]
     artifacts: Mapped[list[StoredFile]] = mapped_column(default=list)
 
+    cached: Mapped[bool] = mapped_column(default=False, server_default=false())
+    content_key: Mapped[str | None] = mapped_column(index=True)  # Of the owner, the files and the model's options.
+    made_with: Mapped[str | None]  # The installations, and for an engine the GPU, that made the result.
+    webhook: Mapped[dict[str, Any] | None]
+    webhook_due_at: Mapped[datetime | None] = mapped_column(index=True)  # It is called then, if the job has ended.
+
     upload: Mapped[UploadRow] = relationship(lazy="raise")
     labels: Mapped[list[LabelRow]] = relationship(lazy="raise", passive_deletes="all")
+
+
+class EventRow(Base):
+    __tablename__ = "events"
+
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number", ondelete="CASCADE"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    data: Mapped[dict[str, Any]]
+
+
+class GarbageRow(Base):
+    """Stored files that no job refers to. The row comes before the files do, so a crash orphans none."""
+
+    __tablename__ = "garbage"
+
+    prefix: Mapped[str] = mapped_column(primary_key=True)
+    due_at: Mapped[datetime] = mapped_column(index=True)
+
+
+class CounterRow(Base):
+    """Totals for /metrics. They outlast jobs, and cover every machine."""
+
+    __tablename__ = "counters"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    label: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[float] = mapped_column(Double)
 
 
 class WorkerRow(Base):

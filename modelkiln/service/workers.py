@@ -2,10 +2,13 @@
 
 from datetime import timedelta
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from sqlalchemy import Engine, delete, select
 from sqlalchemy.orm import sessionmaker
 
+from modelkiln.contract.report import Format
+from modelkiln.contract.steps import Confinement
+from modelkiln.service.queues import CPU
 from modelkiln.service.tables import WorkerRow, now
 
 
@@ -14,6 +17,11 @@ class WorkerDescription(BaseModel):
     concurrency: int
     versions: dict[str, str]
     gpus: list[str] = []
+    # The defaults describe a worker of the first release.
+    queues: list[str] = [CPU]
+    formats: list[Format] = ["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "onnx"]
+    sandbox: Confinement = Confinement()
+    installation: str = Field("", description="A digest of its libraries and its conversion code.")
 
 
 class WorkerRegistry:

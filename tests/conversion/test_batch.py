@@ -95,8 +95,26 @@ def row_by_row(path, x, batch, axis=0):
             "h = Reshape(x, heads) m = Add(h, mask) y = Reshape(m, back)",
             {"heads": np.int64([8, 6]), "mask": np.tile(noise(4, 6), (2, 1)), "back": np.int64([2, 24])},
         ),
+        ("y = GatherND(x, at)", {"at": np.int64([[[0, 3], [0, 1]], [[1, 3], [1, 1]]])}),
+        ("f = Reshape(x, flat) y = Gather(f, at)", {"flat": np.int64([8, 6]), "at": np.int64([[3, 1], [7, 5]])}),
+        (
+            "m = ReduceMax<axes = [2]>(x) a = ArgMax<axis = 1, keepdims = 0>(m) at = Concat<axis = 1>(rows, a) "
+            "y = GatherND(x, at)",
+            {"rows": np.int64([[0], [1]])},
+        ),
     ],
-    ids=["slice", "expand", "tile", "resize", "zeros", "computed target", "mask over merged heads"],
+    ids=[
+        "slice",
+        "expand",
+        "tile",
+        "resize",
+        "zeros",
+        "computed target",
+        "mask over merged heads",
+        "row numbers",
+        "flat row numbers",
+        "row numbers beside found places",
+    ],
 )
 def test_the_batch_is_taken_out_of_each_kind_of_constant(tmp_path, body, weights):
     path = saved(tmp_path, f"g (float[2, 4, 6] x) => (float[] y) {{ {body} }}", **weights)

@@ -77,6 +77,21 @@ def test_the_height_and_width_can_be_freed(tmp_path):
     assert_close(result.only_output(noise(2, 17, 9, 3)), network(noise(2, 17, 9, 3))["scores"])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.nn.relu(tf.nn.conv2d_transpose(x, noise(3, 3, 2, 3), [1, 24, 24, 2], 2) + noise(2)),
+        lambda x: tf.nn.gelu(x) + tf.nn.gelu(x * 2, approximate=True),
+        lambda x: tf.clip_by_value(x, 0, 1) + tf.clip_by_value(x, -1, 1) * 2,
+    ],
+    ids=["transposed convolution with a bias", "gelu", "clips"],
+)
+def test_operators_that_tf2onnx_lacks_convert(tmp_path, function):
+    assert_close(
+        convert(saved(tmp_path, function)).passed().only_output(noise(1, 12, 12, 3)), function(noise(1, 12, 12, 3))
+    )
+
+
 def test_one_of_several_signatures_is_chosen(tmp_path):
     module, spec = tf.Module(), [tf.TensorSpec([None, 3], name="x")]
     functions = {"up": lambda x: {"y": x * 2}, "down": lambda x: {"y": x - 1}}

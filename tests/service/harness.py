@@ -32,10 +32,13 @@ def eventually(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def running(*command, cwd, **settings):
+def running(*command, cwd, output=None, **settings):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MODELKILN_")}
+    settings = {"preload_tensorflow": False} | settings  # Most tests convert only ONNX, and start sooner without it.
     environment |= {f"MODELKILN_{name.upper()}": str(value) for name, value in settings.items()}
-    process = subprocess.Popen([str(part) for part in command], cwd=cwd, env=environment, start_new_session=True)
+    process = subprocess.Popen(
+        [str(part) for part in command], cwd=cwd, env=environment, stdout=output, stderr=output, start_new_session=True
+    )
     try:
         yield process
     finally:
@@ -73,9 +76,14 @@ def is_alive(pid):
 
 
 def conversion_process_of(process):
-    return eventually(
-        lambda: [pid for pid, line in descendants(process.pid).items() if "modelkiln.conversion" in line]
-    )[0]
+    """The one that has a job's files. Spare ones have none yet."""
+
+    def has_a_job(pid):
+        with contextlib.suppress(OSError):
+            folder = Path(f"/proc/{pid}/cwd").readlink()
+            return folder.name == "scratch" and any((folder.parent / "upload").iterdir())
+
+    return eventually(lambda: list(filter(has_a_job, descendants(process.pid))))[0]
 
 
 @dataclass
@@ -106,6 +114,12 @@ class Service:
         assert job["status"] not in ("queued", "running")
         return job
 
+    def reaches(self, job, stage):
+        eventually(lambda: self.job(job)["stage"] == stage)
+
+    def download(self, job, name):
+        return self.http.get(f"/v1/jobs/{job['id']}/artifacts/{name}", follow_redirects=True).raise_for_status().content
+
     def stored_files(self):
         return {path for path in (self.data / "files").rglob("*") if path.is_file()}
 
@@ -123,6 +137,12 @@ def start_service(folder, command="serve", **settings):
         )
         assert process.poll() is None, "the service did not start"
         yield started
+
+
+@contextlib.contextmanager
+def start_worker(folder, data, **settings):
+    with running(MODELKILN, "worker", "--data", data, cwd=folder, **settings) as process:
+        yield process
 
 
 def assert_problem(answer, status, code, *mentions):

@@ -10,7 +10,7 @@ def test_a_file_can_be_uploaded_from_the_api_page_with_nothing_fetched_from_else
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
         page = playwright.chromium.launch(executable_path=find_program("chromium"), args=flags).new_page()
         page.on("request", lambda request: requested.append(request.url))
-        page.goto(home)
+        page.goto(f"{home}/docs")
         route = page.locator(".opblock", has_text="/v1/convert")
         route.locator(".opblock-summary").click()
         if not route.locator("tr[data-property-name=files] input[type=file]").count():

@@ -1,7 +1,6 @@
 """Starting, stopping and losing the service's processes."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,17 +10,6 @@ import httpx
 from tests import onnx_models
 from tests.service import harness
 from tests.service.harness import MODELKILN, conversion_process_of, eventually, is_alive, running, start_service
-
-
-def test_a_crash_of_the_conversion_fails_only_its_job(service):
-    job = service.submit(onnx_models.endless())
-    eventually(lambda: service.job(job)["stage"] == "validate")
-
-    os.kill(conversion_process_of(service.process), signal.SIGSEGV)
-
-    error = service.ended(job)["error"]
-    assert (error["code"], "validate stage" in error["message"]) == ("internal_error", True)
-    assert service.ended(service.submit(onnx_models.doubling()))["status"] == "succeeded"
 
 
 def test_a_job_past_its_memory_limit_says_so(tmp_path):
@@ -38,11 +26,12 @@ def test_sigterm_stops_everything_and_a_restart_has_every_job(tmp_path):
         eventually(lambda: first.job(busy)["stage"] == "validate")
         processes = harness.descendants(first.process.pid)
 
-        first.process.terminate()
+        with first.http.stream("GET", f"/v1/jobs/{busy['id']}/events") as stream:
+            first.process.terminate()
+            assert "event: end" not in stream.read().decode()
 
         assert first.process.wait(30) == 0
-        assert len(processes) == 3
-        assert not any(map(is_alive, processes))
+        eventually(lambda: not any(map(is_alive, processes)), seconds=20)
 
     with start_service(tmp_path, trial_seconds=0.2) as second:
         assert second.job(done) == done

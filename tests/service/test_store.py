@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,19 +10,33 @@ from alembic.migration import MigrationContext
 from sqlalchemy import create_engine
 
 import modelkiln.service
+from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
 from modelkiln.contract.steps import Outcome
+from modelkiln.service import counters
 from modelkiln.service.database import open_database
 from modelkiln.service.jobs import JobStore
-from modelkiln.service.leases import Leases
+from modelkiln.service.leases import Leases, Result
+from modelkiln.service.queues import CPU
+from modelkiln.service.removal import Remover
 from modelkiln.service.settings import Settings
+from modelkiln.service.storage import Storage
+from modelkiln.service.sweep import Sweep
 from modelkiln.service.tables import Base, UploadRow
 from tests.service.harness import start_service
 
 
+@pytest.fixture(params=["sqlite", "postgresql"])
+def settings(request, tmp_path):
+    url = request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
+    return Settings(data_dir=tmp_path, database_url=url)
+
+
 @pytest.fixture
-def engine(tmp_path):
-    return open_database(Settings(data_dir=tmp_path))
+def engine(settings):
+    engine = open_database(settings)
+    yield engine
+    engine.dispose()
 
 
 @pytest.fixture
@@ -29,9 +44,16 @@ def jobs(engine):
     return JobStore(engine, resend_seconds=0)
 
 
+def add(jobs, upload_id, **options):
+    return jobs.add(jobs.draft("me", "convert", UploadRow(id=upload_id, files=[]), Options(**options), None))
+
+
 @pytest.fixture
 def job(jobs):
-    return jobs.add("me", "convert", UploadRow(id="u", files=[]), Options(), None)
+    return add(jobs, "u")
+
+
+DONE = Result(Outcome(), [{"name": "job.log", "key": "k", "size": 0, "sha256": ""}])
 
 
 def test_the_migrations_make_the_schema_that_the_code_uses(engine):
@@ -39,32 +61,48 @@ def test_the_migrations_make_the_schema_that_the_code_uses(engine):
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
 
 
-def test_a_message_that_arrives_twice_is_claimed_once(engine, job):
-    leases = Leases(engine, seconds=60, max_attempts=3)
-    assert leases.claim(job.id).attempt == 1
-    assert leases.claim(job.id) is None
+def test_a_message_that_arrives_many_times_at_once_is_claimed_once(engine, job):
+    leases = Leases(engine, seconds=60)
+    with ThreadPoolExecutor(8) as threads:
+        claims = list(threads.map(lambda _: leases.claim(job.id, [CPU]), range(8)))
+    assert [lease.attempt for lease in claims if lease] == [1]
 
 
 def test_a_worker_that_lost_its_lease_can_write_nothing(engine, jobs, job):
-    leases = Leases(engine, seconds=-1, max_attempts=3)
-    stale = leases.claim(job.id)
-    leases.requeue_expired()
-    assert leases.take_overdue() == [job.id]
-    fresh = leases.claim(job.id)
+    leases, sweep = Leases(engine, seconds=-1), Sweep(engine, 60, max_attempts=3)
+    stale = leases.claim(job.id, [CPU])
+    sweep.requeue_expired()
+    assert sweep.take_overdue(CPU) == [job.id]
+    fresh = leases.claim(job.id, [CPU])
 
-    assert not leases.heartbeat(stale, "export")
-    assert not leases.finish(stale, Outcome(), [])
-    assert leases.finish(fresh, Outcome(), [])
-    assert (jobs.get("me", job.id).status, fresh.attempt) == ("succeeded", 2)
+    assert not leases.heartbeat(stale, "export", events=[("log", {})])
+    assert not leases.finish(stale, Result(Outcome(), []))
+    assert leases.finish(fresh, DONE)
+    assert (jobs.get("me", job.id).status, fresh.attempt, jobs.events(job, 0)) == ("succeeded", 2, [])
+
+
+def test_a_result_that_is_written_twice_counts_once_and_keeps_its_files(engine, job):
+    leases = Leases(engine, seconds=60)
+    lease = leases.claim(job.id, [CPU])
+    assert [leases.finish(lease, DONE), leases.finish(lease, DONE)] == [True, True]
+    assert counters.totals(engine)[counters.OUTCOMES] == {"succeeded ": 1}
+
+
+def test_a_late_message_cannot_take_a_job_that_has_moved_on_to_its_engine(engine, job):
+    leases = Leases(engine, seconds=60)
+    assert leases.hand_over(leases.claim(job.id, [CPU]), DONE, "gpu-l4")
+    assert leases.claim(job.id, [CPU, "gpu", "gpu-l40"]) is None
+    lease = leases.claim(job.id, ["gpu", "gpu-l4"])
+    assert (lease.step, lease.artifacts) == ("engine", DONE.artifacts)
 
 
 def test_a_job_that_keeps_losing_its_worker_fails_but_an_orderly_release_does_not_count(engine, jobs, job):
-    leases = Leases(engine, seconds=-1, max_attempts=2)
+    leases, sweep = Leases(engine, seconds=-1), Sweep(engine, 60, max_attempts=2)
     statuses = []
-    leases.release(leases.claim(job.id))
+    leases.release(leases.claim(job.id, [CPU]))
     for _ in range(2):
-        leases.claim(job.id)
-        leases.requeue_expired()
+        leases.claim(job.id, [CPU])
+        sweep.requeue_expired()
         statuses.append(jobs.get("me", job.id).status)
 
     assert statuses == ["queued", "failed"]
@@ -72,13 +110,39 @@ def test_a_job_that_keeps_losing_its_worker_fails_but_an_orderly_release_does_no
 
 
 def test_a_busy_sweep_resends_only_the_oldest_job_and_that_only_once_a_lease(engine, jobs, job):
-    later = jobs.add("me", "convert", UploadRow(id="v", files=[]), Options(), None)
-    leases = Leases(engine, seconds=60, max_attempts=3)
-    assert [leases.take_overdue(limit) for limit in (1, 1, None)] == [[job.id], [], [later.id]]
+    later, sweep = add(jobs, "v"), Sweep(engine, 60, max_attempts=3)
+    assert [sweep.take_overdue(CPU, limit) for limit in (1, 1, None)] == [[job.id], [], [later.id]]
+
+
+def test_labels_and_positions(jobs):
+    first, second, third = (add(jobs, str(n), labels={"team": "a", "run": str(n % 2)}) for n in range(3))
+    jobs.cancel("me", first.id)
+
+    found = jobs.newest("me", status=None, labels=[("team", "a"), ("run", "0")], before=10**17, limit=9)
+
+    assert [job.id for job in found] == [third.id, first.id]
+    assert jobs.positions([second, third]) == {second.id: 1, third.id: 2}
+
+
+def test_files_that_no_job_took_in_time_are_deleted_and_cannot_be_taken_later(engine, settings, jobs, tmp_path):
+    storage = Storage(settings)
+    remover = Remover(engine, storage, lease_seconds=1)
+    for name, seconds in (("late", -1), ("on-its-way", 60)):
+        remover.expect(f"uploads/{name}", seconds)
+        storage.writer(f"uploads/{name}/0", "m").finish()
+    (tmp_path / "files/uploads/late/1#1").write_text("what a killed write leaves")
+
+    with pytest.raises(ModelkilnError, match="too long"):
+        jobs.add(jobs.draft("me", "convert", UploadRow(id="late", files=[]), Options(), None), ["uploads/late"])
+    remover.collect_garbage()
+
+    assert [path.name for path in (tmp_path / "files/uploads").iterdir()] == ["on-its-way"]
 
 
 def as_far_as(stored, shown):
     """What is shown, without the keys that later releases have added."""
+    if isinstance(stored, list):
+        return [as_far_as(*pair) for pair in zip(stored, shown, strict=True)]
     return {key: as_far_as(value, shown[key]) for key, value in stored.items()} if isinstance(stored, dict) else shown
 
 

@@ -42,6 +42,14 @@ class Editor:
         place.prepend(node)
         return node.outputs[0]
 
+    def cast_output(self, output: ir.Value, dtype: ir.DataType) -> None:
+        graph, cast = self._model.graph, self.node("Cast", output, to=dtype)
+        graph.append(cast)
+        result = cast.outputs[0]
+        result.name, output.name = output.name, result.name
+        result.type, result.shape = ir.TensorType(dtype), output.shape
+        graph.outputs[graph.outputs.index(output)] = result
+
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
         """Give `new` the name, type, users and place among the outputs that `old` has."""
         name, old.name = old.name, self.new_name()

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from modelkiln.conversion.sources.interface import Array
 
 RECURRENT = {"GRU", "LSTM", "RNN"}
+LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", *RECURRENT}
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 

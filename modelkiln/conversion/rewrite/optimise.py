@@ -36,6 +36,7 @@ def optimised(model: ir.Model) -> ir.Model:
 
 
 def _folded_within_the_size_limit(model: ir.Model) -> ir.Model | None:
+    _name_the_types_of_casts(model)
     saved = onnx_files.save_draft(model)
     weights, room = onnx_files.weight_bytes(model), int(_MOST_GROWTH * onnx_files.size_of(saved))
     skipped = [*_FOR_QUANTISED_KERNELS, *(["MatMulAddFusion"] if _has_stacked_products(model) else [])]
@@ -70,6 +71,15 @@ def _folded(saved: Path, skipped: list[str], largest_result: int | None) -> ir.M
         settings.add_session_config_entry(key, str(value))
     open_session(saved, settings)
     return onnx_files.load(path)
+
+
+def _name_the_types_of_casts(model: ir.Model) -> None:
+    """A constant that is cast like an input would count as depending on that input."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype:
+            node.op_type = "Cast"
+            node.attributes.add(ir.AttrInt64("to", like.dtype))
+            node.resize_inputs(1)
 
 
 def _has_stacked_products(model: ir.Model) -> bool:

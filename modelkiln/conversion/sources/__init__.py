@@ -26,5 +26,7 @@ def load_source(found: FoundModel, context: Context) -> Source:
         message = f"{found.main.name} is {found.main.kind.value}, and this installation lacks the `{extra}` extra."
         hint = f"Have modelkiln[{extra}] installed where jobs run, or export the model to ONNX and upload that."
         raise ModelkilnError("unrecognized_model", message, hint, extra=extra)
+    if found.format != "tf_saved_model":
+        context.refuse_options("tag")
     source: Source = import_module(_MODULES[found.format], __name__).load(found, context)
     return source

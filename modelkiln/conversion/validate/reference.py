@@ -10,6 +10,7 @@ from modelkiln.conversion.rewrite.batch import Layouts
 from modelkiln.conversion.rewrite.batch.tracker import BatchAxis
 from modelkiln.conversion.sources.interface import Array, RunError, Source, Tensors, probe_name
 
+FROM_SAMPLES = "your samples"
 _FIRST_AXIS = BatchAxis(0, 0)
 
 
@@ -26,6 +27,10 @@ class Trial:
     # model that mixes rows could give the same results for copies.
     whole_feed: Tensors
     expected: Tensors
+
+    @property
+    def is_from_samples(self) -> bool:
+        return FROM_SAMPLES in self.description
 
 
 class Reference:

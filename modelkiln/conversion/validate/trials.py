@@ -12,7 +12,7 @@ from modelkiln.conversion.input_shapes import InputShapes
 from modelkiln.conversion.rewrite.shapes import BATCH
 from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, RunTimeout, Source
 from modelkiln.conversion.validate import values
-from modelkiln.conversion.validate.reference import NotRowByRow, Reference, Trial
+from modelkiln.conversion.validate.reference import FROM_SAMPLES, NotRowByRow, Reference, Trial
 from modelkiln.conversion.validate.samples import Samples
 from modelkiln.conversion.validate.usage import Usage
 
@@ -64,7 +64,7 @@ def trials_from_samples(
             break
         feed = samples.feed(shapes.shapes, reference.rows_needed(batch), start)
         try:
-            trials.append(reference.trial(f"your samples from number {start % count}", batch, feed))
+            trials.append(reference.trial(f"{FROM_SAMPLES} from number {start % count}", batch, feed))
         except NotRowByRow:
             raise
         except RunError as error:

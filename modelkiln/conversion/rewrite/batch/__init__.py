@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from modelkiln.conversion.rewrite.batch import operands, targets
+from modelkiln.conversion.rewrite.batch import operands, row_numbers, targets
 from modelkiln.conversion.rewrite.batch.tracker import BatchAxis, BatchTracker
 from modelkiln.conversion.rewrite.operators import RECURRENT, computed_from, label, operands_of
 from modelkiln.conversion.rewrite.shapes import BATCH
@@ -59,6 +59,8 @@ def _free(
         tracker.own.step(node)
         if node.op_type in targets.POSITION:
             targets.free(node, tracker, choose)
+        elif node.op_type in row_numbers.OPERATORS:
+            row_numbers.free(node, tracker)
         elif node.op_type in operands.OPERATORS:
             operands.free(node, tracker)
         fits = tracker.follow(node) and not _steps_through_the_batch(node, tracker)

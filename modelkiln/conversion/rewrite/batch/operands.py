@@ -91,4 +91,7 @@ def _is_invariant(loop: ir.Node, position: int) -> bool:
 
 def _repeats_for_each_example(array: Array, axis: int, batch: BatchAxis, own_batch: int) -> bool:
     by_example = np.moveaxis(array, axis, 0).reshape(batch.outside, own_batch, -1)
+    if array.dtype.kind == "i" and own_batch > 1:  # Row numbers, which the lookup that uses them counts afresh.
+        steps = np.diff(by_example, axis=1)
+        return bool(np.all(steps == steps[:, :1]))
     return bool(np.all(by_example == by_example[:, :1]))

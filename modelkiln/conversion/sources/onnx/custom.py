@@ -22,7 +22,7 @@ def why_it_cannot_run(model: ir.Model, options: Options) -> str | None:
         places[f"{node.domain}::{node.op_type}".removeprefix("::")].append(label(node))
     named = "; ".join(f"{operator} (at {listed(where, limit=3)})" for operator, where in places.items())
     may_be_plugins = all(map(may_be_a_plugin, custom))
-    if may_be_plugins and options.tensorrt and not options.validation.required:
+    if may_be_plugins and options.engine and not options.validation.required:
         return f"Only TensorRT can run its plugin operators: {named}."
     hint = (
         "Export it again with standard operators only and without a runtime's own optimisations, "

@@ -5,13 +5,12 @@ from collections import deque
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.conversion.rewrite.operators import RECURRENT, computed_from, constant, random_nodes
+from modelkiln.conversion.rewrite.operators import LAYERS, computed_from, constant, random_nodes
 from modelkiln.conversion.sources.interface import InnerTensor, Traits
 
 EIGHT_BIT_RESOLUTION = 2**-9  # Half a step of the range.
 _RESOLUTIONS = {ir.DataType.FLOAT16: 2**-10, ir.DataType.BFLOAT16: 2**-7}
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
-_LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", *RECURRENT}
 _DECISIONS = {
     *("ArgMax", "ArgMin", "Ceil", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonMaxSuppression"),
     *("Round", "Sign", "TopK"),
@@ -69,7 +68,7 @@ def _beneath(output: ir.Value, exposable: list[ir.Value]) -> list[InnerTensor]:
     pending, seen = deque([output]), set()
     while pending:
         node = pending.popleft().producer()
-        if node is None or node in seen or node.op_type in ("Shape", "Size", *_LAYERS):
+        if node is None or node in seen or node.op_type in ("Shape", "Size", *LAYERS):
             continue
         seen.add(node)
         taken = dict.fromkeys(value for value in node.inputs if value is not None and value in real)

@@ -3,6 +3,7 @@
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from modelkiln.contract.errors import listed
+from modelkiln.conversion.names import unknown_name
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.tensorflow.graph.reading import read_message
@@ -11,6 +12,11 @@ from modelkiln.conversion.sources.tensorflow.meta_graph import load_meta_graph
 
 def load(found: FoundModel, context: Context) -> Source:
     meta_graphs = read_message(found.main, SavedModel()).meta_graphs
+    if asked := set(context.options.tag):
+        own = [",".join(entry.meta_info_def.tags) for entry in meta_graphs]
+        meta_graphs = [entry for entry in meta_graphs if set(entry.meta_info_def.tags) == asked]
+        if not meta_graphs:
+            raise unknown_name(",".join(context.options.tag), own, "graph with the tags")
     # The plainest serving graph: "serve" alone comes before "serve, gpu", and both before "train".
     chosen = min(
         meta_graphs, key=lambda entry: ("serve" not in entry.meta_info_def.tags, len(entry.meta_info_def.tags))

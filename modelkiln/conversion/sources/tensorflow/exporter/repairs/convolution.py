@@ -36,8 +36,12 @@ def patches(site: Site) -> None:
 @repairs("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def transposed_convolution(site: Site) -> None:
     """tf2onnx writes negative padding for a stride larger than the kernel, and at free sizes pads after the bias."""
-    wanted, kernel, image = site.inputs
-    strides, dilations = np.array(site.spatial("strides")), np.array(site.spatial("dilations"))
+    wanted, kernel, image, *bias = site.inputs  # TFLite has the bias in the same operator.
+    strides, dilations = (
+        np.array(site.spatial("strides")),
+        np.array(site.spatial("dilations") if site.attribute("dilations") else 1),
+    )
+    dilations = np.broadcast_to(dilations, strides.shape)
     count = len(strides)
     window = np.array(site.sizes(kernel)[:count])
     reach = (window - 1) * dilations + 1
@@ -70,4 +74,5 @@ def transposed_convolution(site: Site) -> None:
             excess = site.op("Sub", site.op("Sub", made, strides - 1), size)
             start = site.op("Div", site.op("Add", excess, site.op("Abs", excess)), np.int64(4))  # max(excess, 0) // 2
         result = site.op("Slice", largest, start, site.op("Add", start, size), np.arange(count) + 2)
-    site.becomes(site.to_own_layout(result, count))
+    result = site.to_own_layout(result, count)
+    site.becomes(site.op("Add", result, *bias) if bias else result)

@@ -14,6 +14,22 @@ def erfc(site: Site) -> None:
     site.becomes(site.op("Sub", site.number(1), site.op("Erf", site.inputs[0])))
 
 
+@repairs("TFL_GELU")
+def gelu(site: Site) -> None:
+    (x,) = site.inputs
+    if site.attribute("approximate"):
+        cubic = site.op("Add", x, site.op("Mul", site.op("Pow", x, site.number(3)), site.number(0.044715)))
+        gate = site.op("Tanh", site.op("Mul", cubic, site.number(np.sqrt(2 / np.pi))))
+    else:
+        gate = site.op("Erf", site.op("Div", x, site.number(np.sqrt(2))))
+    site.becomes(site.op("Mul", site.op("Mul", x, site.op("Add", gate, site.number(1))), site.number(0.5)))
+
+
+@repairs("TFL_RELU_0_TO_1", "TFL_RELU_N1_TO_1")
+def relu_to_one(site: Site) -> None:
+    site.becomes(site.op("Clip", site.inputs[0], site.number(-1 if "N1" in site.operator else 0), site.number(1)))
+
+
 @repairs("Log1p")
 def log1p(site: Site) -> None:
     _by_series_near_zero(site, site.op("Log", site.op("Add", site.inputs[0], site.number(1))), -1 / 2, 1 / 3)

@@ -1,0 +1,71 @@
+"""tf2onnx's flags, so that a script can change its command and keep the rest."""
+
+import glob
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+# Each has whether it takes a value, and why it is not needed.
+_ACCEPTED = {
+    "--large_model": (False, "a model past 2 GB gets its .data file by itself"),
+    "--fold_const": (False, "constants are always folded"),
+    "--use_default": (True, "a placeholder keeps its default unless `--inputs` names it"),
+    **dict.fromkeys(("--verbose", "-v", "-vv", "--debug"), (False, "job.log has everything")),
+}
+_REFUSED = {
+    "--concrete_function": "Name the function with --signature_def.",
+    "--continue_on_error": "A model that cannot be shown to be right is never delivered.",
+    "--dequantize": "Convert the float model that the TFLite file was made from.",
+    "--ignore_default": "Name the placeholder in --inputs.",
+    "--output_frozen_graph": "With a folder for --output, it is written there as frozen.pb.",
+    "--target": "The result is standard ONNX. For TensorRT, add --options '{\"tensorrt\": true}'.",
+    "--tfjs": "TensorFlow.js models are not read. Convert the SavedModel or Keras file that it was made from.",
+    "--use-graph-names": "Choose the names with --rename-inputs and --rename-outputs.",
+    **dict.fromkeys(
+        ("--custom-ops", "--extra_opset", "--load_op_libraries"),
+        "Custom operators cannot be checked. Cut them off with --inputs or --outputs.",
+    ),
+}
+
+
+class WithoutForeignFlags(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ours, given = [], iter(args)
+        for word in given:
+            flag, has_value, _ = word.partition("=")
+            if flag in _REFUSED:
+                raise typer.BadParameter(f"{flag} is not supported. {_REFUSED[flag]}", ctx)
+            if flag not in _ACCEPTED:
+                ours.append(word)
+                continue
+            takes_a_value, why = _ACCEPTED[flag]
+            print(f"{flag} is not needed: {why}.", file=sys.stderr)
+            if takes_a_value and not has_value:
+                next(given, None)
+        return super().parse_args(ctx, ours)
+
+
+@dataclass(frozen=True)
+class Tf2onnxFlags:
+    source: Path | None
+    checkpoint: Path | None
+    options: dict[str, Any]
+
+    def paths(self) -> list[Path]:
+        """A checkpoint is named by its .meta file or its prefix, and its other files lie beside that."""
+        paths = [self.source] if self.source else []
+        if self.checkpoint is None or self.checkpoint.is_dir():
+            return [*paths, *filter(None, [self.checkpoint])]
+        prefix = self.checkpoint.with_name(self.checkpoint.name.removesuffix(".meta"))
+        parts = sorted(
+            path for path in (prefix, *prefix.parent.glob(f"{glob.escape(prefix.name)}.*")) if path.is_file()
+        )
+        if all(
+            path.suffix == ".meta" for path in parts
+        ):  # As for tf2onnx, the `checkpoint` file then names the weights.
+            parts += [path for pattern in ("checkpoint", "*.index", "*.data-*") for path in prefix.parent.glob(pattern)]
+        return [*paths, *(parts or [self.checkpoint])]

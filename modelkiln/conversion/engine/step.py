@@ -1,0 +1,119 @@
+"""The `engine` step: build from a finished conversion's artifacts, and check the engine against the original."""
+
+import time
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.report import Obstacle, Report, Validation
+from modelkiln.contract.steps import ENGINE, TIMING_CACHE, TRIALS, TRITON, StageStarted, StepRequest, Workspace
+from modelkiln.conversion import trial_files
+from modelkiln.conversion.engine import triton
+from modelkiln.conversion.engine.build import Build, Built, Refused
+from modelkiln.conversion.engine.readiness import ONLY_RTX_LACKS, TENSORRT
+from modelkiln.conversion.engine.verifying import verify
+
+_ONNX_IS_KEPT = "The validated ONNX model is among the job's artifacts."
+
+
+def build_engine(
+    request: StepRequest, workspace: Workspace, report: Report, announce: Callable[[StageStarted], None]
+) -> None:
+    options, engine = request.options.engine, report.engine
+    assert options and engine
+    announce(StageStarted(stage="build", progress=0))
+    build = _builder(request, announce)
+    engine.builder, engine.built = build.name, False
+    trials = [trial_files.read(workspace.upload / TRIALS, numbers) for numbers in engine.trials]
+    feeds = [[trial.feed for trial in own] for own in trials] or [[] for _ in engine.profiles]
+    cache, started = workspace.upload / TIMING_CACHE, time.monotonic()
+    try:
+        timings = None if options.check else cache.read_bytes() if cache.exists() else b""
+        built = build.run(workspace.upload / engine.built_from, list(zip(engine.profiles, feeds, strict=True)), timings)
+    except Refused as refusal:
+        _record_refusal(refusal.obstacles, build.name, options.check, report)
+        return
+    engine.built, engine.build_seconds = True, round(time.monotonic() - started, 2)
+    engine.inputs, engine.outputs, engine.shape_inputs = built.inputs, built.outputs, built.shape_inputs
+    if not options.check:
+        announce(StageStarted(stage="verify"))
+        _verify_and_deliver(request, build, built, trials, report, workspace.output)
+
+
+def _builder(request: StepRequest, announce: Callable[[StageStarted], None]) -> Build:
+    options, shown = request.options.engine, 0.0
+    assert options
+
+    def on_progress(fraction: float) -> None:
+        nonlocal shown
+        if round(fraction, 2) > shown:
+            shown = round(fraction, 2)
+            announce(StageStarted(stage="build", progress=shown))
+
+    name, module, extra = (
+        ("TensorRT-RTX", "tensorrt_rtx", "tensorrt-rtx") if options.check else ("TensorRT", "tensorrt", "tensorrt")
+    )
+    try:
+        trt = import_module(module)
+    except ImportError as error:
+        hint = f"Have modelkiln[{extra}] installed where engines are built. {_ONNX_IS_KEPT}"
+        raise ModelkilnError("tensorrt_unavailable", f"{name} cannot be loaded: {gist(error)}", hint) from error
+    return Build(trt, f"{name} {trt.__version__}", options, on_progress)
+
+
+def _record_refusal(obstacles: list[Obstacle], builder: str, is_a_trial: bool, report: Report) -> None:
+    """Raises, unless a trial build was stopped only by what TensorRT itself has."""
+    assert report.readiness
+    known = report.readiness.obstacles
+    only_for_rtx = {obstacle.node for obstacle in known if TENSORRT not in obstacle.stops}
+    report.readiness.obstacles += [
+        each for each in obstacles if each.node not in {entry.node for entry in known if entry.node}
+    ]
+    named = listed(
+        (f"{each.operator} at {each.node}: {each.reason}" if each.operator else each.reason for each in obstacles),
+        limit=4,
+    )
+    if is_a_trial and all(each.operator in ONLY_RTX_LACKS or each.node in only_for_rtx for each in obstacles):
+        lacking = listed(dict.fromkeys(str(each.operator) for each in obstacles))
+        report.warnings.append(f"The trial build shows nothing: {builder} lacks {lacking}, which TensorRT has.")
+        return
+    report.readiness.ready = False
+    doubt = " This is evidence; TensorRT itself may still take the model." if is_a_trial else ""
+    raise ModelkilnError(
+        "engine_build_failed",
+        f"{builder} refuses the model. {named}",
+        f"Replace the nodes in `report.readiness`, or cut them off with `inputs` or `outputs`.{doubt} {_ONNX_IS_KEPT}",
+        obstacles=[obstacle.model_dump() for obstacle in obstacles],
+    )
+
+
+def _verify_and_deliver(
+    request: StepRequest,
+    build: Build,
+    built: Built,
+    trials: list[list[trial_files.StoredTrial]],
+    report: Report,
+    folder: Path,
+) -> None:
+    from modelkiln.conversion.engine.running import loaded  # Polygraphy comes with the `tensorrt` extra alone.
+
+    engine = report.engine
+    assert engine and request.gpu
+    engine.gpu, engine.compute_capability = request.gpu.name, request.gpu.compute_capability
+    engine.tensorrt_version = build.trt.__version__
+    (folder / TIMING_CACHE).write_bytes(built.timing_cache)
+    if trials:
+        engine.validation = verify(
+            engine, trials, request.options, lambda profile: loaded(build.trt, build.logger, built.plan, profile)
+        )
+    else:
+        engine.validation = Validation(verdict="not_run", reason=report.validation.reason)
+    if engine.validation.verdict == "failed":
+        hint = f"Try a higher `precision`, or allow the error with `validation.atol`. {_ONNX_IS_KEPT}"
+        raise ModelkilnError(
+            "validation_failed", f"The engine does not match the original. {engine.validation.reason}", hint
+        )
+    draft = folder / "draft"
+    draft.write_bytes(built.plan)
+    triton.write_for_engine(folder / TRITON, draft.rename(folder / ENGINE), report, build.options)

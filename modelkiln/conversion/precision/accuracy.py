@@ -1,0 +1,123 @@
+"""How close a reduced model or an engine has to stay to the original."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelkiln.contract.errors import listed
+from modelkiln.contract.options import Precision, ValidationOptions
+from modelkiln.contract.report import OutputCheck, Validation
+from modelkiln.conversion.sources.interface import Array, Tensors
+from modelkiln.conversion.validate.approximation import APPROXIMATION_ERROR
+from modelkiln.conversion.validate.tolerance import Tolerance, compare
+
+_LEAST_SPREAD = 0.01  # Of a tensor's size. Below that, its size counts instead.
+
+
+@dataclass(frozen=True)
+class Limits:
+    typical: float  # The root-mean-square error, as a share of the output's spread.
+    largest: float  # The largest error, as a share of the output's largest value.
+    unequal: float  # The share of an integer output that may differ.
+
+
+LIMITS: dict[Precision, Limits] = {
+    # Real numbers get the usual tolerance. A tie cannot be traced here, so a rare one is allowed for.
+    "fp32": Limits(typical=0, largest=0, unequal=0.001),
+    "fp16": Limits(typical=0.01, largest=0.02, unequal=0.01),
+    "bf16": Limits(typical=0.05, largest=0.1, unequal=0.05),
+    "int8": Limits(typical=0.15, largest=0.5, unequal=0.1),
+}
+
+
+def relative_error(expected: Array, actual: Array) -> float:
+    """Against the spread, since an offset that all values share carries no information."""
+    if expected.shape != actual.shape:
+        return math.inf
+    finite = np.isfinite(expected)
+    wanted, got = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    if not np.isfinite(got).all():
+        return math.inf
+    error = _root_mean_square(got - wanted)
+    return error and error / max(float(wanted.std()), _LEAST_SPREAD * _root_mean_square(wanted), 1e-30)
+
+
+def _root_mean_square(values: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(values)))) if values.size else 0
+
+
+def check_outputs(
+    expected: Sequence[Tensors],
+    actual: Sequence[Tensors],
+    precision: Precision,
+    options: ValidationOptions,
+    resolution: float = 0,
+    steps: Mapping[str, float] | None = None,
+) -> list[OutputCheck]:
+    """`expected` and `actual` have an entry for each trial."""
+    return [
+        _check(
+            name,
+            [(wanted[name], got[name]) for wanted, got in zip(expected, actual, strict=True)],
+            LIMITS[precision],
+            Tolerance(options, resolution, (steps or {}).get(name, 0), floor=APPROXIMATION_ERROR),
+        )
+        for name in expected[0]
+    ]
+
+
+def validation_from(checks: list[OutputCheck], facts: Validation) -> Validation:
+    """`facts` describes the trials."""
+    faults = [
+        f"{check.name} is off by up to {check.max_abs_error:.3g}, {check.tolerance_used:.3g} times what is allowed"
+        if check.max_abs_error is not None and check.tolerance_used is not None
+        else f"{check.name} has another shape, other classes, or NaN or infinity"
+        for check in checks
+        if not check.passed
+    ]
+    reason = f"{listed(faults)}." if faults else None
+    return facts.model_copy(update={"verdict": "failed" if faults else "passed", "reason": reason, "outputs": checks})
+
+
+def _check(name: str, pairs: list[tuple[Array, Array]], limits: Limits, tolerance: Tolerance) -> OutputCheck:
+    differences = [compare(expected, actual, tolerance) for expected, actual in pairs]
+    error, kind = max(entry.max_abs_error for entry in differences), pairs[0][0].dtype.kind
+    is_ours = (tolerance.options.atol, tolerance.options.rtol) == (None, None)
+    if kind in "biu" and not tolerance.step and math.isfinite(error):
+        used = (1 - agreement(pairs)) / limits.unequal
+    elif kind == "f" and limits.typical and is_ours and math.isfinite(error):
+        errors = (entry.max_abs_error for entry in differences)
+        used = max(_share_used(*pair, largest, limits) for pair, largest in zip(pairs, errors, strict=True))
+    else:
+        used = max(entry.tolerance_used for entry in differences)
+    return OutputCheck(
+        name=name,
+        max_abs_error=error if math.isfinite(error) else None,
+        tolerance_used=used if math.isfinite(used) else None,
+        passed=used <= 1,
+        top1_agreement=top1_agreement(pairs),
+    )
+
+
+def _share_used(expected: Array, actual: Array, error: float, limits: Limits) -> float:
+    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=1e-30))
+    return max(relative_error(expected, actual) / limits.typical, error / largest / limits.largest)
+
+
+def agreement(pairs: Sequence[tuple[Array, Array]]) -> float:
+    count = sum(expected.size for expected, _ in pairs)
+    return sum(int(np.sum(expected == actual)) for expected, actual in pairs) / count if count else 1
+
+
+def top1_agreement(pairs: Sequence[tuple[Array, Array]]) -> float | None:
+    """For an output that has a score for each class of each example, or the classes themselves."""
+    if any(expected.shape != actual.shape or not expected.size for expected, actual in pairs):
+        return None
+    first = pairs[0][0]
+    if first.dtype.kind in "iu" and first.ndim == 1:
+        return agreement(pairs)
+    if first.dtype.kind == "f" and first.ndim == 2 and first.shape[1] > 1:
+        return agreement([(expected.argmax(1), actual.argmax(1)) for expected, actual in pairs])
+    return None

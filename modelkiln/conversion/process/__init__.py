@@ -1,0 +1,1 @@
+"""The launcher, and the confined process that it forks for each step."""

@@ -1,0 +1,71 @@
+"""Import the libraries once, and fork a process for each step.
+
+The launcher runs no model and never sees a job's data, so one job cannot leave anything for another. A fork has a
+single thread, which lets the sandbox cover all that it starts.
+"""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from modelkiln.conversion.process import sandbox
+
+
+def serve(parent: socket.socket, *, with_tensorflow: bool) -> None:
+    from modelkiln.conversion.process import job, warming
+
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["KERAS_HOME"] = empty  # The operator's keras.json must not change what a model means.
+        warming.import_libraries(with_tensorflow=with_tensorflow)
+    gc.freeze()  # Otherwise each collection in a fork walks, and so copies, all that was imported.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(ConnectionError):
+        parent.send(sandbox.available().model_dump_json().encode())
+        while descriptors := socket.recv_fds(parent, 1, 3)[1]:
+            channel, lifeline, log = descriptors
+            if os.fork() == 0:
+                os.dup2(os.open(os.devnull, os.O_RDONLY), parent.fileno())
+                _exit_after(_keep, socket.socket(fileno=lifeline), channel, log, job.main)
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+
+def _keep(lifeline: socket.socket, channel: int, log: int, work: Callable[[int, int], None]) -> None:
+    """Stays outside the sandbox, kills the step's processes when the lifeline closes, and reports how they ended."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    pid = os.fork()
+    if pid == 0:
+        lifeline.close()
+        os.setsid()
+        _exit_after(work, channel, log)
+    os.close(channel)
+
+    def kill_when_it_closes() -> None:
+        with contextlib.suppress(OSError):
+            lifeline.recv(1)
+        os.kill(pid, signal.SIGKILL)
+
+    threading.Thread(target=kill_when_it_closes, daemon=True).start()
+    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # Not reaped, so its id cannot go to another.
+    assert ended is not None
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        lifeline.send(str(ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status).encode())
+    os.waitpid(pid, 0)
+
+
+def _exit_after(work: Callable[..., None], *arguments: object) -> NoReturn:
+    try:
+        work(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

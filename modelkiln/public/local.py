@@ -1,0 +1,72 @@
+"""Run steps on this machine, in the same kind of confined process that a worker uses."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from modelkiln.contract.errors import Failure
+from modelkiln.contract.gpus import Gpu, kind_of, kinds_of
+from modelkiln.contract.options import Options, TensorRTOptions
+from modelkiln.contract.steps import Launch, Outcome, StageStarted, Step, StepRequest, Workspace
+from modelkiln.isolation import hardware
+from modelkiln.isolation.child import Crash
+from modelkiln.isolation.launcher import Launcher
+from modelkiln.public.request import OnProgress
+from modelkiln.service.settings import Settings
+
+
+class LocalJob:
+    """Its files are in `folder`, which the caller removes."""
+
+    def __init__(self, folder: Path, on_progress: OnProgress) -> None:
+        self._folder, self._on_progress, self._settings = folder.resolve(), on_progress, Settings()
+        self.artifacts: dict[str, Path] = {}
+
+    def run(self, step: Step, files: Mapping[str, Path], options: Options, samples: Path | None) -> Outcome:
+        request = StepRequest(step=step, options=options, limits=self._settings.step_limits())
+        with Launcher() as launcher:
+            outcome = self._step(launcher, request, files, samples)
+            if step == "inspect" or outcome.error or not options.engine:
+                return outcome
+            gpu = None if options.engine.check else _suitable_gpu(options.engine)
+            if gpu is None and not options.engine.check:
+                message = f"This machine has no {options.engine.gpu or 'GPU'} with TensorRT."
+                hint = "Install modelkiln[tensorrt] where there is one, or use `report.engine.trtexec`."
+                return Outcome(
+                    report=outcome.report, error=Failure(code="tensorrt_unavailable", message=message, hint=hint)
+                )
+            request = request.model_copy(update={"step": "engine", "report": outcome.report, "gpu": gpu})
+            built = self._step(launcher, request, dict(self.artifacts), None)
+            return Outcome(report=built.report or outcome.report, error=built.error)
+
+    def _step(
+        self, launcher: Launcher, request: StepRequest, files: Mapping[str, Path], samples: Path | None
+    ) -> Outcome:
+        workspace = Workspace(self._folder / request.step)
+        links = {workspace.upload / name: path.resolve() for name, path in files.items()}
+        links |= {workspace.samples: samples.resolve()} if samples else {}
+        for link, target in links.items():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target)
+        if earlier_log := self.artifacts.get(workspace.log.name):
+            shutil.copyfile(earlier_log, workspace.log)
+
+        def watch(event: StageStarted | None) -> None:
+            if event:
+                self._on_progress(event.stage, event.progress)
+
+        child = launcher.start(
+            Launch(root=workspace.root, limits=request.limits, readable=list(links.values()), gpu=request.gpu)
+        )
+        seconds = self._settings.build_seconds if request.step == "engine" else self._settings.job_seconds
+        try:
+            outcome = child.run(request, seconds=seconds, watch=watch)
+        except Crash as crash:
+            outcome = Outcome(error=crash.failure)
+        self.artifacts |= {path.name: path for path in workspace.artifacts()}
+        return outcome
+
+
+def _suitable_gpu(engine: TensorRTOptions) -> Gpu | None:
+    kind = kind_of(engine.gpu or "")
+    return next((gpu for gpu in hardware.usable_gpus() if not kind or kind in kinds_of(gpu.name)), None)

@@ -1,0 +1,46 @@
+"""A caller's files and options, as both the local and the remote conversion take them."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.options import Options
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+OptionsLike = Options | Mapping[str, Any] | None
+# Called with a stage, or "queued", and with how much of it is done where that is known.
+OnProgress = Callable[[str, float | None], None]
+
+
+def as_options(options: OptionsLike) -> Options:
+    return options if isinstance(options, Options) else Options.parse(json.dumps(dict(options or {})))
+
+
+def named_files(paths: Paths) -> dict[str, Path]:
+    """Each file, by the name that it is uploaded under. A folder gives all of its files but Git's."""
+    files: dict[str, Path] = {}
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if not path.exists():
+            raise ModelkilnError("missing_files", f"{path} does not exist.", "Check the path.")
+        inside = (
+            file for file in sorted(path.rglob("*")) if file.is_file() and ".git" not in file.relative_to(path).parts
+        )
+        found = (
+            {f"{path.resolve().name}/{file.relative_to(path).as_posix()}": file for file in inside}
+            if path.is_dir()
+            else {path.name: path}
+        )
+        for name in (name for name in found if name in files and not files[name].samefile(found[name])):
+            raise ModelkilnError(
+                "invalid_request", f"Two of the files are called {name}.", "Name the folder that holds them."
+            )
+        files |= found
+    if not files:
+        raise ModelkilnError(
+            "missing_files", "There is no file to convert.", "Name the model's files, or their folder."
+        )
+    return files

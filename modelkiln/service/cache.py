@@ -1,0 +1,38 @@
+"""Answer a request that was made before with the earlier job's result."""
+
+from collections.abc import Sequence
+
+from modelkiln.contract.options import Options
+from modelkiln.service.queues import CHECK, CPU, queue_for, queues_of
+from modelkiln.service.storage import Storage, attempt_prefix
+from modelkiln.service.tables import JobRow, now
+from modelkiln.service.workers import WorkerDescription
+
+
+def maker(installation: str, converted_with: str | None = None, gpu: str | None = None) -> str:
+    """What a result depends on, beyond its request."""
+    return " ".join(filter(None, (converted_with, installation, gpu)))
+
+
+def possible_makers(workers: Sequence[WorkerDescription], options: Options) -> set[str]:
+    """A stored result is used only if today's workers could make the same one."""
+    converters = {maker(worker.installation) for worker in workers if CPU in worker.queues}
+    if not options.engine:
+        return converters
+    queue = queue_for(options.engine)
+    return {
+        maker(worker.installation, converter, gpu)
+        for converter in converters
+        for worker in workers
+        if queue in worker.queues
+        for gpu in ([None] if queue == CHECK else worker.gpus)
+        if gpu is None or queue in queues_of(gpu)
+    }
+
+
+def fill_from(job: JobRow, earlier: JobRow, storage: Storage) -> None:
+    """The files are copied within the store, so that either job can be deleted by itself."""
+    job.artifacts = [storage.copy(file, attempt_prefix(job.id, 0)) for file in earlier.artifacts]
+    job.status, job.cached, job.made_with = "succeeded", True, earlier.made_with
+    job.report, job.inspection = earlier.report, earlier.inspection
+    job.created_at = job.started_at = job.finished_at = now()

@@ -1,0 +1,78 @@
+"""Move one attempt's files in and out, and run its step in between."""
+
+import contextlib
+from dataclasses import dataclass
+
+from modelkiln.contract.gpus import Gpu
+from modelkiln.contract.steps import LOG, TIMING_CACHE, TRIALS, Outcome, StepRequest, Workspace, data_file
+from modelkiln.contract.versions import installation_digest
+from modelkiln.isolation.child import Child, Crash, Watch
+from modelkiln.service.cache import maker
+from modelkiln.service.leases import Lease, Result
+from modelkiln.service.settings import Settings
+from modelkiln.service.storage import Storage, attempt_prefix, timing_cache_key
+from modelkiln.service.tables import StoredFile
+from worker.reporting import Reporter
+
+
+@dataclass(frozen=True)
+class Attempt:
+    lease: Lease
+    gpu: Gpu | None
+    settings: Settings
+    storage: Storage
+
+    @property
+    def is_the_last(self) -> bool:
+        return self.lease.lost_attempts + 1 >= self.settings.max_attempts
+
+    def run(self, child: Child, reporter: Reporter, watch: Watch) -> Result:
+        """Raises `Crash` if the process dies and the job has tries left."""
+        lease, settings, workspace = self.lease, self.settings, child.workspace
+        self._fetch(workspace)
+        reporter.follow(workspace.log)
+        request = StepRequest(
+            step=lease.step, options=lease.options, limits=settings.step_limits(), report=lease.report, gpu=self.gpu
+        )
+        try:
+            outcome = child.run(
+                request, seconds=settings.build_seconds if lease.step == "engine" else settings.job_seconds, watch=watch
+            )
+        except Crash as crash:
+            if not self.is_the_last:
+                raise
+            message = f"{crash.failure.message} The job was tried {settings.max_attempts} times."
+            outcome = Outcome(error=crash.failure.model_copy(update={"message": message}))
+        finally:
+            reporter.step_ended()
+        made_with = maker(installation_digest(), lease.made_with, self.gpu.name if self.gpu else None)
+        return Result(outcome, self._store(workspace), made_with, reporter.stage_seconds)
+
+    def _fetch(self, workspace: Workspace) -> None:
+        lease = self.lease
+        if lease.report and lease.report.engine:
+            model = lease.report.engine.built_from  # Only ever matched with our own artifacts' names.
+            places = {name: workspace.upload / name for name in (model, data_file(model), TRIALS)} | {
+                LOG: workspace.log
+            }
+            for file in (file for file in lease.artifacts if file["name"] in places):
+                self.storage.fetch(file["key"], places[file["name"]])
+        else:
+            for file in lease.files:
+                self.storage.fetch(file["key"], workspace.upload / file["name"])
+            if lease.samples:
+                self.storage.fetch(lease.samples["key"], workspace.samples)
+        if key := self._timing_cache:
+            with contextlib.suppress(FileNotFoundError):
+                self.storage.fetch(key, workspace.upload / TIMING_CACHE)
+
+    def _store(self, workspace: Workspace) -> list[StoredFile]:
+        if (key := self._timing_cache) and (timings := workspace.result(TIMING_CACHE)):
+            self.storage.save(timings, key)
+        prefix = attempt_prefix(self.lease.job_id, self.lease.attempt)
+        stored = [self.storage.save(path, f"{prefix}/{path.name}") for path in workspace.artifacts()]
+        return list({file["name"]: file for file in (*self.lease.artifacts, *stored)}.values())
+
+    @property
+    def _timing_cache(self) -> str | None:
+        return timing_cache_key(self.lease.owner, self.gpu.name, installation_digest()) if self.gpu else None
