@@ -1,6 +1,7 @@
 """Move one attempt's files in and out, and run its step in between."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from modelkiln.contract.gpus import Gpu
@@ -13,6 +14,8 @@ from modelkiln.service.settings import Settings
 from modelkiln.service.storage import Storage, attempt_prefix, timing_cache_key
 from modelkiln.service.tables import StoredFile
 from worker.reporting import Reporter
+
+_TRANSFERS = 3
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,10 @@ class Attempt:
         if (key := self._timing_cache) and (timings := workspace.result(TIMING_CACHE)):
             self.storage.save(timings, key)
         prefix = attempt_prefix(self.lease.job_id, self.lease.attempt)
-        stored = [self.storage.save(path, f"{prefix}/{path.name}") for path in workspace.artifacts()]
+        with ThreadPoolExecutor(_TRANSFERS) as threads:
+            stored = list(
+                threads.map(lambda path: self.storage.save(path, f"{prefix}/{path.name}"), workspace.artifacts())
+            )
         return list({file["name"]: file for file in (*self.lease.artifacts, *stored)}.values())
 
     @property

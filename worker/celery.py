@@ -27,6 +27,7 @@ _WEBHOOK_POLL_SECONDS = 1
 
 _log = logging.getLogger(__name__)
 _settings = Settings()
+logs.configure(_settings)
 _abilities = Abilities.detect(_settings)
 _parts = Parts.connect(_settings)
 _children = Children(_settings, converts=CPU in _abilities.queues)
@@ -52,7 +53,7 @@ def run_job(job_id: str) -> None:
 
 
 def _on_setup_logging(**_details: Any) -> None:
-    logs.configure(_settings)
+    """With a receiver for this signal, Celery leaves logging as it is."""
 
 
 def _on_init(**_details: Any) -> None:

@@ -111,9 +111,10 @@ class Attempts:
     def _attempt(self, shapes: InputShapes, effort: Effort) -> Verdict:
         beneath = dict.fromkeys(tensor.name for tensors in self._source.traits.beneath.values() for tensor in tensors)
         self._begin("export")
-        candidate = Candidate(self._source, shapes, self._opset, effort, list(beneath))
-        self._begin("optimise")
-        candidate.rewrite(for_an_engine=bool(self._options.engine))
+        with self._judge.running_ahead(shapes):
+            candidate = Candidate(self._source, shapes, self._opset, effort, list(beneath))
+            self._begin("optimise")
+            candidate.rewrite(for_an_engine=bool(self._options.engine))
         self._begin("validate")
         return self._judge.judge(candidate, shapes)
 

@@ -1,7 +1,9 @@
 """Write ONNX models to the scratch folder and read them back, whatever their size."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -35,11 +37,42 @@ def save_for_delivery(model: ir.Model, name: str = MODEL) -> Path:
     """As one file, unless that would pass the 2 GB that a protocol buffer can hold."""
     if weight_bytes(model) > onnx.checker.MAXIMUM_PROTOBUF - _ROOM_FOR_THE_GRAPH:
         return save_draft(model, name)
-    model = model.clone()
+    model, path = model.clone(), new_path(name)
+    stored = ((key, value.const_value) for key, value in model.graph.initializers.items())
+    large = {key: tensor for key, tensor in stored if tensor is not None and _is_large(tensor)}
+    for key in large:
+        model.graph.initializers.pop(key)
     ir.external_data.load_to_model(model)
-    path = new_path(name)
-    path.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
+    with path.open("wb") as file:
+        _write(file, ir.to_proto(model), large)
     return path
+
+
+def _is_large(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes > INLINE_BYTES
+
+
+def _write(file: BinaryIO, model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> None:
+    """The weights join the graph as it is written. Serialising them would hold three copies of each in memory."""
+    graph, heads = model.graph.SerializeToString(deterministic=True), []
+    for name, tensor in weights.items():
+        head = onnx.TensorProto(name=name, dims=tensor.shape.numpy(), data_type=tensor.dtype).SerializeToString()
+        head += _field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+        heads.append(_field_start(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(head) + tensor.nbytes) + head)
+    size = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for tensor in weights.values())
+    file.write(onnx.ModelProto(ir_version=model.ir_version).SerializeToString())
+    file.write(_field_start(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
+    for head, tensor in zip(heads, weights.values(), strict=True):
+        file.writelines((head, tensor.tobytes()))
+    model.ClearField("ir_version")
+    model.ClearField("graph")
+    file.write(model.SerializeToString(deterministic=True))
+
+
+def _field_start(number: int, size: int) -> bytes:
+    """The key and the length of a field of bytes, as protocol buffers write them."""
+    groups = [(size >> shift) & 0x7F for shift in range(0, max(size.bit_length(), 1), 7)]
+    return bytes([number << 3 | 2, *(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
 def load(path: Path) -> ir.Model:

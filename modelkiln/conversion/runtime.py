@@ -49,7 +49,7 @@ class OnnxRunner:
         settings.add_session_config_entry("session.x64quantprecision", "1")
         if literal:
             settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._seconds = seconds
+        self._seconds, self._has_run = seconds, False
         self._session = open_session(path, settings)
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
@@ -66,10 +66,12 @@ class OnnxRunner:
             raise kind(_explained(error)) from error
         finally:
             timer.cancel()
+        self._has_run = True
         return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
 
     def latency_ms(self, feed: Tensors, names: Sequence[str]) -> float:
-        self.run(feed, names)  # It warms the session up, and shows that the run ends.
+        if not self._has_run:
+            self.run(feed, names)  # It warms the session up, and shows that the run ends.
         return median_ms(lambda: self._session.run(list(names), feed))
 
 

@@ -11,7 +11,7 @@ from modelkiln.service.settings import Settings
 
 current_job: ContextVar[str | None] = ContextVar("current_job", default=None)
 
-_JOB_ID = re.compile(r"\b[0-9a-f]{32}\b")
+_JOB_ID = re.compile(r"\b[Jj]ob(?: |s/)([0-9a-f]{32})\b")
 _CHATTY = ("alembic", "celery.app.trace", "celery.worker.strategy", "httpx")
 
 

@@ -5,6 +5,7 @@ Keys never hold a name that a user chose: `uploads/<upload>/<number>` and `jobs/
 
 import contextlib
 import hashlib
+import os
 import shutil
 from collections.abc import AsyncIterator
 from datetime import timedelta
@@ -39,8 +40,13 @@ def timing_cache_key(owner: str, gpu: str, installation: str) -> str:
 
 def remote_store(url: str) -> ObjectStore:
     """Its credentials and endpoint come from the environment, as AWS_ACCESS_KEY_ID and the like."""
-    # The default limit of 30 seconds covers a request's whole body.
-    return from_url(url, client_options={"timeout": "6h", "read_timeout": "60s"}, retry_config={"max_retries": 3})
+    # The default limit of 30 seconds covers a request's whole body. Given any option, obstore reads none from there.
+    allow_http = os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true")
+    return from_url(
+        url,
+        client_options={"timeout": "6h", "read_timeout": "60s", "allow_http": allow_http},
+        retry_config={"max_retries": 3},
+    )
 
 
 class FileWriter:

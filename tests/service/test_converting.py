@@ -34,7 +34,7 @@ def test_a_job_is_accepted_then_ends_with_whole_artifacts(any_service):
     assert (job["status"], job["stage"], job["error"], job["options"]) == ("succeeded", None, None, {"opset": 18})
     assert job["created_at"] <= job["started_at"] <= job["finished_at"]
     files = {entry["name"]: any_service.http.get(entry["url"]).content for entry in job["artifacts"]}
-    assert files.keys() == {"model.onnx", "report.json", "job.log", "validation.npz"}
+    assert files.keys() == {"model.onnx", "report.json", "job.log", "validation.npz", "triton.zip"}
     for entry in job["artifacts"]:
         content = files[entry["name"]]
         assert (len(content), hashlib.sha256(content).hexdigest()) == (entry["size"], entry["sha256"])

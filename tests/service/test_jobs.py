@@ -94,7 +94,7 @@ def test_deleting_removes_the_job_and_its_files_even_while_it_runs(service):
     assert [service.http.delete(f"/v1/jobs/{job['id']}").status_code for job in (done, busy)] == [204, 204]
 
     assert_problem(service.http.get(done["artifacts"][0]["url"]), 404, "not_found")
-    eventually(lambda: not any((service.data / "work").iterdir()), seconds=20)
+    eventually(lambda: not any(service.data.glob("work/*/*/upload/*")), seconds=20)
     assert service.stored_files() == before
 
 

@@ -10,6 +10,8 @@ from modelkiln.conversion import pipeline
 from modelkiln.conversion.process import sandbox, warming
 
 _IDLE_SECONDS = 0.05
+# The original runs beside the export, and needs the interpreter back after each of its many short operations.
+_SWITCH_SECONDS = 0.0005
 
 
 def main(channel: int, log: int) -> None:
@@ -24,6 +26,7 @@ def main(channel: int, log: int) -> None:
         os.chdir(workspace.scratch)
         os.environ.update(dict.fromkeys(("HOME", "TMPDIR", "KERAS_HOME"), str(workspace.scratch)))
         os.environ["CUDA_VISIBLE_DEVICES"] = launch.gpu.uuid if launch.gpu else "-1"
+        sys.setswitchinterval(_SWITCH_SECONDS)
         sandbox.confine(launch)
         if not select.select([parent], [], [], _IDLE_SECONDS)[0]:
             warming.start_runtimes()

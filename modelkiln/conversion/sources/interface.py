@@ -82,6 +82,7 @@ class Traits:
     output_steps: dict[str, float] = field(default_factory=dict)  # For quantised outputs.
     beneath: dict[str, list[InnerTensor]] = field(default_factory=dict)  # By output, in the order computed.
     reference_changes: list[str] = field(default_factory=list)
+    runs_beside_its_export: bool = False  # `run` may be called in one thread while `export` works in another.
     cannot_run: str | None = None  # Why the original cannot be run here.
     batch_axes: dict[str, int] = field(default_factory=dict)  # For inputs whose batch is not their first axis.
     saved_shapes: dict[str, list[Dimension]] = field(default_factory=dict)  # For inputs that were loosened.

@@ -1,5 +1,6 @@
 """Run the original on a trial, in slices where it only takes its own batch size."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,10 @@ from modelkiln.conversion.sources.interface import Array, RunError, Source, Tens
 
 FROM_SAMPLES = "your samples"
 _FIRST_AXIS = BatchAxis(0, 0)
+
+# The original's results, by a digest of their feed, so that another attempt does not run it again. A run that is to
+# show whether the original repeats itself is kept apart.
+Memory = dict[tuple[bytes, bool], Tensors]
 
 
 class NotRowByRow(RunError):
@@ -34,7 +39,8 @@ class Trial:
 
 
 class Reference:
-    def __init__(self, source: Source, shapes: InputShapes, layouts: Layouts) -> None:
+    def __init__(self, source: Source, shapes: InputShapes, layouts: Layouts, memory: Memory | None = None) -> None:
+        self._memory = {} if memory is None else memory
         self._source, self._shapes, self._layouts = source, shapes, layouts
         self._own_batch = shapes.own_batch
 
@@ -45,10 +51,10 @@ class Reference:
         """`whole_feed` has `rows_needed(batch)` rows."""
         feed = self._shapes.take(whole_feed, range(batch)) if self._own_batch else whole_feed
         rows = next((feed[name].shape[axis] for name, axis in self._shapes.batch_axes.items()), None)
-        return Trial(description, rows, feed, whole_feed, self._outputs(whole_feed, batch))
+        return Trial(description, rows, feed, whole_feed, self._outputs(whole_feed, batch, is_a_repeat=False))
 
     def again(self, trial: Trial, whole_feed: Tensors) -> Tensors:
-        return self._outputs(whole_feed, trial.batch or 1)
+        return self._outputs(whole_feed, trial.batch or 1, is_a_repeat=True)
 
     def inner(self, trial: Trial, whole_feed: Tensors, names: Sequence[str], forced: Tensors) -> Tensors:
         batch = trial.batch or 1
@@ -62,8 +68,14 @@ class Reference:
 
         return self._in_slices(whole_feed, batch, run)
 
-    def _outputs(self, whole_feed: Tensors, batch: int) -> Tensors:
-        return self._in_slices(whole_feed, batch, lambda part, _rows: self._source.run(part))
+    def _outputs(self, whole_feed: Tensors, batch: int, *, is_a_repeat: bool) -> Tensors:
+        def run(part: Tensors, _rows: range) -> Tensors:
+            key = _digest(part), is_a_repeat
+            if key not in self._memory:
+                self._memory[key] = self._source.run(part)
+            return self._memory[key]
+
+        return self._in_slices(whole_feed, batch, run)
 
     def _in_slices(self, whole_feed: Tensors, batch: int, run: Callable[[Tensors, range], Tensors]) -> Tensors:
         size = self._own_batch
@@ -90,6 +102,16 @@ class Reference:
         return (
             _merged(_by_example(name, array, layout, batch).take(rows, layout.index + 1), layout) if layout else array
         )
+
+
+def _digest(feed: Tensors) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in feed.items():
+        digest.update(
+            repr((name, array.shape, array.dtype, array.tolist() if array.dtype == object else None)).encode()
+        )
+        digest.update(b"" if array.dtype == object else array.tobytes())
+    return digest.digest()
 
 
 def _by_example(name: str, array: Array, layout: BatchAxis, batch: int) -> Array:

@@ -1,7 +1,9 @@
 """Judge one candidate: make its trials, check its form, and compare it with the original."""
 
 import contextlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,9 +20,10 @@ from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, Sou
 from modelkiln.conversion.validate import values
 from modelkiln.conversion.validate.comparison import Comparer, Mismatch
 from modelkiln.conversion.validate.free_sizes import cropped_trial, refuse_resizing, size_warnings, sizes_tried
-from modelkiln.conversion.validate.reference import NotRowByRow, Reference, Trial
+from modelkiln.conversion.validate.reference import Memory, NotRowByRow, Reference, Trial
 from modelkiln.conversion.validate.samples import Samples
 from modelkiln.conversion.validate.trials import NothingRuns, TrialMaker, batch_sizes, trials_from_samples
+from modelkiln.conversion.validate.usage import Usage
 
 
 @dataclass
@@ -41,6 +44,24 @@ class Judge:
     options: ValidationOptions
     samples: Samples | None
     seconds: float
+    memory: Memory = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def running_ahead(self, shapes: InputShapes) -> Iterator[None]:
+        """Meanwhile, run the original on the trials that it will most likely get. The export leaves a core free."""
+        is_predictable = not self.samples and all(spec.dtype == "float32" for spec in self.source.inputs)
+
+        def run() -> None:
+            reference, plain = Reference(self.source, shapes, {}, self.memory), defaultdict[str, Usage](Usage)
+            with contextlib.suppress(NothingRuns, RunError):
+                self._why_not_comparable(
+                    reference, TrialMaker(self.source, shapes, plain, reference).make(batch_sizes(shapes))
+                )
+
+        with ThreadPoolExecutor(1) as thread:
+            if is_predictable and self.source.traits.runs_beside_its_export and not self.memory:
+                thread.submit(run)
+            yield
 
     def judge(self, candidate: Candidate, shapes: InputShapes) -> Verdict:
         batches = batch_sizes(shapes)
@@ -65,7 +86,7 @@ class Judge:
         return values.generate(self.source.inputs, wanted, verdict.candidate.usages(), values.UNIT, seed=0)
 
     def _at(self, candidate: Candidate, shapes: InputShapes, batch: int | str, batches: Sequence[int]) -> Verdict:
-        reference = Reference(self.source, shapes, candidate.layouts)
+        reference = Reference(self.source, shapes, candidate.layouts, self.memory)
         validation = Validation(verdict="not_run", reference_changes=self.source.traits.reference_changes)
         if reason := self.source.traits.cannot_run:
             validation.reason = reason

@@ -8,7 +8,7 @@ import tensorflow as tf
 from modelkiln.conversion.sources.interface import InnerTensor, Traits
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.nodes import Node, data_inputs, node_name, port
-from modelkiln.conversion.sources.tensorflow.graph.operators import LAYERS, PASS_THROUGH, RANDOM, SHAPE_ONLY
+from modelkiln.conversion.sources.tensorflow.graph.operators import LAYERS, PASS_THROUGH, RANDOM, SHAPE_ONLY, WHILES
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
 _RESOLUTIONS = {tf.float16.as_datatype_enum: 2**-10, tf.bfloat16.as_datatype_enum: 2**-7}
@@ -41,6 +41,8 @@ def traits_of(frozen: Frozen) -> Traits:
     exposable = exposable_tensors(frozen)
     steps = {name: _step(graph, tensor) for name, tensor in frozen.outputs.items()}
     return Traits(
+        # A loop could run for the whole time limit on inputs that were only guessed at.
+        runs_beside_its_export=not any(node.op in ("LoopCond", *WHILES) for node in graph.all_nodes()),
         random_operators=[f"{node.op} at {node.name}" for node in graph.all_nodes() if node.op in RANDOM],
         resolution=max(map(_resolution, computing), default=0),
         output_steps={name: step for name, step in steps.items() if step},

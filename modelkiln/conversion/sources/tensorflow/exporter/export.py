@@ -10,6 +10,7 @@ from google.protobuf.message import EncodeError
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from modelkiln.contract.errors import gist, listed
+from modelkiln.conversion.rewrite.operators import RECURRENT, bodies_of
 from modelkiln.conversion.rewrite.opsets import at_opset, attach_weights
 from modelkiln.conversion.sources.exported import name_ends, refuse_leftovers
 from modelkiln.conversion.sources.interface import Effort, Export, ExportError, Shapes, probe_name
@@ -25,6 +26,8 @@ from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_pro
 from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
 CUT_IT_OFF = "Try another `opset`, or leave that part out with `inputs` or `outputs`."
+_QUICK_TO_OPTIMISE = 150  # Nodes.
+_BETTER_WITH_TF2ONNX = {"DequantizeLinear", "Einsum", "ReduceProd", *RECURRENT}
 
 _log = logging.getLogger(__name__)
 
@@ -89,10 +92,18 @@ def _convert(graph: Graph, inputs: list[str], outputs: list[str], frozen: Frozen
 
 def as_export(converted: Any, effort: Effort) -> Export:
     plain = ir.from_proto(converted.make_model(""))
-    if effort is not Effort.OPTIMISED:
+    if effort is not Effort.OPTIMISED or _is_left_to_our_optimiser(plain):
         return Export(plain)
     # Catching errors would copy the graph before each pass. A retry costs less.
     return Export(ir.from_proto(optimizer.optimize_graph(converted, catch_errors=False).make_model("")), plain)
+
+
+def _is_left_to_our_optimiser(model: ir.Model) -> bool:
+    """tf2onnx's takes seconds on a deep network, and adds something only for loops, shapes and narrow types."""
+    nodes = list(model.graph)
+    is_plain = all(not bodies_of(node) and node.op_type not in _BETTER_WITH_TF2ONNX for node in nodes)
+    is_float32 = not any(value.dtype == ir.DataType.FLOAT16 for node in nodes for value in node.outputs)
+    return is_plain and is_float32 and len(nodes) > _QUICK_TO_OPTIMISE
 
 
 def _refusal(error: Exception, graph: Graph) -> ExportError:
