@@ -39,26 +39,30 @@ class Children:
         return confinement
 
     def start_spare(self) -> None:
-        """So that the next job finds a process with TensorFlow started."""
-        if self._converts and self._spares.qsize() < self._settings.concurrency:
+        """So that the next job finds a process that has started TensorFlow and ONNX Runtime."""
+        settings = self._settings
+        if self._converts and settings.preload_tensorflow and self._spares.qsize() < settings.concurrency:
             try:
-                self._spares.put(self._start(self._converter))
+                self._spares.put(self._start(self._converter, rehearse=True))
             except OSError as error:
                 _log.warning("No spare process could be started: %s", error)
 
     def for_a_conversion(self) -> Child:
         with contextlib.suppress(queue.Empty):
-            while not (spare := self._spares.get_nowait()).is_alive:
-                self.dispose(spare)
-            return spare
+            spare = self._spares.get_nowait()
+            if spare.has_rehearsed():
+                return spare
+            self.dispose(spare)  # Waiting for it would take longer than starting afresh.
         return self._start(self._converter)
 
     def for_an_engine(self, gpu: Gpu | None) -> Child:
         return self._start(self._builder, gpu)
 
-    def _start(self, launcher: Launcher, gpu: Gpu | None = None) -> Child:
+    def _start(self, launcher: Launcher, gpu: Gpu | None = None, *, rehearse: bool = False) -> Child:
         return launcher.start(
-            Launch(root=self._folder / uuid.uuid4().hex, limits=self._settings.step_limits(), gpu=gpu)
+            Launch(
+                root=self._folder / uuid.uuid4().hex, limits=self._settings.step_limits(), gpu=gpu, rehearse=rehearse
+            )
         )
 
     def dispose(self, child: Child) -> None:

@@ -122,6 +122,7 @@ class Launch(BaseModel):
     limits: StepLimits
     readable: list[Path] = []  # Where links in the upload lead.
     gpu: Gpu | None = None
+    rehearse: bool = False  # It first converts a model of its own, and sends that `Outcome`.
 
 
 class StepRequest(BaseModel):

@@ -36,11 +36,14 @@ class Child:
         self._status: int | None = None
         self._stage = "first"
 
-    @property
-    def is_alive(self) -> bool:
-        poll = select.poll()
-        poll.register(self._lifeline, select.POLLIN)
-        return not poll.poll(0)
+    def has_rehearsed(self) -> bool:
+        """Whether it has finished its rehearsal, and still lives. Ask once, before the request."""
+        waiting = select.poll()
+        for end in (self._channel, self._lifeline):
+            waiting.register(end, select.POLLIN)
+        if waiting.poll(0) != [(self._channel.fileno(), select.POLLIN)]:
+            return False
+        return isinstance(self._next_event(), Outcome)
 
     def send(self, message: BaseModel) -> None:
         with contextlib.suppress(ConnectionError):  # A child that is dead already is reported by its exit status.

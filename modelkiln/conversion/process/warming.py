@@ -1,12 +1,16 @@
 """Work that every job would repeat, done before a job is waiting for it."""
 
-import sys
+import logging
+import shutil
 import warnings
 from importlib import import_module
+from pathlib import Path
 
 import onnx
 
+from modelkiln.contract.steps import Outcome, StepRequest, Workspace
 from modelkiln.contract.versions import library_versions
+from modelkiln.conversion import pipeline
 
 _ALWAYS = ("modelkiln.conversion.sources.onnx.source", "numpy.ma", "numpy.random", "onnx.reference.ops")
 _TENSORFLOW = (
@@ -28,9 +32,21 @@ def import_libraries(*, with_tensorflow: bool) -> None:
         import_module("tf_keras.src.layers.serialization").populate_deserializable_objects()
 
 
-def start_runtimes() -> None:
-    """In the confined process, while it waits for its request."""
-    if tf := sys.modules.get("tensorflow"):
-        image, kernel = tf.ones([1, 4, 4, 1]), tf.Variable(tf.random.stateless_uniform([1, 1, 1, 1], [0, 0]))
-        convolve = tf.function(lambda x: tf.nn.conv2d(x, kernel, 1, "SAME"), autograph=False)
-        convolve.get_concrete_function(tf.nn.conv2d(image, kernel, 1, "SAME"))
+def rehearse(scratch: Path) -> Outcome:
+    """Convert a tiny model of our own, in the confined process. A first conversion takes half as long again."""
+    workspace = Workspace(scratch / "rehearsal")
+    workspace.create()
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            keras = import_module("tf_keras")
+            layers = keras.layers
+            features = [layers.Conv2D(2, 3, activation="relu"), layers.BatchNormalization(), layers.MaxPool2D()]
+            head = [layers.Flatten(), layers.Dropout(0.1), layers.Dense(2, activation="softmax")]
+            keras.Sequential([keras.Input((8, 8, 3)), *features, *head]).save(workspace.upload / "model.h5")
+            outcome = pipeline.run(StepRequest(step="convert"), workspace)
+            keras.backend.clear_session()  # Layers without a name are numbered from the start again.
+            return Outcome(error=outcome.error)
+    finally:
+        logging.disable(logging.NOTSET)
+        shutil.rmtree(workspace.root)
