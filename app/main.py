@@ -15,7 +15,7 @@ from fastapi_offline import FastAPIOffline
 import modelkiln
 from app import problems
 from app.prefix import UnderPrefix
-from app.routes import artifacts, events, jobs, metrics, system, waiting
+from app.routes import artifacts, events, jobs, metrics, page, system, waiting
 from app.watching import Watcher
 from modelkiln.service import logs
 from modelkiln.service.parts import Parts
@@ -60,6 +60,7 @@ app = FastAPIOffline(
 problems.install(app)
 for router in (jobs.router, waiting.router, events.router, artifacts.router, system.router, metrics.router):
     app.include_router(router)
+page.install(app)
 if _settings.cors_origins:
     app.add_middleware(
         CORSMiddleware,

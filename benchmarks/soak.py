@@ -114,9 +114,8 @@ def soak(folder: Path, count: int) -> None:
         verdicts = Counter(verdict(client, job, factor, folder) for factor, job in enumerate(jobs))
         metrics = httpx.get(f"http://127.0.0.1:{deployment.port}/metrics", trust_env=False).text
     endings = sum(float(line.split()[-1]) for line in metrics.splitlines() if line.startswith("modelkiln_jobs_total"))
-    print(
-        f"{count} jobs in {time.monotonic() - started:.0f} s; {deployment.kills.total()} kills: {dict(deployment.kills)}"
-    )
+    print(f"{count} jobs in {time.monotonic() - started:.0f} s")
+    print(f"{deployment.kills.total()} kills: {dict(deployment.kills)}")
     print(
         ", ".join(f"{verdicts[name]} {name}" for name in ("right", "failed", "lost", "stuck", "damaged")),
         f"; {endings:.0f} endings",

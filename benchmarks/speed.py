@@ -98,7 +98,8 @@ def compare(name: str, mine: Run, theirs: Run) -> float:
     nodes = [len(onnx.load_from_string(run.model).graph.node) for run in (mine, theirs)]
     milliseconds = latencies(mine.model, theirs.model)
     print(
-        f"{name}: {mine.seconds:.2f} s against {theirs.seconds:.2f} s, {theirs.seconds / mine.seconds:.1f} times as fast; "
+        f"{name}: {mine.seconds:.2f} s against {theirs.seconds:.2f} s, "
+        f"{theirs.seconds / mine.seconds:.1f} times as fast; "
         f"{mine.megabytes:.0f} against {theirs.megabytes:.0f} MB; {nodes[0]} against {nodes[1]} nodes; "
         f"latency {milliseconds[0]:.2f} against {milliseconds[1]:.2f} ms\n"
         f"    {', '.join(f'{stage} {seconds:.2f}' for stage, seconds in mine.stages.items())}, "
@@ -142,13 +143,11 @@ def measure(models: dict[str, Path]) -> None:
         rate = burst(http, small[10:30])
         print(f"20 small models at once: {rate:.2f} a second, {rate * stock_small.seconds:.1f} times the stock rate")
         again = convert(http, small[0])
-        print(
-            f"the same again: {again.elapsed.total_seconds():.3f} s, cached: {http.get(again.headers['location']).json()['cached']}"
-        )
+        is_cached = http.get(again.headers["location"]).json()["cached"]
+        print(f"the same again: {again.elapsed.total_seconds():.3f} s, cached: {is_cached}")
         for name in DENSE:
-            print(
-                f"{models[name].stat().st_size / 2**20:.0f} MB of weights: peak of {ours(http, worker, models[name]).megabytes:.0f} MB"
-            )
+            peak = ours(http, worker, models[name]).megabytes
+            print(f"{models[name].stat().st_size / 2**20:.0f} MB of weights: peak of {peak:.0f} MB")
 
         with models["ResNet50"].open("rb") as file:
             busy = http.post("/v1/jobs", files={"files": ("another name", file)}).headers["location"]
@@ -161,7 +160,8 @@ def measure(models: dict[str, Path]) -> None:
         with deployment(*cores[:count]) as (http, _):
             rates.append(burst(http, small))
     print(
-        f"40 small jobs: {rates[0]:.2f} a second on one pinned worker, {rates[1]:.2f} on two; {rates[1] / rates[0]:.2f} times"
+        f"40 small jobs: {rates[0]:.2f} a second on one pinned worker, "
+        f"{rates[1]:.2f} on two; {rates[1] / rates[0]:.2f} times"
     )
 
 

@@ -1,12 +1,20 @@
+import inspect
 import json
+import os
+import pty
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import tf_keras
+import onnx
+import tensorflow as tf
+import tf2onnx.convert
 
+from modelkiln.cli import tf2onnx_flags
 from tests import onnx_models
+from tests.conversion.graphs import conv, new_graph, placeholder, save_checkpoint
 from tests.service.harness import MODELKILN
 
 
@@ -14,19 +22,42 @@ def modelkiln(*arguments, cwd):
     return subprocess.run([MODELKILN, *arguments], cwd=cwd, capture_output=True, text=True, timeout=300)
 
 
-def test_the_same_request_gives_the_same_bytes(tmp_path):
-    layers = tf_keras.layers
-    image = tf_keras.Input((8, 8, 3))
-    branches = [layers.Conv2D(4, size, padding="same", activation="relu")(image) for size in (1, 3, 5)]
-    rows = layers.Reshape((8, 96))(layers.BatchNormalization()(layers.Concatenate()(branches)))
-    tf_keras.Model(image, layers.Bidirectional(layers.SimpleRNN(3))(rows)).save(tmp_path / "model.h5")
+def test_a_tf2onnx_command_line_works_as_it_is(tmp_path):
+    with new_graph() as session:
+        tf.identity(conv(placeholder(None, None, None, 3, name="x"), 2, "conv"), "y")
+        save_checkpoint(session, tmp_path / "run")
+    flags = "--inputs x:0[1,8,6,3] --outputs y:0 --opset 13 --rename-inputs image --inputs-as-nchw x:0 --large_model"
 
-    for folder, run in (("first", 1), ("second", 2)):
-        options = json.dumps({"labels": {"run": run}})
-        result = modelkiln("convert", "model.h5", "-o", folder, "--options", options, cwd=tmp_path)
-        assert (result.returncode, result.stdout) == (0, f"{folder}/model.onnx: validation passed\n"), result.stderr
+    result = modelkiln(
+        "convert", "--checkpoint", "run/model.ckpt.meta", "--output", "net.onnx", *flags.split(), cwd=tmp_path
+    )
 
-    assert (tmp_path / "first/model.onnx").read_bytes() == (tmp_path / "second/model.onnx").read_bytes()
+    assert (result.returncode, result.stdout) == (0, "net.onnx: validation passed\n"), result.stderr
+    model = onnx.load(tmp_path / "net.onnx")
+    assert (model.opset_import[0].version, onnx.printer.to_text(model.graph).split(" =>")[0].partition("(")[2]) == (
+        13,
+        "float[1,3,8,6] image)",
+    )
+    assert {path.name for path in tmp_path.iterdir()} == {"run", "net.onnx"}
+
+
+def test_every_flag_of_tf2onnx_is_taken_or_refused_with_a_hint(tmp_path):
+    theirs = set(re.findall(r'add_argument\("(--[\w-]+)"', inspect.getsource(tf2onnx.convert.get_args)))
+    ours = set(re.findall(r"--[\w-]+", modelkiln("convert", "--help", cwd=tmp_path).stdout))
+    assert len(theirs) > 25
+    assert theirs <= {*ours, *tf2onnx_flags._ACCEPTED, *tf2onnx_flags._REFUSED}
+    result = modelkiln("convert", "--keras", "m.h5", "--custom-ops=Foo", cwd=tmp_path)
+    assert (result.returncode, "Cut them off" in result.stderr) == (2, True)
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_pipe_gets_lines(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(onnx_models.doubling())
+    assert "export…\noptimise…\n" in modelkiln("convert", "m.onnx", cwd=tmp_path).stderr
+    screen, terminal = pty.openpty()
+    subprocess.run(
+        [MODELKILN, "convert", "m.onnx"], cwd=tmp_path, stderr=terminal, env=os.environ | {"TERM": "xterm"}, check=True
+    )
+    assert "━" in os.read(screen, 2**16).decode(errors="replace")
 
 
 def test_a_model_that_was_not_shown_right_never_gets_the_usual_name(tmp_path):
@@ -57,6 +88,9 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=root, check=True)
 
     sources = {
-        str(path.relative_to(root)) for top in ("app", "modelkiln", "worker") for path in (root / top).rglob("*.py")
+        str(path.relative_to(root))
+        for top in ("app", "modelkiln", "worker")
+        for path in (root / top).rglob("*.*")
+        if path.suffix != ".pyc"
     }
     assert sources <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import pytest
 
 from tests.onnx_models import saved
 from tests.support import convert, noise
@@ -79,3 +80,24 @@ def test_every_inner_tensor_has_a_shape_even_behind_a_computed_reshape(tmp_path)
     }
     assert shaped >= {name for node in model.graph.node for name in node.output}
     onnx.checker.check_model(model, full_check=True)
+
+
+@pytest.mark.parametrize(("first", "left"), [("Relu", []), ("Tanh", ["Pad"])])
+def test_padding_joins_a_max_pool_only_where_no_value_is_negative(tmp_path, first, left):
+    graph = f"""g (float[N, 2, 7, 7] x) => (float[] y) <int64[8] pads = {{0, 0, 1, 1, 0, 0, 1, 1}}> {{
+        a = {first}(x)
+        b = Pad(a, pads)
+        y = MaxPool<kernel_shape = [3, 3], strides = [2, 2]>(b)
+    }}"""
+    assert convert(saved(tmp_path, graph)).passed().operators == [first, *left, "MaxPool"]
+
+
+def test_a_transpose_before_flattening_goes_into_the_weights_and_a_mean_becomes_a_pool(tmp_path):
+    graph = """g (float[N, 2, 3, 4] x) => (float[] y, float[] z) <int64[2] flat = {-1, 24}> {
+        a = Transpose<perm = [0, 2, 3, 1]>(x)
+        b = Reshape(a, flat)
+        y = MatMul(b, w)
+        z = ReduceMean<axes = [-1, 2], keepdims = 0>(x)
+    }"""
+    result = convert(saved(tmp_path, graph, w=noise(24, 5))).passed()
+    assert sorted(result.operators) == ["Flatten", "GlobalAveragePool", "MatMul", "Reshape"]

@@ -1,11 +1,14 @@
+import contextlib
 import hashlib
 import io
 import json
+import sqlite3
 
 import numpy as np
 import onnxruntime
 import tf_keras
 
+import modelkiln
 from tests import onnx_models
 from tests.service.harness import assert_problem, eventually, start_service
 from tests.support import assert_close, noise
@@ -99,3 +102,37 @@ def test_a_wait_past_the_limit_names_the_job_and_the_job_has_a_limit_of_its_own(
 
         error = eventually(lambda: impatient.http.get(answer.headers["location"]).json()["error"])
         assert error["code"] == "limit_exceeded"
+
+
+def test_the_same_request_gives_the_same_bytes_from_a_worker_and_from_the_command_line(service, tmp_path):
+    layers = tf_keras.layers
+    image = tf_keras.Input((8, 8, 3))
+    branches = [layers.Conv2D(4, size, padding="same", activation="relu")(image) for size in (1, 3, 5)]
+    rows = layers.Reshape((8, 96))(layers.BatchNormalization()(layers.Concatenate()(branches)))
+    tf_keras.Model(image, layers.Bidirectional(layers.SimpleRNN(3))(rows)).save(tmp_path / "model.h5")
+
+    local = modelkiln.convert(
+        tmp_path / "model.h5", tmp_path / "out"
+    )  # Meanwhile the worker's spare process rehearses.
+
+    answer = service.post("/v1/convert", {"model.h5": (tmp_path / "model.h5").read_bytes()}, {"labels": {"run": 2}})
+    assert answer.content == local.path.read_bytes()
+
+
+def test_the_answer_is_the_reduced_model_if_one_was_asked_for(service):
+    answer = service.post("/v1/convert", onnx_models.doubling(), {"precision": "fp16"})
+    assert 'filename="model.fp16.onnx"' in answer.headers["content-disposition"]
+
+
+def test_a_model_in_two_files_is_never_answered_with_one(service):
+    job = service.ended(service.submit(onnx_models.doubling(41), headers={"Idempotency-Key": "large"}))
+    with (
+        contextlib.closing(sqlite3.connect(service.data / "jobs.db")) as database,
+        database,
+    ):  # As if it were past 2 GB.
+        database.execute(
+            "UPDATE jobs SET artifacts = replace(artifacts, '\"triton.zip', '\"model.onnx.data') WHERE id = ?",
+            [job["id"]],
+        )
+    answer = service.post("/v1/convert", onnx_models.doubling(41), headers={"Idempotency-Key": "large"})
+    assert_problem(answer, 409, "conflict", "model.onnx.data")

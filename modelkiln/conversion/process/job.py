@@ -12,6 +12,7 @@ from modelkiln.conversion.process import sandbox, warming
 _IDLE_SECONDS = 0.1  # In a burst, the next job comes before a rehearsal could help.
 # The original runs beside the export, and needs the interpreter back after each of its many short operations.
 _SWITCH_SECONDS = 0.0005
+_NICENESS = 10  # Requests and heartbeats come first, on a machine that does both.
 
 
 def main(channel: int, log: int) -> None:
@@ -20,6 +21,7 @@ def main(channel: int, log: int) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("modelkiln").setLevel(logging.INFO)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    os.nice(_NICENESS)
     with os.fdopen(channel, "rb") as requests, os.fdopen(channel, "wb", closefd=False) as events:
 
         def send(event: StageStarted | Outcome) -> None:

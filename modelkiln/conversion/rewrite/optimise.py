@@ -1,6 +1,6 @@
 """Fold constants and batch norms, cancel transposes, and drop what is repeated or unused.
 
-The work is done by ONNX Runtime's basic level, the only one that keeps to standard operators.
+Most of the work is done by ONNX Runtime's basic level, the only one that keeps to standard operators.
 """
 
 import logging
@@ -13,7 +13,9 @@ from onnx_ir.passes import common as passes
 from modelkiln.contract.steps import data_file
 from modelkiln.conversion import onnx_files
 from modelkiln.conversion.rewrite import tidy
+from modelkiln.conversion.rewrite.fusions import fuse
 from modelkiln.conversion.rewrite.operators import is_standard
+from modelkiln.conversion.rewrite.shapes import infer_shapes
 from modelkiln.conversion.runtime import open_session, session_settings
 from modelkiln.conversion.sources.interface import RunError
 
@@ -28,6 +30,8 @@ _log = logging.getLogger(__name__)
 def optimised(model: ir.Model) -> ir.Model:
     result = _folded_within_the_size_limit(model) or model.clone()
     passes.IdentityEliminationPass()(result)
+    infer_shapes(result, {})
+    fuse(result)
     passes.DeduplicateInitializersPass()(result)
     passes.CommonSubexpressionEliminationPass()(result)
     tidy.prune(result)

@@ -1,0 +1,72 @@
+// The parts of a report. Each gives null if the report has nothing for it.
+
+import { card, codeBlock, h, list, prose, table } from "./dom.js";
+import { bytes, count, figure, shape } from "./format.js";
+
+const MOST_ROWS = 12;
+const code = (text) => h("code", null, text);
+const whole = (text) => h("span.unbroken", null, text);
+
+export function tensors(title, specs) {
+  if (!specs?.length) return null;
+  return card(title, table(["Name", "Type", "Shape"], specs.map((spec) => [code(spec.name), whole(spec.dtype), code(shape(spec.shape))])));
+}
+
+export function errors({ validation, reduction, engine }) {
+  const checks = [["model.onnx", validation], [reduction?.artifact, reduction?.validation], ["model.plan", engine?.validation]];
+  const made = checks.filter(([, check]) => check?.outputs.length);
+  if (!made.length) return null;
+  return card("Error of each output",
+    made.map(([name, check]) => [made.length > 1 && h("h3", null, name), check.outputs.map(bar)]),
+    h(".scale", { "aria-hidden": true }, ["0.1%", "1%", "10%", "tolerance"].map((mark) => h("span", null, mark))),
+    reduction?.kept_in_fp32.length > 0 && h("details", null,
+      h("summary", null, `${count(reduction.kept_in_fp32.length, "node")} kept in fp32`),
+      list(reduction.kept_in_fp32.map(({ node, reason }) => [code(node), ` for ${reason}`]))));
+}
+
+function bar({ name, max_abs_error: error, tolerance_used: used, passed, top1_agreement: agreement }) {
+  const length = h(passed ? ".good" : ".bad");
+  length.style.width = `${used === null ? 100 : Math.min(Math.max(25 * (Math.log10(used) + 3), 0), 100)}%`;
+  const share = used === null ? "outside the tolerance" : `${figure(100 * used)}% of the tolerance`;
+  const facts = [error !== null && figure(error), share, agreement != null && `top-1 ${figure(100 * agreement)}%`].filter(Boolean).join(" · ");
+  return h(".plot", null,
+    h(".row.apart", null, code(name), h("span.muted.small", null, facts)),
+    h(".track", { role: "img", "aria-label": `${name}: ${share}` }, length));
+}
+
+export function figures({ report: { optimisation } }) {
+  if (!optimisation) return null;
+  const row = (title, show) => [title, whole(show(optimisation.before)), whole(show(optimisation.after))];
+  return card("Size and latency",
+    table(["", "As exported", "Optimised"], [
+      row("Nodes", ({ nodes }) => nodes.toLocaleString()),
+      row("Size", (model) => bytes(model.bytes)),
+      row("Latency", (model) => `${figure(model.latency_ms)} ms`),
+    ]),
+    h("p.muted.small", null, `ONNX Runtime on the worker’s processor, at ${Object.values(optimisation.timed_shapes).map(shape).join(", ")}.`));
+}
+
+export function engine({ engine: built }) {
+  if (!built) return null;
+  const outcome = built.gpu
+    ? `${built.builder} built it for ${built.gpu} (compute capability ${built.compute_capability}).`
+    : built.builder && `The trial build with ${built.builder} ${built.built ? `took ${built.build_seconds} s` : "was refused"}.`;
+  const spans = built.profiles.flatMap(Object.entries);
+  return card("TensorRT engine",
+    outcome && h("p", null, outcome),
+    built.latency_ms && h("p", null, `${figure(built.latency_ms)} ms a run; ${figure(built.examples_per_second)} examples a second.`),
+    spans.length > 0 && table(["Input", "Smallest", "Best", "Largest"], spans.map(([name, span]) => [name, shape(span.min), shape(span.opt), shape(span.max)].map(code))),
+    codeBlock("Build it on another device", built.trtexec));
+}
+
+export function readiness({ readiness: found }) {
+  if (!found) return null;
+  const { ready, obstacles, notes, tensorrt_version: version } = found;
+  const rows = obstacles.slice(0, MOST_ROWS).map(({ node, operator, reason }) => [node && code(node), operator && ` (${operator})`, node && ": ", prose(reason)]);
+  const rest = obstacles.length > MOST_ROWS ? [`And ${obstacles.length - MOST_ROWS} more, in report.json.`] : [];
+  return card("TensorRT readiness",
+    h(".row", null,
+      h(`span.badge.${ready ? "good" : "doubt"}`, null, ready ? "ready" : "not ready"),
+      ready ? `Nothing known would stop TensorRT ${version}.` : `These would stop TensorRT ${version}.`),
+    rows.length + notes.length > 0 && list([...rows, ...rest, ...notes]));
+}

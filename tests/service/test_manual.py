@@ -1,0 +1,79 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+from modelkiln.contract.options import Options, TensorRTOptions
+from modelkiln.service.settings import Settings
+from tests import onnx_models
+
+ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text()
+RECIPES = [
+    pytest.param(language, code, id=f"{page}-{number}")
+    for page in ("recipes", "clients")
+    for number, (language, code) in enumerate(
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    )
+]
+
+
+@pytest.fixture
+def run_recipe(service, find_program, tmp_path):
+    find_program("curl")
+    recipe = re.search(r"```sh\n(curl .*?)```", README, re.DOTALL)[1]
+
+    def run(content):
+        (tmp_path / "model.h5").write_bytes(content)
+        command = recipe.replace("localhost:8000", service.http.base_url.netloc.decode())
+        return subprocess.run(["sh", "-c", command], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+
+    return run
+
+
+def test_the_recipe_leaves_a_model(run_recipe, tmp_path):
+    assert run_recipe(onnx_models.doubling()).returncode == 0
+    onnx.checker.check_model(tmp_path / "model.onnx")
+
+
+def test_on_a_failure_the_recipe_shows_the_hint_and_leaves_nothing(run_recipe, tmp_path):
+    result = run_recipe(b"version https://git-lfs.github.com/spec/v1\n")
+    assert (result.returncode, "git lfs pull" in result.stdout) == (1, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.h5"]
+
+
+@pytest.mark.parametrize(
+    ("language", "code"), [*RECIPES, ("sh", re.search(r"`(?:\S+/)(modelkiln convert [^`]+)`", README)[1])]
+)
+def test_each_recipe_runs(service, find_program, tmp_path, language, code):
+    find_program("curl"), find_program("jq")
+    (tmp_path / "model.h5").write_bytes(onnx_models.doubling())
+    code = code.replace("localhost:8000", service.http.base_url.netloc.decode())
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
+    result = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_every_setting_and_option_is_described():
+    pages = {Settings: "operations", Options: "options", TensorRTOptions: "tensorrt"}
+    for model, page in pages.items():
+        text = (ROOT / f"docs/{page}.md").read_text().lower()
+        assert [name for name in model.model_fields if f"`{name}`" not in text] == []
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if section else []
+            assert not section or section in (
+                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+            ), (page.name, section)
