@@ -33,6 +33,7 @@ _PARTS: dict[str, dict[str, Any]] = {
     "urls": {
         "type": "array",
         "items": {"type": "string"},
+        "default": [],
         "description": "Files or folders in object storage, instead.",
     },
     "options": {"type": "string", "default": "{}", "description": "A JSON object; none is needed."},

@@ -25,11 +25,11 @@ def modelkiln(*arguments, cwd):
 def test_a_tf2onnx_command_line_works_as_it_is(tmp_path):
     with new_graph() as session:
         tf.identity(conv(placeholder(None, None, None, 3, name="x"), 2, "conv"), "y")
-        save_checkpoint(session, tmp_path / "run")
+        save_checkpoint(session, tmp_path)
     flags = "--inputs x:0[1,8,6,3] --outputs y:0 --opset 13 --rename-inputs image --inputs-as-nchw x:0 --large_model"
 
     result = modelkiln(
-        "convert", "--checkpoint", "run/model.ckpt.meta", "--output", "net.onnx", *flags.split(), cwd=tmp_path
+        "convert", "--checkpoint", "upload/model.ckpt.meta", "--output", "net.onnx", *flags.split(), cwd=tmp_path
     )
 
     assert (result.returncode, result.stdout) == (0, "net.onnx: validation passed\n"), result.stderr
@@ -38,7 +38,7 @@ def test_a_tf2onnx_command_line_works_as_it_is(tmp_path):
         13,
         "float[1,3,8,6] image)",
     )
-    assert {path.name for path in tmp_path.iterdir()} == {"run", "net.onnx"}
+    assert {path.name for path in tmp_path.iterdir()} == {"upload", "net.onnx"}
 
 
 def test_every_flag_of_tf2onnx_is_taken_or_refused_with_a_hint(tmp_path):

@@ -26,8 +26,9 @@ function heading(job, afterEnding) {
   const facts = [job.report?.format, moment(job.created_at), job.cached ? "from the cache" : seconds && `${seconds.toFixed(1)} s`];
   document.title = `${title(job)} · ${job.status} · Modelkiln`;
   return h(".plot", null,
-    h(".row.apart", null, h(".row", null, h("h1", null, title(job)), badge(job)), endButton(job, failure, afterEnding)),
-    h("p.muted.small", null, facts.filter(Boolean).join(" · ")), failure);
+    h("h1", null, title(job)),
+    h(".row.facts", null, badge(job), h("span.muted.small", null, facts.filter(Boolean).join(" · ")), endButton(job, failure, afterEnding)),
+    failure);
 }
 
 function stagesOf({ options: { precision = "fp32", tensorrt } }) {

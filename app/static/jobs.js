@@ -41,7 +41,7 @@ export async function jobList(size, signal, show) {
 function row(job, failure, refresh) {
   return h("li", null,
     h("a", { href: `#/jobs/${job.id}` }, title(job)),
-    h("span.muted.small", null, moment(job.created_at)), badge(job), endButton(job, failure, refresh));
+    h(".row.facts", null, h("span.muted.small", null, moment(job.created_at)), badge(job), endButton(job, failure, refresh)));
 }
 
 /** Cancels a job that is under way, and deletes one that has ended. */

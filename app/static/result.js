@@ -51,7 +51,7 @@ function judgement({ status, error, report }) {
   const { verdict: passed, reason, trials, batch_sizes: batches, outputs, inputs } = report.validation;
   if (passed !== "passed") return ["doubt", "Converted, but not checked", reason];
   const largest = Math.max(...outputs.map((output) => output.max_abs_error ?? 0));
-  const where = `${inputs === "samples" ? "your samples" : "generated inputs"}${batches.length ? ` at batch ${batches.join(", ")}` : ""}`;
+  const where = `${inputs === "samples" ? "your samples" : "generated inputs"}${batches.length ? ` at batch ${new Intl.ListFormat("en-GB").format(batches.map(String))}` : ""}`;
   return ["good", "✓ It matches the original", `In ${count(trials, "trial")} on ${where}, the largest difference of model.onnx was ${figure(largest)}.`];
 }
 

@@ -7,13 +7,13 @@ const GRAPH_FILE = /\.(pb|pbtxt|meta|h5|hdf5|keras|tflite|onnx|pt|pt2|pth|pdmode
 
 export function graphButtons(job, failure) {
   const artifact = (name) => job.artifacts.find((file) => file.name === name);
-  const button = (label, file) => file && h("button.quiet", { onclick: showingFailure(failure, () => view(file)) }, label);
+  const button = (label, file) => file && h("button.link", { onclick: showingFailure(failure, () => view(file)) }, label);
   // The report's sources tell the model from what was uploaded beside it.
   const names = [...job.files.filter((name) => name in (job.report?.provenance?.sources ?? {})), ...job.files];
   const name = job.report?.format && (names.find((each) => GRAPH_FILE.test(each)) ?? names[0]);
   const source = name && { name, url: `${api.jobPath(job.id)}/files/${name.split("/").map(encodeURIComponent).join("/")}` };
   const buttons = [button("View the result’s graph", artifact("model.onnx")), button("View the source’s graph", source)];
-  return buttons.some(Boolean) && h(".row", null, buttons);
+  return buttons.some(Boolean) && h(".row.links", null, buttons);
 }
 
 async function view({ name, url }) {
@@ -26,7 +26,7 @@ async function view({ name, url }) {
   dialog.showModal();
 
   // Netron's file picker gets its list of endings at the moment that it starts to listen.
-  const picker = () => frame.contentDocument?.querySelector("#open-file-dialog[accept]");
+  const picker = () => frame.contentDocument?.querySelector("#open-file-dialog[accept*=onnx]");
   while (dialog.open && !picker()) await api.pause(50);
   if (!dialog.open) return;
   picker().files = content.files;

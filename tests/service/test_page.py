@@ -1,7 +1,6 @@
 """The web page and the API's page, in Chromium."""
 
 import contextlib
-import re
 import subprocess
 import sys
 
@@ -107,7 +106,7 @@ def test_a_folder_with_two_models_becomes_a_choice_and_a_failure_can_be_rerun(pa
     page.get_by_label("Other options").fill('{"outputs": "z"}')
     page.locator("input[webkitdirectory]").set_input_files(tmp_path)
 
-    page.get_by_role("button", name=re.compile("model: .*second/m.onnx")).click()
+    page.get_by_role("button", name="second/m.onnx").click()
 
     expect(page.locator(".verdict")).to_contain_text("The nearest: y")
     options = page.get_by_label("Options, as JSON")
@@ -164,7 +163,9 @@ def test_a_file_can_be_uploaded_from_the_api_page(browser, service, tmp_path):
         route = page.locator(".opblock", has_text="/v1/convert")
         route.locator(".opblock-summary").click()
         files = route.locator("tr[data-property-name=files]")
-        files.get_by_role("button", name="Add string item").click()
+        files.wait_for()
+        if not files.locator("input[type=file]").count():
+            files.get_by_role("button", name="Add string item").click()
         files.locator("input[type=file]").first.set_input_files(tmp_path / "model.onnx")
         route.get_by_role("button", name="Execute").click()
 

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.recognise.found import natural_order
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.freezing import freeze, inference_part
 from modelkiln.conversion.sources.tensorflow.graph.inlining import inline_calls
@@ -31,7 +32,7 @@ def trace(call: Call, inputs: list[TensorSpec], output_names: list[str]) -> Froz
         for number, spec in enumerate(inputs)
     ]
     function = tf.function(call, autograph=False).get_concrete_function(signature)
-    graph = graph_from_proto(function.graph.as_graph_def())
+    graph = graph_from_proto(_with_functions_renumbered(function.graph.as_graph_def()))
     refuse_unsafe(graph)
     inline_calls(graph)
 
@@ -57,6 +58,23 @@ def trace(call: Call, inputs: list[TensorSpec], output_names: list[str]) -> Froz
     for spec in inputs:
         graph.put(make_placeholder(placeholders[spec.name], tf.as_dtype(spec.dtype).as_datatype_enum, spec.shape))
     return Frozen(graph, placeholders, outputs, _tables(graph, resources))
+
+
+def _with_functions_renumbered(proto: Any) -> Any:
+    """Their numbers count all that the process has traced before, and would end up in the result's bytes."""
+    functions = sorted(proto.library.function, key=lambda each: natural_order(each.signature.name.rpartition("_")[2]))
+    names = {
+        each.signature.name: f"{each.signature.name.rstrip('0123456789')}{number}"
+        for number, each in enumerate(functions)
+    }
+    for function in functions:
+        function.signature.name = names[function.signature.name]
+    for node in (*proto.node, *(node for function in functions for node in function.node_def)):
+        node.op = names.get(node.op, node.op)
+        for called in (each for value in node.attr.values() for each in (value.func, *value.list.func) if each.name):
+            called.name = names.get(called.name, called.name)
+    proto.library.ClearField("gradient")
+    return proto
 
 
 def _tables(graph: Graph, resources: dict[str, Any]) -> dict[str, Table]:
