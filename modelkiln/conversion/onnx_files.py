@@ -77,7 +77,16 @@ def _field_start(number: int, size: int) -> bytes:
 
 def load(path: Path) -> ir.Model:
     """External weights are mapped, not read."""
-    return ir.load(path)
+    model = ir.load(path)
+    read_small_tensors(model)
+    return model
+
+
+def read_small_tensors(model: ir.Model) -> None:
+    """Shape inference and the opset converter cannot follow a tensor to its file."""
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor) and not _is_large(tensor):
+            value.const_value = ir.tensor(tensor.numpy().copy(), name=value.name)
 
 
 def files_of(path: Path) -> list[Path]:

@@ -139,6 +139,24 @@ def test_a_uint8_image_is_cast_before_it_is_rearranged(tmp_path):
     assert (result.report.readiness.obstacles, result.report.engine.inputs[0].dtype) == ([], "uint8")
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_loop_that_counts_gets_a_trip_count_and_any_other_is_named(tmp_path, stride):
+    graph = f"""g (float[N, 3] x) => (float[] y)
+        <bool go = {{1}}, int32 zero = {{0}}, int32 stride = {{{stride}}}, int32 limit = {{4}}> {{
+        [it] steps, last, y = Loop("", go, zero, x) <body = body (int64 i, bool on, int32 n, float[N, 3] v)
+            => (bool again, int32 next, float[N, 3] w, float[N, 3] row) {{
+                next = Add(n, stride)
+                again = Less(next, limit)
+                w = Sin(v)
+                row = Neg(w)
+            }}>
+    }}"""
+    if stride == 1:
+        assert checked(saved(tmp_path, graph)).passed().report.engine.built
+    else:
+        assert [each.node for each in convert(saved(tmp_path, graph)).passed().report.readiness.obstacles] == ["it"]
+
+
 def test_an_engine_for_a_float64_model_is_built_from_a_checked_float32_copy(tmp_path):
     path = saved(tmp_path, "g (double[N, 3] x) => (double[N, 3] y) { y = MatMul(x, w) }", w=noise(3, 3).astype(float))
     report = checked(path).passed().report

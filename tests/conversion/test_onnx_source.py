@@ -109,6 +109,14 @@ def test_external_data_that_is_cut_short_is_named(tmp_path):
     convert(upload).failed("corrupt_model", "m.weights")
 
 
+def test_a_model_with_even_its_shapes_in_external_data_changes_its_opset_and_batch(tmp_path):
+    (upload := tmp_path / "upload").mkdir()
+    graph = "g (float[1, 2, 3] x) => (float[1, 400] y) { flat = Reshape(x, to) y = MatMul(flat, w) }"
+    model = onnx.load(saved(tmp_path, graph, 13, to=np.int64([1, 6]), w=noise(6, 400)))
+    onnx.save(model, upload / "m.onnx", save_as_external_data=True, size_threshold=0, all_tensors_to_one_file=False)
+    assert convert(upload, dynamic_batch=True).passed().report.opset == 17
+
+
 def test_weights_past_the_limit_of_one_file_go_into_a_second(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_files, "_ROOM_FOR_THE_GRAPH", onnx.checker.MAXIMUM_PROTOBUF - 4000)
     path = saved(tmp_path, "g (float[1, 3] x) => (float[1, 400] y) { y = MatMul(x, w) }", w=noise(3, 400))

@@ -111,6 +111,11 @@ def test_int8_is_symmetric_per_channel_and_calibrated_on_the_samples(tmp_path):
     assert result.report.readiness.ready
 
 
+def test_one_number_for_each_example_is_judged_by_its_spread_over_all_of_them(tmp_path):
+    path = saved(tmp_path, "g (float[N, 16] x) => (float[N, 1] y) { y = MatMul(x, w) }", w=noise(16, 1))
+    convert(path, {"x": noise(40, 16)}, precision="int8").passed()
+
+
 def test_int8_is_never_calibrated_on_noise(tmp_path):
     convert(network(tmp_path), precision="int8").failed("invalid_options", "samples")
 

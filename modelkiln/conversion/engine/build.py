@@ -14,7 +14,7 @@ from modelkiln.contract.report import Obstacle, TensorSpec
 from modelkiln.conversion.sources.interface import Tensors
 
 _WITHOUT_A_DRIVER = re.compile(r"cudaError 35|CUDA driver|CUDA initialization", re.IGNORECASE)
-_SOURCE_PLACE = re.compile(r"\s*\(?In \w+ at \S+:\d+\)?|^\S+\.cpp:\d+:? (In function \w+:)?\s*")
+_SOURCE_PLACE = re.compile(r"Assertion failed: \S+ |\s*\(?In \w+ at \S+:\d+\)?|^\S+\.cpp:\d+:? (In function \w+:)?\s*")
 
 _log = logging.getLogger(__name__)
 

@@ -122,6 +122,8 @@ def _faults_of_control_flow(node: ir.Node) -> Iterator[str]:
             if one.shape is not None and other.shape is not None and len(one.shape) != len(other.shape):
                 yield "TensorRT needs both branches to give results of the same rank."
     elif node.op_type == "Loop":
+        if node.inputs[0] is None and len(node.outputs) > len(node.inputs) - 2:
+            yield "TensorRT needs a trip count for a loop whose results are stacked."
         for before, after in zip(bodies[0].inputs[2:], bodies[0].outputs[1:], strict=False):
             step = after.producer()
             if step is not None and step.op_type == "Concat" and before in step.inputs:

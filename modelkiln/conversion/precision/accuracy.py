@@ -14,6 +14,7 @@ from modelkiln.conversion.validate.approximation import APPROXIMATION_ERROR
 from modelkiln.conversion.validate.tolerance import Tolerance, compare
 
 _LEAST_SPREAD = 0.01  # Of a tensor's size. Below that, its size counts instead.
+_VALUES_FOR_A_SCALE = 32
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ LIMITS: dict[Precision, Limits] = {
 }
 
 
-def relative_error(expected: Array, actual: Array) -> float:
+def relative_error(expected: Array, actual: Array, least_spread: float = 0) -> float:
     """Against the spread, since an offset that all values share carries no information."""
     if expected.shape != actual.shape:
         return math.inf
@@ -41,7 +42,7 @@ def relative_error(expected: Array, actual: Array) -> float:
     if not np.isfinite(got).all():
         return math.inf
     error = _root_mean_square(got - wanted)
-    return error and error / max(float(wanted.std()), _LEAST_SPREAD * _root_mean_square(wanted), 1e-30)
+    return error and error / max(float(wanted.std()), _LEAST_SPREAD * _root_mean_square(wanted), least_spread, 1e-30)
 
 
 def _root_mean_square(values: Array) -> float:
@@ -88,8 +89,8 @@ def _check(name: str, pairs: list[tuple[Array, Array]], limits: Limits, toleranc
     if kind in "biu" and not tolerance.step and math.isfinite(error):
         used = (1 - agreement(pairs)) / limits.unequal
     elif kind == "f" and limits.typical and is_ours and math.isfinite(error):
-        errors = (entry.max_abs_error for entry in differences)
-        used = max(_share_used(*pair, largest, limits) for pair, largest in zip(pairs, errors, strict=True))
+        every = np.concatenate([expected[np.isfinite(expected)].astype(np.float64) for expected, _ in pairs])
+        used = max(_share_used(expected, actual, every, limits) for expected, actual in pairs)
     else:
         used = max(entry.tolerance_used for entry in differences)
     return OutputCheck(
@@ -101,9 +102,16 @@ def _check(name: str, pairs: list[tuple[Array, Array]], limits: Limits, toleranc
     )
 
 
-def _share_used(expected: Array, actual: Array, error: float, limits: Limits) -> float:
-    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=1e-30))
-    return max(relative_error(expected, actual) / limits.typical, error / largest / limits.largest)
+def _share_used(expected: Array, actual: Array, every: Array, limits: Limits) -> float:
+    """A trial with few values shows too little of the output's range, so `every` trial's values stand for that."""
+    finite = np.isfinite(expected)
+    scale = every if expected.size < _VALUES_FOR_A_SCALE else expected[finite].astype(np.float64)
+    if not scale.size:
+        return 0
+    largest = float(np.abs(actual[finite].astype(np.float64) - expected[finite]).max(initial=0)) / float(
+        np.abs(scale).max(initial=1e-30)
+    )
+    return max(relative_error(expected, actual, float(scale.std())) / limits.typical, largest / limits.largest)
 
 
 def agreement(pairs: Sequence[tuple[Array, Array]]) -> float:

@@ -15,6 +15,7 @@ FLOAT = ir.DataType.FLOAT
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # What leads to these stands for a whole number or a position, which rounding would change outright.
 _NEED_EXACT_INPUTS = {"Ceil", "Equal", "Floor", "Mod", "OneHot", "Range", "Round"}
+_NOT_BUILT_IN_BFLOAT16 = {"ConvTranspose", *RECURRENT}
 _NEVER_NARROWED = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Shape", "Size", *_NEED_EXACT_INPUTS}
 
 
@@ -27,8 +28,7 @@ def narrowable(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
         if node.outputs[0] in from_inputs
         and node not in exact
         and node.op_type not in _NEVER_NARROWED
-        # TensorRT has no recurrent layer in bfloat16.
-        and not (dtype == ir.DataType.BFLOAT16 and node.op_type in RECURRENT)
+        and not (dtype == ir.DataType.BFLOAT16 and node.op_type in _NOT_BUILT_IN_BFLOAT16)
         and not bodies_of(node)
         and _narrow_inputs(node, model, dtype)
     ]

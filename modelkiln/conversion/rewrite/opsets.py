@@ -26,6 +26,7 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
             value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape.numpy())
             value.const_value = None
             skeleton.graph.inputs.append(value)
+    ir.external_data.load_to_model(skeleton)  # What is left, in the bodies of loops.
     try:
         changed = ir.from_proto(version_converter.convert_version(ir.to_proto(skeleton), opset))
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:

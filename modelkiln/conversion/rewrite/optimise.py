@@ -14,6 +14,7 @@ from modelkiln.contract.steps import data_file
 from modelkiln.conversion import onnx_files
 from modelkiln.conversion.rewrite import tidy
 from modelkiln.conversion.rewrite.fusions import fuse
+from modelkiln.conversion.rewrite.loops import count_trips
 from modelkiln.conversion.rewrite.operators import is_standard
 from modelkiln.conversion.rewrite.shapes import infer_shapes
 from modelkiln.conversion.runtime import open_session, session_settings
@@ -32,6 +33,7 @@ def optimised(model: ir.Model) -> ir.Model:
     passes.IdentityEliminationPass()(result)
     infer_shapes(result, {})
     fuse(result)
+    count_trips(result)
     passes.DeduplicateInitializersPass()(result)
     passes.CommonSubexpressionEliminationPass()(result)
     tidy.prune(result)

@@ -14,8 +14,10 @@ from onnx_ir.passes import common as passes
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.filenames import relative_path
+from modelkiln.conversion import onnx_files
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.refusals import refuse_pointers
+from modelkiln.conversion.rewrite import tidy
 
 
 def invalid(found: FoundModel, error: BaseException) -> ModelkilnError:
@@ -36,6 +38,8 @@ def read_model(found: FoundModel, scratch: Path) -> ir.Model:
         model = ir.from_proto(proto)
         ir.external_data.set_base_dir(model.graph, folder)
         passes.InlinePass()(model)
+        tidy.lift_constants(model)
+        onnx_files.read_small_tensors(model)
         model.graph.sort()
     except (ir.serde.SerdeError, ir.passes.PassError, ValueError, IndexError) as error:
         raise invalid(found, error.__cause__ or error) from error

@@ -57,16 +57,14 @@ class ExportedProgram:
         """The graph is interpreted with its state given as inputs, so no source is generated from the upload."""
         program, given = self._program, iter(tensors)
         state = program.state_dict | program.constants
-        arguments = [
-            state[spec.target].clone()
-            if spec.kind == InputKind.BUFFER
-            else state[spec.target]
-            if spec.target
-            else next(given)
-            if isinstance(spec.arg, TensorArgument)
-            else spec.arg.value
-            for spec in program.graph_signature.input_specs
-        ]
+
+        def argument(spec: Any) -> Any:
+            if spec.kind == InputKind.USER_INPUT:
+                return next(given) if isinstance(spec.arg, TensorArgument) else spec.arg.value
+            # A graph may write to its buffers, and each run has to start from the same ones.
+            return state[spec.target].clone() if spec.kind == InputKind.BUFFER else state[spec.target]
+
+        arguments = map(argument, program.graph_signature.input_specs)
         results = torch.fx.Interpreter(program.graph_module).run(*arguments, enable_io_processing=False)
         kinds = (spec.kind for spec in program.graph_signature.output_specs)
         own = [result for result, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
