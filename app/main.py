@@ -27,7 +27,7 @@ logs.configure(_settings)
 
 @asynccontextmanager
 async def _lifespan(_app: FastAPI) -> AsyncIterator[dict[str, Any]]:
-    parts = Parts.connect(_settings)
+    parts = Parts.connect(Settings())
     watcher = Watcher(parts.jobs)
     _close_when_signalled(watcher)
     watching = asyncio.create_task(watcher.run())

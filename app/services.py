@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -12,6 +13,7 @@ from modelkiln.contract.errors import ModelkilnError
 from modelkiln.service.parts import Parts
 
 _ANONYMOUS = "anonymous"
+_IP_ADDRESS = re.compile(r"[\d.]+|.*:.*")
 _bearer = HTTPBearer(auto_error=False, description="Needed only where the operator has set API keys.")
 
 
@@ -33,8 +35,8 @@ async def _owner(
     request: Request, service: Service, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> str:
     """Jobs belong to the digest of the key that made them, so the database holds no key."""
-    host, port = request.scope.get("server") or ("localhost", None)
-    if port is not None and not service.settings.may_listen_on(host):  # As when uvicorn was started by hand.
+    host, _ = request.scope.get("server") or ("", None)
+    if _IP_ADDRESS.fullmatch(host) and not service.settings.may_listen_on(host):  # uvicorn was started by hand.
         hint = "Its operator can set MODELKILN_API_KEYS, or MODELKILN_ALLOW_ANONYMOUS=true."
         raise ModelkilnError("unauthorized", "This service has no API keys, so it answers only on loopback.", hint)
     if not service.settings.api_keys:

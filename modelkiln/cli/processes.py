@@ -1,5 +1,6 @@
 """Start the API and the worker as processes. Importing them could pick up a user's own `app` or `worker`."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from modelkiln.isolation import hardware
 from modelkiln.service.settings import Settings
 
 _INSTALL_ROOT = Path(modelkiln.__file__).parent.parent
+_PR_SET_PDEATHSIG = 1
 _OPEN_REQUEST_SECONDS = 5  # A long poll would otherwise hold up a shutdown.
 
 Process = tuple[list[str], dict[str, str]]  # A command and its environment.
@@ -80,13 +82,19 @@ def become(command: list[str], environment: dict[str, str]) -> NoReturn:
     os.execve(command[0], command, environment)
 
 
+def _stop_with_us() -> None:
+    """If the supervisor is killed, its processes must not keep the port and the queue."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 def supervise(processes: list[Process]) -> int:
     """Run the commands until one ends or we are told to stop, then stop them all. Returns an exit status."""
     received: list[int] = []
     for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop_signal, lambda number, _frame: received.append(number))
     children = [
-        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) for command, environment in processes
+        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, preexec_fn=_stop_with_us)
+        for command, environment in processes
     ]
     while not received and all(child.poll() is None for child in children):
         time.sleep(0.1)

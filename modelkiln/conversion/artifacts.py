@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,4 +60,4 @@ def deliver_model(path: Path, validation: Validation, options: Options, report: 
     ours |= {"format": str(report.format), "validation": validation.verdict}
     onnx_files.add_metadata(path, {METADATA_PREFIX + name: value for name, value in ours.items()})
     for file in onnx_files.files_of(path):
-        file.rename(folder / file.name)
+        shutil.move(file, folder / file.name)  # Landlock's first version refuses a rename between folders.

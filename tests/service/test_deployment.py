@@ -106,8 +106,9 @@ def test_the_api_needs_only_what_its_image_installs(tmp_path):
         import sys
         sys.modules.update(dict.fromkeys({absent}))
         import app.main, fastapi.testclient, modelkiln.cli.diagnosis
-        with fastapi.testclient.TestClient(app.main.app, base_url="http://localhost") as http:
-            http.get("/v1/capabilities").raise_for_status()
+        with fastapi.testclient.TestClient(app.main.app) as http:  # It opens no socket.
+            assert http.get("/v1/capabilities").status_code == 200
+            assert http.get("http://192.0.2.1/v1/capabilities").status_code == 401, "keys are needed beyond loopback"
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(starting)], cwd=tmp_path, check=True)
 

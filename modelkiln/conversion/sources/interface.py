@@ -100,7 +100,7 @@ class Source(Protocol):
         """The opset to export at. Raises `unsupported_op` if there is none."""
 
     def export(self, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str] = ()) -> Export:
-        """The model with these input shapes. Raises `ExportError`.
+        """The model, for inputs of these shapes; a batch may still be baked in. Raises `ExportError`.
 
         Exposed inner tensors follow the outputs, named by `probe_name`.
         """

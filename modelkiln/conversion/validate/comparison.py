@@ -22,7 +22,7 @@ from modelkiln.conversion.sources.interface import (
 )
 from modelkiln.conversion.validate.approximation import APPROXIMATION_ERROR, approximated_outputs
 from modelkiln.conversion.validate.reference import Reference, Trial
-from modelkiln.conversion.validate.rounding import with_other_rounding
+from modelkiln.conversion.validate.rounding import in_the_last_bit, with_other_rounding
 from modelkiln.conversion.validate.tolerance import Difference, Tolerance, compare, noise_between
 from modelkiln.conversion.validate.weakness import weakness
 
@@ -109,7 +109,7 @@ class Comparer:
         is_plain_output = name in trial.expected and not forced
         if is_plain_output and self._traits.quantised_inputs is not None:
             return compare(expected, actual, replace(tolerance, rounding=self._rounding(name, trial)))
-        nudged = _nudged(trial.whole_feed)
+        nudged = in_the_last_bit(trial.whole_feed)
         try:
             again = (
                 self._reference.again(trial, nudged)
@@ -187,17 +187,6 @@ class Comparer:
 
 def _is_huge(scores: Array) -> bool:
     return bool(scores.size and np.median(np.abs(scores)) > _SQUASHING_DECIDES_FROM)
-
-
-def _nudged(feed: Tensors) -> Tensors:
-    """Each real number moved to its neighbour. Whole numbers stay, since they may be ids or padding."""
-    random = np.random.default_rng(0)
-
-    def nudge(array: Array) -> Array:
-        towards = np.where(random.random(array.shape) < 0.5, -np.inf, np.inf).astype(array.dtype)
-        return np.where(array == np.round(array), array, np.nextafter(array, towards))
-
-    return {name: nudge(array) if array.dtype.kind == "f" else array for name, array in feed.items()}
 
 
 def _checks(differences: dict[str, list[Difference]]) -> list[OutputCheck]:

@@ -1,8 +1,4 @@
-"""How far a quantised model's results move when some of its roundings fall the other way.
-
-Two correct kernels round a value that lies near the middle of a step differently, and the layers after it spread
-that. Moving a few input values by one step does the same to the original itself.
-"""
+"""Inputs that are moved a little, to show how far rounding alone moves the original."""
 
 from collections.abc import Collection, Iterator
 
@@ -16,7 +12,11 @@ _REPEATS = 8
 
 
 def with_other_rounding(feed: Tensors, quantised: Collection[str]) -> Iterator[Tensors]:
-    """`quantised` has the integer inputs that count steps; a real input's step is taken from its range."""
+    """Feeds with a few values moved by one quantisation step.
+
+    Two correct kernels round a value near the middle of a step differently, and the layers after it spread that.
+    `quantised` has the integer inputs that count steps; a real input's step is taken from its range.
+    """
     random = np.random.default_rng(0)
 
     def moved(name: str, array: Array) -> Array:
@@ -28,3 +28,14 @@ def with_other_rounding(feed: Tensors, quantised: Collection[str]) -> Iterator[T
         return np.asarray(np.clip(changed, array.min(), array.max()), array.dtype)
 
     return ({name: moved(name, array) for name, array in feed.items()} for _ in range(_REPEATS))
+
+
+def in_the_last_bit(feed: Tensors) -> Tensors:
+    """Each real number moved to its neighbour. Whole numbers stay, since they may be ids or padding."""
+    random = np.random.default_rng(0)
+
+    def nudge(array: Array) -> Array:
+        towards = np.where(random.random(array.shape) < 0.5, -np.inf, np.inf).astype(array.dtype)
+        return np.where(array == np.round(array), array, np.nextafter(array, towards))
+
+    return {name: nudge(array) if array.dtype.kind == "f" else array for name, array in feed.items()}

@@ -16,7 +16,6 @@ from modelkiln.conversion.sources.tensorflow.graph.source import Annotations, lo
 from modelkiln.conversion.sources.tensorflow.traced_functions import call_traced_function
 
 _DEFAULT_SIGNATURE = "serving_default"
-_INIT_SIGNATURE = "__saved_model_init_op"
 _STANDARD_COLLECTIONS = {
     value for key, value in vars(tf.compat.v1.GraphKeys).items() if key.isupper() and isinstance(value, str)
 }

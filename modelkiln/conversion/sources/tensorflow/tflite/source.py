@@ -1,7 +1,7 @@
 """A `.tflite` file as a `Source`."""
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
-from tf2onnx import handler, tflite_handlers, tfonnx  # noqa: F401  Importing tflite_handlers registers them.
+from tf2onnx import tfonnx
 
-from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.names import match_name
@@ -35,9 +35,9 @@ from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.export import as_export
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
+from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE, keep_one_signature, refuse_unknown
 from modelkiln.conversion.sources.tensorflow.tflite.unsigned import make_weights_unsigned
 
-_USE_ITS_SOURCE = "Upload the Keras model or SavedModel that it was made from."
 _PER_CHANNEL_OPSET = 13
 _RANDOM = {"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
 
@@ -46,8 +46,8 @@ def load(found: FoundModel, context: Context) -> Source:
     context.refuse_options("constants", "moving_averages")
     model = flatbuffer.read(found.main)
     context.findings.operators = dict(Counter(kind for kind, _, _ in flatbuffer.operators_of(model)).most_common())
-    signature = _keep_one_signature(model, context)
-    _refuse_unknown(model)
+    signature = keep_one_signature(model, context)
+    refuse_unknown(model)
     path = flatbuffer.write(model, context.scratch / "original.tflite")
     try:
         Interpreter(str(found.main.path))  # It verifies the whole file, which reading does not.
@@ -58,54 +58,6 @@ def load(found: FoundModel, context: Context) -> Source:
     except ValueError as error:
         raise found.main.damaged(gist(error)) from error
     return TfliteSource(model, signature, interpreter, context)
-
-
-def _keep_one_signature(model: Any, context: Context) -> Any:
-    """Moves the chosen signature's subgraph to the front, where the interpreter and the exporter look."""
-    signatures = {entry.signatureKey.decode(errors="replace"): entry for entry in model.signatureDefs or ()}
-    context.findings.signatures = list(signatures)
-    if context.options.signature:
-        key = match_name(context.options.signature, signatures, "signature")
-    elif len(signatures) > 1 and "serving_default" not in signatures:
-        message = f"The model has several signatures: {listed(signatures)}."
-        suggested = [{"signature": key} for key in signatures]
-        raise ModelkilnError("needs_options", message, "Choose one with `signature`.", suggested_options=suggested)
-    else:
-        key = "serving_default" if len(signatures) > 1 else next(iter(signatures), "")
-    chosen = signatures.get(key)
-    for entry in signatures.values():  # The others become copies of it, so that subgraphs keep their numbers.
-        model.subgraphs[entry.subgraphIndex] = model.subgraphs[chosen.subgraphIndex] if chosen else None
-    if len(signatures) > 1:
-        model.subgraphs = model.subgraphs[:1] if len(model.subgraphs) == len(signatures) else model.subgraphs
-        context.findings.decisions.append(f"Converted the signature {key}. `signature` chooses another.")
-    model.signatureDefs = []
-    return chosen
-
-
-def _refuse_unknown(model: Any) -> None:
-    known = {
-        name.removeprefix("TFL_")
-        for name in (
-            *handler.tfl_op.create_tfl_to_tf_mapping(),
-            *handler.tf_op.create_mapping(NEWEST_OPSET, None),
-            *repairs.HANDLERS,
-        )
-        if name.startswith("TFL_")
-    }
-    places = defaultdict(list)
-    for kind, operator, subgraph in flatbuffer.operators_of(model):
-        if kind not in (*known, "DENSIFY"):
-            places[kind].append(
-                flatbuffer.name_of(subgraph.tensors[operator.outputs[0]])[:80] if len(operator.outputs) else ""
-            )
-    if places:
-        named = "; ".join(f"{kind} (at {listed(where, limit=3)})" for kind, where in places.items())
-        raise ModelkilnError(
-            "unsupported_op",
-            f"These TFLite operators cannot be converted to ONNX: {named}.",
-            _USE_ITS_SOURCE,
-            operators=places,
-        )
 
 
 class TfliteSource(WholeModelOnly):
@@ -158,12 +110,12 @@ class TfliteSource(WholeModelOnly):
                 export = as_export(converted, effort)
         except Exception as error:  # tf2onnx raises whatever it trips over.
             raise ExportError(
-                "unsupported_op", f"The exporter cannot convert this model: {gist(error)}", _USE_ITS_SOURCE
+                "unsupported_op", f"The exporter cannot convert this model: {gist(error)}", USE_ITS_SOURCE
             ) from error
         return export.finished_with(lambda model: self._finish(model, opset))
 
     def _finish(self, model: ir.Model, opset: int) -> ir.Model:
-        refuse_leftovers(model, _USE_ITS_SOURCE)
+        refuse_leftovers(model, USE_ITS_SOURCE)
         name_ends(model, list(self._inputs), list(self._outputs))
         make_weights_unsigned(model)
         return at_opset(model, opset)
@@ -210,7 +162,7 @@ def _named(details: list[dict[str, Any]], signature: Any, side: str) -> dict[str
 def _spec(name: str, detail: dict[str, Any]) -> TensorSpec:
     dtype = np.dtype(detail["dtype"])
     if dtype.kind in "SO":
-        raise ModelkilnError("unsupported_op", f"{name} holds strings, which a TFLite export cannot.", _USE_ITS_SOURCE)
+        raise ModelkilnError("unsupported_op", f"{name} holds strings, which a TFLite export cannot.", USE_ITS_SOURCE)
     return TensorSpec(
         name=name, dtype=dtype.name, shape=[size if size > 0 else None for size in detail["shape_signature"].tolist()]
     )
