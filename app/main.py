@@ -1,7 +1,9 @@
 """Assembles the API. `uvicorn app.main:app` serves it with the settings in the environment."""
 
 import asyncio
+import gc
 import signal
+import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -21,6 +23,8 @@ from modelkiln.service import logs
 from modelkiln.service.parts import Parts
 from modelkiln.service.settings import Settings
 
+_SWITCH_SECONDS = 0.0005  # A query waits for the interpreter many times, behind the thread that parses an upload.
+
 _settings = Settings()
 logs.configure(_settings)
 
@@ -28,6 +32,8 @@ logs.configure(_settings)
 @asynccontextmanager
 async def _lifespan(_app: FastAPI) -> AsyncIterator[dict[str, Any]]:
     parts = Parts.connect(Settings())
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # A full collection would otherwise walk all that was imported, and stall every request.
     watcher = Watcher(parts.jobs)
     _close_when_signalled(watcher)
     watching = asyncio.create_task(watcher.run())
