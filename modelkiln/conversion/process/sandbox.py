@@ -20,7 +20,12 @@ _SYSTEM = (
     *("/etc/ld.so.cache", "/etc/localtime", "/dev/urandom", "/dev/zero", "/sys/devices/system", "/sys/fs/cgroup"),
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/self", "/proc/stat"),
 )
-_FOR_A_GPU = ("/usr/local/cuda", "/sys", "/proc/devices", "/proc/driver", "/proc/modules", "/proc/sys")
+# GKE mounts the driver's libraries at /usr/local/nvidia. WSL 2 has them under /usr/lib, which every job may read.
+_FOR_A_GPU = (
+    *("/usr/local/cuda", "/usr/local/nvidia", "/sys"),
+    *("/proc/devices", "/proc/driver", "/proc/modules", "/proc/sys"),
+)
+_GPU_DEVICES = ("nvidia*", "dxg")  # In /dev. WSL 2 has only dxg.
 _READ_FILE = AccessFs.READ_FILE | AccessFs.EXECUTE
 _OWN_FOLDER = (AccessFs.READ_FILE | AccessFs.READ_DIR | AccessFs.WRITE_FILE | AccessFs.TRUNCATE | AccessFs.REFER) | (
     AccessFs.MAKE_REG | AccessFs.MAKE_DIR | AccessFs.MAKE_SYM | AccessFs.REMOVE_FILE | AccessFs.REMOVE_DIR
@@ -88,9 +93,11 @@ def _restrict_files(launch: Launch) -> None:
             rules.add_path_rule(path, access=_READ_FILE | AccessFs.READ_DIR if path.is_dir() else _READ_FILE)
     rules.add_path_rule(workspace.scratch, workspace.output, access=_OWN_FOLDER)
     rules.add_path_rule(os.devnull, access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE)
-    if launch.gpu:  # The driver also names its threads, through /proc.
-        devices = (*Path("/dev").glob("nvidia*"), Path("/proc/self/task"))
-        rules.add_path_rule(*devices, access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.IOCTL_DEV)
+    if launch.gpu:
+        for device in (path for pattern in _GPU_DEVICES for path in Path("/dev").glob(pattern)):
+            rules.add_path_rule(device, access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.IOCTL_DEV)
+        # The driver names its threads by opening their `comm` with O_TRUNC, and does not start if that fails.
+        rules.add_path_rule("/proc/self/task", access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE)
     rules.apply()
 
 
