@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --compile
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 TORCH := torch==2.13.0
 
-.PHONY: serve install install-dev test test-gpu lint lock
+.PHONY: serve install install-dev test test-gpu test-images lint lock
 
 serve: install
 	$(BIN)/modelkiln serve $(ARGS)
@@ -22,17 +22,23 @@ $(VENV)/installed: requirements.txt pyproject.toml
 install-dev: $(VENV)/installed-dev
 
 # torch is not in the lock, so that pip takes a CPU build where it is offered one.
-$(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt
+$(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt requirements/triton.txt
 	$(INSTALL) --require-hashes --requirement requirements/dev.txt
+	$(INSTALL) --require-hashes --no-deps --upgrade --target $(VENV)/triton --requirement requirements/triton.txt
 	$(INSTALL) $(TORCH)
 	touch $@
 
 test: install-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Needs an NVIDIA GPU, and `.venv/bin/pip install ".[tensorrt]"`.
+# Needs an NVIDIA GPU. It installs TensorRT, unless Python finds one already.
 test-gpu: install-dev
+	$(BIN)/python -c "import tensorrt" 2>/dev/null || $(INSTALL) --no-build-isolation --editable ".[tensorrt]"
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# Needs root, buildah and debootstrap, but neither a Docker engine nor a registry.
+test-images: install-dev
+	$(BIN)/pytest -m images tests/images $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check

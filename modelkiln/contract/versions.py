@@ -11,7 +11,8 @@ from modelkiln.contract.report import Format
 
 _LIBRARIES = (
     *("modelkiln", "tensorflow", "tf-keras", "keras", "tf2onnx", "ai-edge-litert", "onnx", "onnx-ir", "onnxruntime"),
-    *("torch", "onnxscript", "paddlepaddle", "paddle2onnx", "tensorrt-cu13", "tensorrt-cu12", "tensorrt-rtx-cu13"),
+    *("torch", "onnxscript", "paddlepaddle", "paddle2onnx"),
+    *("tensorrt", "tensorrt-cu13", "tensorrt-cu12", "tensorrt-rtx-cu13"),
 )
 _EXTRAS: dict[Format, tuple[str, set[str]]] = {
     "pytorch": ("torch", {"torch", "onnxscript"}),

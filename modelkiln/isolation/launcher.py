@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Self
 
 from modelkiln.contract.steps import Confinement, Launch, Workspace
+from modelkiln.isolation import hardware
 from modelkiln.isolation.child import Child
 
 # Anything else in the parent's environment may be a secret.
@@ -55,6 +56,8 @@ class Launcher:
         """A confined process that waits for its request. Its workspace is made here, and may be filled later."""
         workspace = Workspace(launch.root)
         workspace.create()
+        if launch.gpu:
+            hardware.create_device_files()
         launcher, _ = self._ready()
         (channel, their_channel), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
         with their_channel, their_lifeline, workspace.log.open("ab") as log:
