@@ -51,10 +51,11 @@ export function engine({ engine: built }) {
   const outcome = built.gpu
     ? `${built.builder} built it for ${built.gpu} (compute capability ${built.compute_capability}).`
     : built.builder && `The trial build with ${built.builder} ${built.built ? `took ${built.build_seconds} s` : "was refused"}.`;
+  const onTheGpu = built.gpu_latency_ms ? `, ${figure(built.gpu_latency_ms)} ms on the GPU alone` : "";
   const spans = built.profiles.flatMap(Object.entries);
   return card("TensorRT engine",
     outcome && h("p", null, outcome),
-    built.latency_ms && h("p", null, `${figure(built.latency_ms)} ms a run; ${figure(built.examples_per_second)} examples a second.`),
+    built.latency_ms && h("p", null, `${figure(built.latency_ms)} ms a run with transfers${onTheGpu}; ${figure(built.examples_per_second)} examples a second.`),
     spans.length > 0 && table(["Input", "Smallest", "Best", "Largest"], spans.map(([name, span]) => [name, shape(span.min), shape(span.opt), shape(span.max)].map(code))),
     codeBlock("Build it on another device", built.trtexec));
 }

@@ -37,6 +37,10 @@ class Failure(BaseModel):
     hint: str
     details: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def is_machine_fault(self) -> bool:
+        return self.code == "tensorrt_unavailable" and self.details.get("machine_fault") is True
+
 
 class ModelkilnError(Exception):
     """Carries a `Failure` to whoever answers the user."""
@@ -49,6 +53,16 @@ class ModelkilnError(Exception):
 def out_of_memory(message: str) -> Failure:
     hint = "Send small `samples`, or ask for smaller sizes with `inputs`; or have MODELKILN_JOB_MEMORY_BYTES raised."
     return Failure(code="limit_exceeded", message=message, hint=hint)
+
+
+def machine_fault(message: str) -> ModelkilnError:
+    """A failure of the machine that builds an engine, which says nothing about the model."""
+    hint = (
+        "The machine is at fault, not the model. Have `modelkiln doctor` run on it, then rerun the job. If the GPU is "
+        "short of memory, ask for smaller `tensorrt.profiles` or a larger `tensorrt.gpu`. "
+        "The validated ONNX model is among the job's artifacts."
+    )
+    return ModelkilnError("tensorrt_unavailable", message, hint, machine_fault=True)
 
 
 def nearest(wanted: str, known: Iterable[str], count: int = 3) -> list[str]:

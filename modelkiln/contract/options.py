@@ -145,6 +145,25 @@ TensorRTOption = Annotated[
     | Annotated[TensorRTOptions, Tag("settings")],
     Discriminator(_tensorrt_form),
 ]
+
+_ClassLabels = list[
+    Annotated[str, StringConstraints(pattern=r"^[^\r\n\x00]*$", max_length=512), Field(coerce_numbers_to_str=True)]
+]
+ClassLabels = Annotated[
+    Annotated[_ClassLabels, Tag("list")] | Annotated[dict[Name, _ClassLabels], Tag("outputs")],
+    Discriminator(lambda value: "outputs" if isinstance(value, dict) else "list"),
+]
+
+
+class TritonOptions(_KnownKeysOnly):
+    """How triton.zip names and serves the model."""
+
+    name: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)] = "model"
+    version: int = Field(1, ge=1, lt=2**63)
+    labels: ClassLabels = Field([], description="The classes' names in order, or such a list for each output.")
+    dynamic_batching: bool | None = Field(None, description="By default, wherever examples are shown to stay apart.")
+
+
 _BOOKKEEPING = {"labels", "webhook"}
 
 
@@ -169,6 +188,7 @@ class Options(_KnownKeysOnly):
     precision: Annotated[Precision, BeforeValidator(_lower)] = "fp32"
     validation: ValidationOptions = ValidationOptions()
     tensorrt: TensorRTOption = False
+    triton: TritonOptions = TritonOptions()
     labels: dict[LabelKey, LabelValue] = Field({}, max_length=64)
     webhook: HttpUrl | None = None
 
@@ -199,6 +219,10 @@ class Options(_KnownKeysOnly):
 
     def of_the_model(self) -> dict[str, Any]:
         """As given, but without the keys that say nothing about the model, and so must not change its bytes."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude={*_BOOKKEEPING, "triton"})
+
+    def of_the_artifacts(self) -> dict[str, Any]:
+        """As given, but without the keys that change no artifact."""
         return self.model_dump(mode="json", exclude_unset=True, exclude=_BOOKKEEPING)
 
 
@@ -208,5 +232,6 @@ def _explain(error: ValidationError) -> ModelkilnError:
         for entry in error.errors()
     ]
     problems = [re.sub(r"^options\.tensorrt\.(settings|switch[^:]*)", "options.tensorrt", text) for text in problems]
+    problems = [re.sub(r"^(options\.triton\.labels)\.(list|outputs)", r"\1", text) for text in problems]
     hint = f"Correct the options, or leave them out. The keys are {', '.join(Options.model_fields)}."
     return ModelkilnError("invalid_options", f"{'; '.join(problems)}.", hint)

@@ -93,12 +93,24 @@ class Engine(BaseModel):
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
     shape_inputs: list[str] = Field([], description="Inputs whose values decide shapes.")
+    shape_outputs: list[str] = Field([], description="Outputs that TensorRT computes as shapes, on the host.")
     gpu: str | None = None
     compute_capability: str | None = None
     tensorrt_version: str | None = None
     validation: Validation | None = None
     latency_ms: float | None = Field(None, description="The median at the first profile's `opt`, with transfers.")
+    gpu_latency_ms: float | None = Field(None, description="The same on the GPU's own clock, without transfers.")
     examples_per_second: float | None = None
+
+
+class TritonModel(BaseModel):
+    """What triton.zip holds."""
+
+    name: str
+    version: int
+    artifact: str = Field(description="The artifact that it serves.")
+    max_batch_size: int
+    dynamic_batching: bool
 
 
 class Provenance(BaseModel):
@@ -130,4 +142,8 @@ class Report(Findings):
     reduction: Reduction | None = None
     readiness: Readiness | None = None
     engine: Engine | None = None
+    independent_rows: bool | None = Field(
+        None, description="Whether each example of a batch gets the results that it would get alone; null if unknown."
+    )
+    triton: TritonModel | None = None
     provenance: Provenance | None = None

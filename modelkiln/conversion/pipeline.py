@@ -13,7 +13,6 @@ from modelkiln.contract.steps import (
     FROZEN_GRAPH,
     MODEL,
     TRIALS,
-    TRITON,
     Outcome,
     Stage,
     StageStarted,
@@ -22,16 +21,18 @@ from modelkiln.contract.steps import (
 )
 from modelkiln.conversion import artifacts, trial_files
 from modelkiln.conversion.attempts import Attempts, Result
-from modelkiln.conversion.engine import triton
 from modelkiln.conversion.engine.planning import plan_engine
 from modelkiln.conversion.engine.readiness import readiness
 from modelkiln.conversion.engine.step import build_engine
 from modelkiln.conversion.precision.reduce import Reducer, failure_of, require_samples
 from modelkiln.conversion.recognise import FoundModel, recognise
 from modelkiln.conversion.rewrite.doubles import has_doubles, in_single_precision
+from modelkiln.conversion.serving import backends
+from modelkiln.conversion.serving.batching import check_rows
 from modelkiln.conversion.sources import load_source
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.presenting import presented
+from modelkiln.conversion.validate.reference import Trial
 from modelkiln.conversion.validate.samples import Samples, read_samples
 
 _FULL = {
@@ -128,27 +129,34 @@ class _Step:
         samples = read_samples(workspace.samples, source.inputs) if workspace.samples.exists() else None
 
         result = Attempts(source, for_the_result, report.opset, samples, seconds, self._begin).best()
-        artifacts.deliver(result, options, report, workspace.output)
-        report.readiness = readiness(result.verdict.finished.model)
+        plan = None
+        try:
+            if options.engine and not result.failure:  # Before delivery, since the verdict is written into the model.
+                plan = plan_engine(source, result, options, samples, seconds)
+        finally:
+            artifacts.deliver(result, options, report, workspace.output)
+            report.readiness = readiness(result.verdict.finished.model)
         if result.failure:
             raise result.failure
+        report.independent_rows = check_rows(result, report)
+        shapes = result.verdict.runner.shapes() if result.verdict.runner else None
+        result.verdict.runner = None  # Reducing the model needs its memory.
 
-        best = self._reduce(result, samples, report)
-        triton.write_for_onnx(
-            workspace.output / TRITON, workspace.output / (MODEL if options.precision == "fp32" else best), report
-        )
-        if options.engine:
+        best = self._reduce(result, plan.trials if plan else [], samples, report)
+        backends.write_for_onnx(workspace.output, shapes, options, report)
+        if options.engine and plan:
             self._begin("profile")
-            if further := plan_engine(source, result, options, best, seconds, report):
-                trial_files.write(workspace.output / TRIALS, [*result.verdict.trials, *further])
+            report.engine = plan.as_reported(best, len(result.verdict.trials), source.traits, options.engine)
+            if plan.trials:
+                trial_files.write(workspace.output / TRIALS, [*result.verdict.trials, *plan.trials])
 
-    def _reduce(self, result: Result, samples: Samples | None, report: Report) -> str:
+    def _reduce(self, result: Result, at_profiles: list[Trial], samples: Samples | None, report: Report) -> str:
         """Returns the name of the model to build an engine from."""
         options, model = self.request.options, result.verdict.finished.model
         if options.precision == "fp32" and not (options.engine and has_doubles(model)):
             return MODEL
         self._begin("reduce")
-        reducer = Reducer(result, options, samples, self.request.limits.trial_seconds)
+        reducer = Reducer(result, at_profiles, options, samples, self.request.limits.trial_seconds)
         model, path, report.reduction = reducer.reduce(in_single_precision(model))
         report.readiness = readiness(model)
         report.warnings += reducer.warnings

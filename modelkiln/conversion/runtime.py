@@ -69,6 +69,15 @@ class OnnxRunner:
         self._has_run = True
         return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
 
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self._session.get_outputs()]
+
+    def shapes(self) -> dict[str, list[int | None]]:
+        """The shapes of the inputs and outputs as ONNX Runtime reports them, after its own inference."""
+        ends = (*self._session.get_inputs(), *self._session.get_outputs())
+        return {end.name: [size if isinstance(size, int) and size >= 0 else None for size in end.shape] for end in ends}
+
     def latency_ms(self, feed: Tensors, names: Sequence[str]) -> float:
         if not self._has_run:
             self.run(feed, names)  # It warms the session up, and shows that the run ends.

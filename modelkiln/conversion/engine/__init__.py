@@ -1,1 +1,1 @@
-"""TensorRT: readiness, optimisation profiles, the build and its check, and the Triton repository."""
+"""TensorRT: readiness, optimisation profiles, the build and its check."""

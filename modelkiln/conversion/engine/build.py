@@ -39,16 +39,16 @@ class Build:
     name: str  # The builder, with its version.
     options: TensorRTOptions
     on_progress: Callable[[float], None]
-    errors: list[str] = field(default_factory=list)
+    messages: list[str] = field(default_factory=list)  # What it has logged that may explain a failure.
 
     def __post_init__(self) -> None:
-        self.logger = _logger(self.trt, self.errors)
+        self.logger = _logger(self.trt, self.messages, has_gpu=not self.options.check)
         self.trt.init_libnvinfer_plugins(self.logger, "")
 
     def run(
         self, model: Path, profiles: Sequence[tuple[Profile, Sequence[Tensors]]], timing_cache: bytes | None
     ) -> Built:
-        """Each profile comes with feeds at its points. Raises `Refused`."""
+        """Build for the profiles, each of which comes with its trials' feeds. Raises `Refused`."""
         trt, builder = self.trt, self.trt.Builder(self.logger)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, self.logger)
@@ -62,7 +62,7 @@ class Build:
         for profile, feeds in profiles:
             config.add_optimization_profile(self._profile(builder, inputs, profile, feeds))
         cache = None if timing_cache is None else _attach_cache(config, timing_cache)
-        self.errors.clear()
+        self.messages.clear()
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise Refused(self._logged())
@@ -90,8 +90,7 @@ class Build:
         for tensor in inputs:
             span = given.get(tensor.name)
             if tensor.is_shape_tensor and feeds:
-                seen = np.array([feed[tensor.name].ravel() for feed in feeds])
-                profile.set_shape_input(tensor.name, seen.min(0).tolist(), seen[1].tolist(), seen.max(0).tolist())
+                profile.set_shape_input(tensor.name, *range_of_values(tensor.name, feeds))
             elif span:
                 (profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape)(
                     tensor.name, span.min, span.opt, span.max
@@ -110,8 +109,18 @@ class Build:
         )
 
     def _logged(self) -> list[Obstacle]:
-        reasons = dict.fromkeys(map(_tidied, self.errors)) or {"It gave no reason.": None}
-        return [Obstacle(node="", operator=None, reason=reason, stops=[self.name]) for reason in list(reasons)[:3]]
+        reasons = self.reasons() or ["It gave no reason."]
+        return [Obstacle(node="", operator=None, reason=reason, stops=[self.name]) for reason in reasons]
+
+    def reasons(self) -> list[str]:
+        """The first few things that it has logged about a failure."""
+        return list(dict.fromkeys(map(_tidied, self.messages)))[:3]
+
+
+def range_of_values(name: str, feeds: Sequence[Tensors]) -> tuple[list[int], list[int], list[int]]:
+    """A shape input's min, opt and max over a profile's trials, the second of which is at opt."""
+    seen = np.array([feed[name].ravel() for feed in feeds])
+    return seen.min(0).tolist(), seen[1].tolist(), seen.max(0).tolist()
 
 
 def _tidied(message: str) -> str:
@@ -127,14 +136,19 @@ def _attach_cache(config: Any, content: bytes) -> Any:
     return None
 
 
-def _logger(trt: Any, errors: list[str]) -> Any:
-    """A build's reason for failing goes only to the logger."""
+def _logger(trt: Any, messages: list[str], *, has_gpu: bool) -> Any:
+    """A logger that keeps errors in `messages`, since a build's reason for failing goes nowhere else."""
+    skipped_tactics: list[str] = []
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.WARNING) and not _WITHOUT_A_DRIVER.search(message):
-                _log.warning("TensorRT: %s", message)
-                errors.extend([message] if int(severity) <= int(trt.ILogger.ERROR) else [])
+            if int(severity) > int(trt.ILogger.WARNING) or (not has_gpu and _WITHOUT_A_DRIVER.search(message)):
+                return
+            _log.warning("TensorRT: %s", message)
+            if "Device memory is insufficient" in message:  # It explains a failure only if no tactic is left.
+                skipped_tactics.append(message)
+            elif int(severity) <= int(trt.ILogger.ERROR):
+                messages.extend([message, *(skipped_tactics[-1:] if "any implementation" in message else [])])
 
     return Logger()
 

@@ -1,73 +1,87 @@
-"""Choose an engine's optimisation profiles, and run the original at their shapes.
+"""Choose an engine's optimisation profiles.
 
-TensorRT builds from an impossible profile with only a warning, so each shape is run here first.
+TensorRT builds from an impossible profile with only a warning, so the original is run at each shape first.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Profile, ShapeRange
 from modelkiln.conversion.attempts import Result
+from modelkiln.conversion.engine.profile_trials import Point, ProfileTrials, Sizes
+from modelkiln.conversion.engine.shape_inputs import shape_inputs
+from modelkiln.conversion.engine.usual_sizes import SHAPE_VALUE, UsualSizes, has_an_area, symbols_in
 from modelkiln.conversion.names import match_name
 from modelkiln.conversion.rewrite.shapes import BATCH
-from modelkiln.conversion.runtime import OnnxRunner
-from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, Source, Tensors
-from modelkiln.conversion.validate import values
-from modelkiln.conversion.validate.reference import FROM_SAMPLES, Reference, Trial
+from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, Source
+from modelkiln.conversion.validate.mixing import rows_are_independent
+from modelkiln.conversion.validate.reference import Reference, Trial
+from modelkiln.conversion.validate.samples import Samples
 
 _POINTS = ("min", "opt", "max")
-_BATCHES = {"min": 1, "opt": 4, "max": 8}
-# The first that the model takes is used.
-_SIDES = {"min": (32, 64, 128), "opt": (224, 256, 128), "max": (512, 256)}
-_LENGTHS = {"min": (1, 8), "opt": (128, 64, 32), "max": (512, 256, 128, 64)}
-_STYLES = (values.UNIT, values.PADDED_POSITIVE, *values.CAUTIOUS)
-
-Sizes = dict[str, list[int]]
+_MOST_DERIVED_VALUES = 2  # A length, or a height and a width. Usual sizes for more would not fit in memory.
 
 
 class Profiler:
-    def __init__(self, source: Source, result: Result, seconds: float) -> None:
-        verdict, self._source, self._shapes = result.verdict, source, result.shapes
-        self._inputs = result.shapes.with_batch(result.shapes.new_batch or BATCH)
-        self._reference = Reference(source, result.shapes, verdict.candidate.layouts)
-        self._usages, self._seen = verdict.candidate.usages(), verdict.trials
-        self._runner = None if source.traits.cannot_run else OnnxRunner(verdict.finished.path, seconds)
+    def __init__(self, source: Source, result: Result, samples: Samples | None) -> None:
+        verdict, shapes = result.verdict, result.shapes
+        self._source, self._shapes, self._samples = source, shapes, samples
+        self._inputs = shapes.with_batch(shapes.new_batch or BATCH)
+        self._runner, self._seen = verdict.runner, verdict.trials
+        self._shape_inputs = shape_inputs(verdict.finished.model)
+        from_samples = [trial for trial in verdict.trials if trial.is_from_samples]
+        self._trials = ProfileTrials(
+            source.inputs,
+            shapes,
+            verdict.candidate.usages(),
+            Reference(source, shapes, verdict.candidate.layouts),
+            sorted(from_samples, key=lambda trial: -(trial.batch or 1)),
+        )
         self.decisions: list[str] = []
+        self.warnings: list[str] = []
 
     def plan(self, asked: Sequence[Profile]) -> list[tuple[Profile, list[Trial]]]:
-        """Each profile, with trials at its three points if the model can be run."""
-        planned = [
-            self._plan({match_name(name, self._inputs, "input"): at for name, at in given.items()})
-            for given in asked or [{}]
-        ]
-        if not asked and (profile := planned[0][0]):
-            ranges = listed(
-                f"{name} from {span.min} to {span.max}, best at {span.opt}" for name, span in profile.items()
-            )
-            self.decisions.append(f"The engine takes {ranges}. `tensorrt.profiles` chooses other shapes.")
+        """Each profile with its trials, if the model can be run: at min, opt and max, then further ones at opt."""
+        named = [{match_name(name, self._inputs, "input"): at for name, at in given.items()} for given in asked or [{}]]
+        planned = [self._plan(given) for given in named]
+        for given, (profile, _) in zip(named, planned, strict=True):
+            if derived := [self._describe(name, span) for name, span in profile.items() if name not in given]:
+                self.decisions.append(f"The engine takes {listed(derived)}. `tensorrt.profiles` chooses other ranges.")
         return planned
+
+    def _describe(self, name: str, span: ShapeRange) -> str:
+        what = f"{name}, whose values decide a shape," if name in self._shape_inputs else name
+        return f"{what} from {span.min} to {span.max}, best at {span.opt}"
 
     def _plan(self, given: Profile) -> tuple[Profile, list[Trial]]:
         contents = {name: span for name, span in given.items() if self._gives_values(name, span)}
         spans = {name: span for name, span in given.items() if name not in contents}
         for name, span in spans.items():
             self._check_fits(name, span)
-        points: dict[str, Sizes] = {}
+        usual = self._usual_sizes(given)
+        points: dict[str, Point] = {}
         trials: dict[str, Trial | None] = {}
-        for point in ("opt", "min", "max"):
-            pinned = {name: getattr(span, point) for name, span in spans.items()}
-            fixed = {name: getattr(span, point) for name, span in contents.items()}
-            points[point], trials[point] = self._first_that_runs(point, pinned, fixed, points.get("opt"))
+        for name in ("opt", "min", "max"):
+            pinned = Point(name, _at(spans, name), self._sampled_values(name) | _at(contents, name))
+            candidates = self._candidates(pinned, usual, points.get("opt"))
+            points[name], trials[name] = self._first_that_runs(candidates, has_to_ask=self._lacks_values(given))
+        low, best, high = (points[name] for name in _POINTS)
         free = [name for name, shape in self._inputs.items() if any(isinstance(size, str) for size in shape)]
-        profile = {name: ShapeRange(**{point: points[point][name] for point in _POINTS}) for name in free}
-        return profile | contents, [trial for point in _POINTS if (trial := trials[point])]
+        profile = {name: ShapeRange(min=low.sizes[name], opt=best.sizes[name], max=high.sizes[name]) for name in free}
+        # A profile cannot hold a negative value, so the build takes such an input's range from the trials.
+        for name in (name for name, least in low.contents.items() if min(least) >= 0):
+            profile[name] = ShapeRange(min=low.contents[name], opt=best.contents[name], max=high.contents[name])
+        further = self._trials.further(best) if self._runner else ()
+        return profile, [*(trial for name in _POINTS if (trial := trials[name])), *further]
 
     def _gives_values(self, name: str, span: ShapeRange) -> bool:
         """For a short list of integers that decides a shape, a profile has its values."""
         shape, dtype = self._inputs[name], next(spec.dtype for spec in self._source.inputs if spec.name == name)
-        return dtype.startswith("int") and (shape or [1]) == [len(span.min)] and not span.min == span.max == shape
+        is_its_shape = span.min == span.max == shape and name not in self._shape_inputs
+        return dtype.startswith("int") and (shape or [1]) == [len(span.min)] and not is_its_shape
 
     def _check_fits(self, name: str, span: ShapeRange) -> None:
         shape = self._inputs[name]
@@ -79,92 +93,108 @@ class Profiler:
             hint = "Give each fixed size as it is and each free one as 1 or more. `inputs` can free a fixed size."
             raise ModelkilnError("invalid_options", message, hint)
 
-    def _first_that_runs(
-        self, point: str, pinned: Sizes, contents: Sizes, best: Sizes | None
-    ) -> tuple[Sizes, Trial | None]:
-        refusal, tried = "", []
-        for sizes in self._candidates(point, pinned, best):
-            if sizes in tried:
-                continue
-            tried.append(sizes)
-            try:
-                return sizes, self._trial(point, sizes, contents) if self._runner else None
-            except RunOutOfMemory:
-                raise
-            except RunError as error:
-                refusal = refusal or str(error)
-        shapes = listed(f"{name} {shape}" for name, shape in tried[0].items())
-        message = f"The model does not run at the profile's {point}, {shapes}: {refusal}"
-        raise ModelkilnError("invalid_options", message, "Give `tensorrt.profiles` shapes that the model takes.")
+    def _value_count(self, name: str) -> int:
+        return math.prod(map(int, self._inputs[name]))
 
-    def _candidates(self, point: str, pinned: Sizes, best: Sizes | None) -> Iterator[Sizes]:
-        known = self._symbols_in(pinned)
-        bound, limit = self._symbols_in(best or {}), min if point == "min" else max
-        for guess in (*self._guesses(point), *([bound] if best else [])):
-            within = {symbol: limit(size, bound.get(symbol, size)) for symbol, size in guess.items()}
-            symbols = within | known
+    def _lacks_values(self, given: Profile) -> list[str]:
+        """The shape inputs that the caller gave no range. Raises if none can be derived for one of them."""
+        lacking = [name for name in self._shape_inputs if name not in given]
+        for name in () if self._samples else lacking:
+            # Repeats multiply a size, so usual sizes would be far too many of them.
+            if not self._runner or self._value_count(name) > _MOST_DERIVED_VALUES or "Tile" in self._shape_inputs[name]:
+                raise _needs_values(lacking, "nothing says which values occur.")
+        return lacking
+
+    def _sampled_values(self, point: str) -> Sizes:
+        """The least, the first or the greatest values that the samples have for each shape input."""
+        found: Sizes = {}
+        for name in self._shape_inputs if self._samples else ():
+            assert self._samples
+            rows = np.reshape(self._samples.arrays[name], (-1, self._value_count(name)))
+            found[name] = {"min": rows.min(0), "opt": rows[0], "max": rows.max(0)}[point].tolist()
+        return found
+
+    def _usual_sizes(self, given: Profile) -> UsualSizes:
+        batches, is_area = {BATCH}, has_an_area(self._inputs)
+        for name in (name for name in self._inputs if name not in given and self._may_be_one_picture(name)):
+            first, feeds = str(self._inputs[name][0]), [trial.feed for trial in self._seen]
+            sharing = [other for other, shape in self._inputs.items() if shape[:1] == [first]]
+            if self._runner and rows_are_independent(self._runner, feeds, sharing):
+                batches, reading = batches | {first}, "a batch of series, since each row is computed by itself"
+            else:
+                batches, is_area = batches - {first}, True
+                reading = "one picture, since its rows were not shown to be computed each by itself"
+            self.decisions.append(f"For the engine's profile, {name} is taken for {reading}.")
+        seen = [symbols_in(self._inputs, {name: array.shape for name, array in t.feed.items()}) for t in self._seen]
+        own = seen[0] if self._seen and self._seen[0].is_from_samples else self._shapes.saved_sizes
+        return UsualSizes(self._inputs, batches, is_area, own, seen)
+
+    def _may_be_one_picture(self, name: str) -> bool:
+        """Whether the input is [?, ?, 3], and nobody has called either axis the batch."""
+        shape, shapes = self._inputs[name], self._shapes
+        is_declared = BATCH in shape and (shapes.batch_symbol == BATCH or shapes.own_batch or shape[0] != BATCH)
+        return len(shape) == 3 and shape[2] == 3 and all(isinstance(at, str) for at in shape[:2]) and not is_declared
+
+    def _candidates(self, pinned: Point, usual: UsualSizes, best: Point | None) -> Iterator[Point]:
+        """Points that have what is pinned, and that lie on their own side of opt."""
+        known, derived = symbols_in(self._inputs, pinned.sizes), self._shape_inputs.keys() - pinned.contents.keys()
+        bound, limit = symbols_in(self._inputs, best.sizes if best else {}), min if pinned.name == "min" else max
+        if best and derived:
+            bound[SHAPE_VALUE] = best.contents[min(derived)][0]
+        for guess in (*usual.guesses(pinned.name), *([bound] if best else [])):
+            symbols = {symbol: limit(size, bound.get(symbol, size)) for symbol, size in guess.items()} | known
             sizes = {
                 name: [symbols[at] if isinstance(at, str) else at for at in shape]
                 for name, shape in self._inputs.items()
             }
-            yield sizes | pinned
+            contents = {name: [symbols[SHAPE_VALUE]] * self._value_count(name) for name in derived}
+            yield Point(pinned.name, sizes | pinned.sizes, contents | pinned.contents)
 
-    def _guesses(self, point: str) -> Iterator[dict[str, int]]:
-        """Sizes for every symbol: the caller's own, then usual ones, then those that validation found to work."""
-        batch, free = {BATCH: _BATCHES[point]}, list(self._shapes.free_sizes)
-        seen = [self._symbols_in({name: array.shape for name, array in trial.feed.items()}) for trial in self._seen]
-        own = seen[0] if self._seen and self._seen[0].is_from_samples else self._shapes.saved_sizes
-        if point == "opt" and own.keys() >= set(free):
-            yield own | batch
-        is_area = any(sum(at in free for at in shape) > 1 for shape in self._inputs.values())
-        for size in (_SIDES if is_area else _LENGTHS)[point]:
-            yield dict.fromkeys(free, size) | batch
-        for symbols in sorted(seen, key=lambda sizes: sum(sizes[symbol] for symbol in free), reverse=point != "min"):
-            yield symbols | batch
-            yield symbols
-
-    def _symbols_in(self, sizes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-        pairs = (pair for name, shape in sizes.items() for pair in zip(self._inputs[name], shape, strict=True))
-        return {symbol: size for symbol, size in pairs if isinstance(symbol, str)}
-
-    def _trial(self, point: str, sizes: Sizes, contents: Sizes) -> Trial:
-        assert self._runner
-        axes = self._shapes.batch_axes
-        batch = next((sizes[name][axis] for name, axis in axes.items()), 1)
-        spare = self._reference.rows_needed(batch) - batch
-        whole = {
-            name: [size + spare * (axis == axes.get(name)) for axis, size in enumerate(shape)]
-            for name, shape in sizes.items()
-        }
-        refusal = None
-        for origin, feed in self._feeds(whole):
-            feed |= {
-                name: np.reshape(np.array(given, feed[name].dtype), feed[name].shape)
-                for name, given in contents.items()
-            }
+    def _first_that_runs(self, candidates: Iterator[Point], has_to_ask: list[str]) -> tuple[Point, Trial | None]:
+        """The first point at which both models run; or, if only the original runs at any, the first of those."""
+        refusal, tried = "", []
+        only_the_original: tuple[Point, Trial] | None = None
+        for point in candidates:
+            if not self._runner:
+                return point, None
+            if point in tried:
+                continue
+            tried.append(point)
+            trial = None
             try:
-                trial = self._reference.trial(f"{origin} at the profile's {point}", batch, feed)
+                trial = self._trials.first(point)
                 self._runner.run(trial.feed, list(trial.expected))
             except RunOutOfMemory:
                 raise
             except RunError as error:
-                refusal = refusal or error
+                refusal = refusal or str(error)
+                if trial and any(array.size for array in trial.expected.values()):
+                    only_the_original = only_the_original or (point, trial)
                 continue
-            if {name: list(array.shape) for name, array in trial.feed.items()} != sizes:
-                raise RunError("its inputs share one batch size")
-            return trial
-        raise refusal or RunError("no input could be made")
+            if only_the_original:
+                self.warnings.append(
+                    f"The original runs at {_shapes_of(only_the_original[0])}, but the ONNX model does not. "
+                    f"The profile's {point.name} is {_shapes_of(point)} instead."
+                )
+            return point, trial
+        if only_the_original:
+            return only_the_original  # The comparison fails on it.
+        said = f"does not run at the profile's {tried[0].name}, {_shapes_of(tried[0])}: {refusal}"
+        if has_to_ask:
+            raise _needs_values(has_to_ask, f"the model {said}")
+        hint = "Give `tensorrt.profiles` shapes that the model takes."
+        raise ModelkilnError("invalid_options", f"The model {said}", hint)
 
-    def _feeds(self, sizes: Sizes) -> Iterator[tuple[str, Tensors]]:
-        if samples := [trial for trial in self._seen if trial.is_from_samples]:
-            fullest = max(samples, key=lambda trial: trial.batch or 1).whole_feed
-            yield FROM_SAMPLES, {name: _tiled(array, sizes[name]) for name, array in fullest.items()}
-            return
-        for seed, style in enumerate(_STYLES):
-            yield style.name, values.generate(self._source.inputs, sizes, self._usages, style, seed)
+
+def _at(profile: Profile, point: str) -> Sizes:
+    return {name: getattr(span, point) for name, span in profile.items()}
 
 
-def _tiled(array: Array, shape: Sequence[int]) -> Array:
-    for axis, size in enumerate(shape):
-        array = array.take(range(size), axis, mode="wrap")
-    return array
+def _shapes_of(point: Point) -> str:
+    return listed(f"{name} {shape}" for name, shape in (point.sizes | point.contents).items())
+
+
+def _needs_values(names: list[str], why: str) -> ModelkilnError:
+    message = f"The values of {listed(names)} decide a shape, so an engine needs their range, and {why}"
+    hint = "Give the least, the usual and the greatest values as `min`, `opt` and `max` in `tensorrt.profiles`."
+    return ModelkilnError("needs_options", message, f"{hint} `samples` that span them do as well.", inputs=names)

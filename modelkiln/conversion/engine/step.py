@@ -3,16 +3,18 @@
 import time
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 
-from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.errors import REPORT_IT, ModelkilnError, gist, listed
 from modelkiln.contract.report import Obstacle, Report, Validation
-from modelkiln.contract.steps import ENGINE, TIMING_CACHE, TRIALS, TRITON, StageStarted, StepRequest, Workspace
-from modelkiln.conversion import trial_files
-from modelkiln.conversion.engine import triton
-from modelkiln.conversion.engine.build import Build, Built, Refused
+from modelkiln.contract.steps import ENGINE, TIMING_CACHE, TRIALS, StageStarted, StepRequest, Workspace
+from modelkiln.conversion import onnx_files, trial_files
+from modelkiln.conversion.engine import cuda
+from modelkiln.conversion.engine.build import Build, Built, Refused, range_of_values
 from modelkiln.conversion.engine.readiness import ONLY_RTX_LACKS, TENSORRT
-from modelkiln.conversion.engine.verifying import verify
+from modelkiln.conversion.engine.verifying import verify, weak_checks
+from modelkiln.conversion.serving import backends
+from modelkiln.conversion.sources.interface import RunError, Tensors
+from modelkiln.conversion.validate.approximation import approximated_outputs
 
 _ONNX_IS_KEPT = "The validated ONNX model is among the job's artifacts."
 
@@ -32,13 +34,16 @@ def build_engine(
         timings = None if options.check else cache.read_bytes() if cache.exists() else b""
         built = build.run(workspace.upload / engine.built_from, list(zip(engine.profiles, feeds, strict=True)), timings)
     except Refused as refusal:
+        if not options.check:
+            cuda.raise_machine_fault(build.messages)
         _record_refusal(refusal.obstacles, build.name, options.check, report)
         return
     engine.built, engine.build_seconds = True, round(time.monotonic() - started, 2)
     engine.inputs, engine.outputs, engine.shape_inputs = built.inputs, built.outputs, built.shape_inputs
+    _report_unplanned_ranges(built.shape_inputs, feeds, report)
     if not options.check:
         announce(StageStarted(stage="verify"))
-        _verify_and_deliver(request, build, built, trials, report, workspace.output)
+        _verify_and_deliver(request, build, built, trials, report, workspace)
 
 
 def _builder(request: StepRequest, announce: Callable[[StageStarted], None]) -> Build:
@@ -58,8 +63,23 @@ def _builder(request: StepRequest, announce: Callable[[StageStarted], None]) -> 
         trt = import_module(module)
     except ImportError as error:
         hint = f"Have modelkiln[{extra}] installed where engines are built. {_ONNX_IS_KEPT}"
-        raise ModelkilnError("tensorrt_unavailable", f"{name} cannot be loaded: {gist(error)}", hint) from error
+        message = f"{name} cannot be loaded: {gist(error)}"
+        raise ModelkilnError("tensorrt_unavailable", message, hint, machine_fault=not options.check) from error
+    if not options.check:
+        cuda.start()
     return Build(trt, f"{name} {trt.__version__}", options, on_progress)
+
+
+def _report_unplanned_ranges(shape_inputs: list[str], feeds: list[list[Tensors]], report: Report) -> None:
+    """State the range of each shape input that is not in the profiles, and so has the trials' values."""
+    assert report.engine
+    for profile, own in zip(report.engine.profiles, feeds, strict=True):
+        for name in (name for name in shape_inputs if own and name not in profile):
+            low, _, high = range_of_values(name, own)
+            report.warnings.append(
+                f"The values of {name} decide a shape, and the engine takes only those from {low} to {high}. "
+                "`tensorrt.profiles` or `samples` can widen that."
+            )
 
 
 def _record_refusal(obstacles: list[Obstacle], builder: str, is_a_trial: bool, report: Report) -> None:
@@ -94,19 +114,24 @@ def _verify_and_deliver(
     built: Built,
     trials: list[list[trial_files.StoredTrial]],
     report: Report,
-    folder: Path,
+    workspace: Workspace,
 ) -> None:
-    from modelkiln.conversion.engine.running import loaded  # Polygraphy comes with the `tensorrt` extra alone.
+    from modelkiln.conversion.engine.running import LoadedEngine  # Polygraphy comes with the `tensorrt` extra alone.
 
-    engine = report.engine
+    engine, folder = report.engine, workspace.output
     assert engine and request.gpu
     engine.gpu, engine.compute_capability = request.gpu.name, request.gpu.compute_capability
     engine.tensorrt_version = build.trt.__version__
     (folder / TIMING_CACHE).write_bytes(built.timing_cache)
+    try:
+        loaded = LoadedEngine(build, built.plan)
+    except RunError as error:
+        raise ModelkilnError("engine_build_failed", str(error), f"{REPORT_IT} {_ONNX_IS_KEPT}") from error
+    engine.shape_outputs = [spec.name for spec in engine.outputs if loaded.is_shape_tensor(spec.name)]
     if trials:
-        engine.validation = verify(
-            engine, trials, request.options, lambda profile: loaded(build.trt, build.logger, built.plan, profile)
-        )
+        approximated = approximated_outputs(onnx_files.load(workspace.upload / engine.built_from))
+        engine.validation = verify(engine, trials, request.options, approximated, loaded.runner)
+        report.warnings += weak_checks([trial for own in trials for trial in own])
     else:
         engine.validation = Validation(verdict="not_run", reason=report.validation.reason)
     if engine.validation.verdict == "failed":
@@ -116,4 +141,5 @@ def _verify_and_deliver(
         )
     draft = folder / "draft"
     draft.write_bytes(built.plan)
-    triton.write_for_engine(folder / TRITON, draft.rename(folder / ENGINE), report, build.options)
+    draft.rename(folder / ENGINE)
+    backends.write_for_engine(folder, request.options, report)

@@ -1,6 +1,7 @@
 """Compare an engine with the original's stored outputs, and time it."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from modelkiln.conversion.precision.accuracy import check_outputs, validation_fr
 from modelkiln.conversion.runtime import median_ms
 from modelkiln.conversion.sources.interface import RunError, Tensors
 from modelkiln.conversion.trial_files import StoredTrial
+from modelkiln.conversion.validate.weakness import weakness
 
 _TF32_STEP = 2**-10
 _TIMED_RUNS = 200
@@ -19,14 +21,17 @@ _TIMING_SECONDS = 2
 class Runner(Protocol):
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors: ...
 
+    def gpu_latency_ms(self, runs: int) -> float: ...
+
 
 def verify(
     engine: Engine,
     trials: Sequence[Sequence[StoredTrial]],
     options: Options,
+    approximated: Collection[str],
     runner_for: Callable[[int], AbstractContextManager[Runner]],
 ) -> Validation:
-    """`trials` has each profile's, at min, opt and max. The timings go into `engine`."""
+    """Run and compare an engine. `trials` has each profile's, the second at opt. The timings go into `engine`."""
     actual: list[Tensors] = []
     try:
         for profile, own in enumerate(trials):
@@ -38,7 +43,7 @@ def verify(
                 if profile == 0:
                     _time(engine, runner, own[1])
     except RunError as error:
-        return Validation(verdict="failed", reason=f"It does not run: {error}.")
+        return Validation(verdict="failed", reason=f"It does not run: {str(error).rstrip('.')}.")
     every = [trial for own in trials for trial in own]
     resolution = max(engine.rounding_step, _TF32_STEP if options.engine and options.engine.tf32 else 0)
     checks = check_outputs(
@@ -46,6 +51,7 @@ def verify(
         actual,
         options.precision,
         options.validation,
+        approximated,
         resolution,
         engine.output_steps,
     )
@@ -53,6 +59,15 @@ def verify(
         verdict="not_run", trials=len(every), batch_sizes=sorted({_examples_in(trial) for trial in every})
     )
     return validation_from(checks, facts)
+
+
+def weak_checks(trials: Sequence[StoredTrial]) -> list[str]:
+    """A warning for each output whose agreement shows little. An engine has no inner tensors to look at instead."""
+    return [
+        f"The engine's check of {name} is weak: it was {weak} on every input tried. Send `samples` of real inputs."
+        for name in trials[0].expected
+        if (weak := weakness([trial.expected[name] for trial in trials]))
+    ]
 
 
 def _feed(engine: Engine, trial: StoredTrial) -> Tensors:
@@ -72,4 +87,6 @@ def _examples_in(trial: StoredTrial) -> int:
 def _time(engine: Engine, runner: Runner, trial: StoredTrial) -> None:
     feed, names = _feed(engine, trial), list(trial.expected)
     engine.latency_ms = median_ms(lambda: runner.run(feed, names), most=_TIMED_RUNS, seconds=_TIMING_SECONDS)
+    runs = min(_TIMED_RUNS, math.ceil(1000 * _TIMING_SECONDS / engine.latency_ms))
+    engine.gpu_latency_ms = runner.gpu_latency_ms(runs)
     engine.examples_per_second = round(1000 * _examples_in(trial) / engine.latency_ms, 1)

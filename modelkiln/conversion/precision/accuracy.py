@@ -1,7 +1,7 @@
 """How close a reduced model or an engine has to stay to the original."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,9 @@ from modelkiln.conversion.validate.tolerance import Tolerance, compare
 
 _LEAST_SPREAD = 0.01  # Of a tensor's size. Below that, its size counts instead.
 _VALUES_FOR_A_SCALE = 32
+# Of an output's largest value over all trials.
+_FLOOR = 1e-5
+_APPROXIMATED_FLOOR = 1e-2
 
 
 @dataclass(frozen=True)
@@ -54,19 +57,27 @@ def check_outputs(
     actual: Sequence[Tensors],
     precision: Precision,
     options: ValidationOptions,
+    approximated: Collection[str] = (),
     resolution: float = 0,
     steps: Mapping[str, float] | None = None,
 ) -> list[OutputCheck]:
-    """`expected` and `actual` have an entry for each trial."""
+    """Compare each output over all trials. `approximated` are those of a sigmoid or the like."""
     return [
         _check(
             name,
             [(wanted[name], got[name]) for wanted, got in zip(expected, actual, strict=True)],
             LIMITS[precision],
-            Tolerance(options, resolution, (steps or {}).get(name, 0), floor=APPROXIMATION_ERROR),
+            Tolerance(options, resolution, (steps or {}).get(name, 0), _floor(expected, name, name in approximated)),
         )
         for name in expected[0]
     ]
+
+
+def _floor(expected: Sequence[Tensors], name: str, is_approximated: bool) -> float:
+    """The error that is allowed however small a value is. It shrinks with the output, or zeros would pass."""
+    arrays = [trial[name] for trial in expected if trial[name].dtype.kind == "f"]
+    largest = max((float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in arrays), default=0)
+    return min(APPROXIMATION_ERROR, largest * (_APPROXIMATED_FLOOR if is_approximated else _FLOOR))
 
 
 def validation_from(checks: list[OutputCheck], facts: Validation) -> Validation:
@@ -87,7 +98,7 @@ def _check(name: str, pairs: list[tuple[Array, Array]], limits: Limits, toleranc
     error, kind = max(entry.max_abs_error for entry in differences), pairs[0][0].dtype.kind
     is_ours = (tolerance.options.atol, tolerance.options.rtol) == (None, None)
     if kind in "biu" and not tolerance.step and math.isfinite(error):
-        used = (1 - agreement(pairs)) / limits.unequal
+        used = (1 - agreement(pairs)) / _share_that_may_differ(pairs, limits)
     elif kind == "f" and limits.typical and is_ours and math.isfinite(error):
         every = np.concatenate([expected[np.isfinite(expected)].astype(np.float64) for expected, _ in pairs])
         used = max(_share_used(expected, actual, every, limits) for expected, actual in pairs)
@@ -100,6 +111,13 @@ def _check(name: str, pairs: list[tuple[Array, Array]], limits: Limits, toleranc
         passed=used <= 1,
         top1_agreement=top1_agreement(pairs),
     )
+
+
+def _share_that_may_differ(pairs: list[tuple[Array, Array]], limits: Limits) -> float:
+    """At most half of what is not the commonest value, or a mask that is all background would pass."""
+    _, counts = np.unique(np.concatenate([expected.ravel() for expected, _ in pairs]), return_counts=True)
+    rare = 1 - float(counts.max() / counts.sum()) if len(counts) > 1 else math.inf
+    return min(limits.unequal, rare / 2)
 
 
 def _share_used(expected: Array, actual: Array, every: Array, limits: Limits) -> float:

@@ -15,8 +15,20 @@ FLOAT = ir.DataType.FLOAT
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # What leads to these stands for a whole number or a position, which rounding would change outright.
 _NEED_EXACT_INPUTS = {"Ceil", "Equal", "Floor", "Mod", "OneHot", "Range", "Round"}
-_NOT_BUILT_IN_BFLOAT16 = {"ConvTranspose", *RECURRENT}
-_NEVER_NARROWED = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Shape", "Size", *_NEED_EXACT_INPUTS}
+_NOT_BUILT_IN_BFLOAT16 = {
+    *("BlackmanWindow", "ConvTranspose", "DeformConv", "GridSample", "HammingWindow", "HannWindow", "Mish"),
+    *("RoiAlign", *RECURRENT),
+}
+_NEVER_NARROWED = {
+    "Cast",
+    "CastLike",
+    "DequantizeLinear",
+    "QuantizeLinear",
+    "Shape",
+    "Size",
+    "STFT",
+    *_NEED_EXACT_INPUTS,
+}
 
 
 def narrowable(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import Options, Precision, ValidationOptions
-from modelkiln.contract.report import Reduction, Validation
+from modelkiln.contract.report import OutputCheck, Reduction, Validation
 from modelkiln.contract.steps import reduced_model
 from modelkiln.conversion import onnx_files
 from modelkiln.conversion.attempts import Result
@@ -21,6 +21,8 @@ from modelkiln.conversion.rewrite.operators import LAYERS
 from modelkiln.conversion.rewrite.opsets import at_opset, opset_of
 from modelkiln.conversion.runtime import OnnxRunner
 from modelkiln.conversion.sources.interface import ExportError, RunError, Tensors
+from modelkiln.conversion.validate.approximation import approximated_outputs
+from modelkiln.conversion.validate.reference import Trial
 from modelkiln.conversion.validate.samples import Samples
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -38,7 +40,11 @@ def require_samples(options: Options, has_samples: bool) -> None:
 
 
 class Reducer:
-    def __init__(self, result: Result, options: Options, samples: Samples | None, seconds: float) -> None:
+    def __init__(
+        self, result: Result, at_profiles: list[Trial], options: Options, samples: Samples | None, seconds: float
+    ) -> None:
+        self._at_profiles = at_profiles
+        self._approximated = approximated_outputs(result.verdict.finished.model)
         self._shapes = result.shapes
         self._checked = result.verdict.validation
         self._trials = result.verdict.trials if self._checked.verdict == "passed" else []
@@ -64,7 +70,7 @@ class Reducer:
             if precision == "bf16" and not self._options.opset:
                 with contextlib.suppress(ExportError):  # Fewer of its nodes can then be reduced.
                     model = at_opset(model, max(opset_of(model), _BFLOAT16_OPSET))
-            feeds = [trial.feed for trial in self._trials]
+            feeds = [trial.feed for trial in (*self._trials, *self._at_profiles)]
             model, reduction.kept_in_fp32 = halved(model, _TYPES[precision], feeds, self._worst_feed, self._seconds)
             self._warn_if_little_is_reduced(model, _TYPES[precision])
         tidy.lower_ir_version(model)
@@ -80,38 +86,49 @@ class Reducer:
                 f"{wide} of the {len(layers)} layers stay in float32, so the gain will be small.{advice}"
             )
 
-    def _results(self, model: ir.Model) -> list[Tensors]:
+    def _results(self, model: ir.Model, trials: list[Trial]) -> list[Tensors]:
         runner = OnnxRunner(onnx_files.save_draft(model), self._seconds, literal=True)
-        return [runner.run(trial.feed, list(trial.expected)) for trial in self._trials]
+        return [runner.run(trial.feed, list(trial.expected)) for trial in trials]
 
     def _worst_feed(self, rounding: ir.Model) -> Tensors | None:
-        expected, options = [trial.expected for trial in self._trials], self._options
+        """The feed to trace the error on, or None if the twin is close enough on every trial.
+
+        The profiles' trials are large, so they are run last, and an error is never traced on one of them.
+        """
         try:
-            actual = self._results(rounding)
+            actual = self._results(rounding, self._trials)
+            if self._is_close(self._trials, actual) and (
+                not self._at_profiles or self._is_close(self._at_profiles, self._results(rounding, self._at_profiles))
+            ):
+                return None
         except RunError:
             return self._trials[0].feed
+        pairs = zip(self._trials, actual, strict=True)
+        return max(pairs, key=lambda pair: self._share_used([pair[0]], [pair[1]], ValidationOptions()))[0].feed
 
-        def used(wanted: list[Tensors], got: list[Tensors], validation: ValidationOptions) -> float:
-            checks = check_outputs(wanted, got, options.precision, validation)
-            return max(1e9 if check.tolerance_used is None else check.tolerance_used for check in checks)
-
+    def _is_close(self, trials: list[Trial], actual: list[Tensors]) -> bool:
         # A tolerance of the caller's that is tighter than ours is to be failed, not met by reducing nothing.
-        if min(used(expected, actual, each) for each in (ValidationOptions(), options.validation)) <= _SHARE_TO_AIM_FOR:
-            return None
-        shares = [used([wanted], [got], ValidationOptions()) for wanted, got in zip(expected, actual, strict=True)]
-        return self._trials[shares.index(max(shares))].feed
+        tolerances = (ValidationOptions(), self._options.validation)
+        return any(self._share_used(trials, actual, each) <= _SHARE_TO_AIM_FOR for each in tolerances)
+
+    def _share_used(self, trials: list[Trial], actual: list[Tensors], validation: ValidationOptions) -> float:
+        checks = self._checks(trials, actual, validation)
+        return max(1e9 if check.tolerance_used is None else check.tolerance_used for check in checks)
+
+    def _checks(self, trials: list[Trial], actual: list[Tensors], validation: ValidationOptions) -> list[OutputCheck]:
+        expected = [trial.expected for trial in trials]
+        return check_outputs(expected, actual, self._options.precision, validation, self._approximated)
 
     def _validation(self, path: Path) -> Validation:
         if not self._trials:
             return Validation(verdict="not_run", reason=self._checked.reason)
+        trials = [*self._trials, *self._at_profiles]
         try:
             onnx.checker.check_model(path, full_check=True)
-            actual = self._results(twin(onnx_files.load(path)))
+            actual = self._results(twin(onnx_files.load(path)), trials)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RunError) as error:
             return Validation(verdict="failed", reason=f"It does not run: {gist(error)}")
-        checks = check_outputs(
-            [trial.expected for trial in self._trials], actual, self._options.precision, self._options.validation
-        )
+        checks = self._checks(trials, actual, self._options.validation)
         return validation_from(checks, self._checked.model_copy(update={"trials": len(actual), "inner_tensors": []}))
 
 

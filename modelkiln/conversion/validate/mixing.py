@@ -1,4 +1,6 @@
-"""Find the node that keeps a model from taking each example by itself."""
+"""Find out whether a model takes each example by itself, and which node keeps it from that."""
+
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -7,9 +9,46 @@ from modelkiln.conversion import onnx_files
 from modelkiln.conversion.input_shapes import InputShapes
 from modelkiln.conversion.rewrite.operators import computed_from, label
 from modelkiln.conversion.runtime import OnnxRunner
-from modelkiln.conversion.sources.interface import Array, RunError, Tensors
+from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, Tensors
 
 _NOTICEABLE = 1e-4  # Of a tensor's largest value. Rounding depends on an example's place in the batch, too.
+_HALF_PRECISION_STEPS = 4
+
+
+def rows_are_independent(runner: OnnxRunner, feeds: Iterable[Tensors], inputs: Collection[str]) -> bool | None:
+    """Whether a row of `inputs` gets the same results alone as among others. None if no feed can show it."""
+    for feed in feeds:
+        count = min(len(feed[name]) for name in inputs)
+        if count < 2 or all(np.array_equal(feed[name][0], feed[name][count - 1]) for name in inputs):
+            continue
+        try:
+            together = runner.run(feed, runner.output_names)
+        except RunOutOfMemory:
+            raise
+        except RunError:
+            continue
+        if any(results.shape[:1] != (count,) for results in together.values()):
+            return False
+        # Two rows, since either alone may be the one that decides a maximum, or the first of a running sum.
+        for rows in (slice(0, 1), slice(count - 1, count)):
+            try:
+                alone = runner.run(feed | {name: feed[name][rows] for name in inputs}, list(together))
+            except RunOutOfMemory:
+                raise
+            except RunError:
+                return False
+            if not all(_is_the_same(results[rows], alone[name], results) for name, results in together.items()):
+                return False
+        return True
+    return None
+
+
+def _is_the_same(row: Array, alone: Array, every_row: Array) -> bool:
+    if row.shape != alone.shape or row.dtype.kind != "f":
+        return np.array_equal(row, alone)
+    share = max(_NOTICEABLE, _HALF_PRECISION_STEPS * float(np.finfo(row.dtype).eps))
+    margin = share * float(np.abs(every_row[np.isfinite(every_row)]).max(initial=0))
+    return np.allclose(alone, row, rtol=0, atol=margin, equal_nan=True)
 
 
 def mixing_node(model: ir.Model, shapes: InputShapes, feed: Tensors, seconds: float) -> str | None:

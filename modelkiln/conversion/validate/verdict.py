@@ -36,6 +36,7 @@ class Verdict:
     mismatch: Mismatch | None = None
     needs_samples: bool = False
     optimisation: Optimisation | None = None
+    runner: OnnxRunner | None = None  # It has the finished model, if that runs and was not found wrong.
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Judge:
         proof = self._at(candidate, replace(shapes, new_batch=None), shapes.batch_symbol, batches)
         if proof.validation.verdict == "failed":
             return proof
+        proof.runner = None
         fixed = self._at(candidate, shapes, shapes.new_batch, [shapes.new_batch] * len(batches))
         return replace(fixed, optimisation=proof.optimisation)
 
@@ -110,7 +112,7 @@ class Judge:
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             return _failed(verdict, f"The ONNX checker refuses it: {gist(error)}")
         try:
-            runner = OnnxRunner(verdict.finished.path, self.seconds)
+            runner = verdict.runner = OnnxRunner(verdict.finished.path, self.seconds)
             validation.reason = self._why_not_comparable(reference, trials)
             if validation.reason:
                 runner.run(trials[0].feed, list(trials[0].expected))
@@ -190,4 +192,5 @@ def _fixed_batch(shapes: InputShapes) -> list[int]:
 
 def _failed(verdict: Verdict, reason: str) -> Verdict:
     verdict.validation.verdict, verdict.validation.reason = "failed", f"{reason.rstrip('.')}."
+    verdict.runner = None  # The next attempt needs its memory.
     return verdict

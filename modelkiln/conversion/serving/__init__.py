@@ -1,0 +1,1 @@
+"""`triton.zip`: a model repository for Triton Inference Server."""

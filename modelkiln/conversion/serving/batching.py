@@ -1,0 +1,57 @@
+"""Whether Triton may join several callers' requests into one batch."""
+
+from collections.abc import Iterator
+
+from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.options import TritonOptions
+from modelkiln.contract.report import Report
+from modelkiln.conversion.attempts import Result
+from modelkiln.conversion.sources.interface import Tensors
+from modelkiln.conversion.validate import values
+from modelkiln.conversion.validate.mixing import rows_are_independent
+
+_GENERATED_ROWS = 3
+
+
+def leads_with_the_batch(report: Report) -> bool:
+    """Whether every input and output has the same free first axis, and has it nowhere else."""
+    leading = {(spec.shape or [0])[0] for spec in (*report.inputs, *report.outputs)}
+    elsewhere = {size for spec in (*report.inputs, *report.outputs) for size in (spec.shape or [])[1:]}
+    return len(leading) == 1 and isinstance(next(iter(leading)), str) and leading.isdisjoint(elsewhere)
+
+
+def check_rows(result: Result, report: Report) -> bool | None:
+    """Whether each example's results are what it would get alone. None if it has no batch, or that cannot be shown."""
+    verdict = result.verdict
+    if not (verdict.runner and verdict.validation.verdict == "passed" and leads_with_the_batch(report)):
+        return None
+    if result.shapes.own_batch == 1:  # Its batches were compared with the original's single examples.
+        return True
+
+    def feeds() -> Iterator[Tensors]:
+        yield from (trial.feed for trial in verdict.trials)
+        # One sample makes batches of copies, which would hide any mixing.
+        sizes = {name: [_GENERATED_ROWS, *array.shape[1:]] for name, array in verdict.trials[0].feed.items()}
+        for style in (values.UNIT, *values.CAUTIOUS):
+            yield values.generate(report.inputs, sizes, verdict.candidate.usages(), style, seed=0)
+
+    return rows_are_independent(verdict.runner, feeds(), [spec.name for spec in report.inputs])
+
+
+def wants_dynamic_batching(report: Report, options: TritonOptions, obstacle: str | None = None) -> bool:
+    """Whether to turn it on. `obstacle` is the backend's own reason, if any, not to batch a model that has a batch."""
+    if options.dynamic_batching is False:
+        return False
+    is_batched = leads_with_the_batch(report)
+    if not is_batched:
+        obstacle = "not every input and output leads with the same free batch"
+    elif report.independent_rows is False:
+        obstacle = "an example's results depend on the others in its batch"
+    if obstacle and options.dynamic_batching:
+        message = f"Triton cannot batch requests for this model: {obstacle}."
+        raise ModelkilnError("invalid_options", message, "Leave `triton.dynamic_batching` out.")
+    if not obstacle and report.independent_rows is None and not options.dynamic_batching:
+        obstacle = "the examples of a batch could not be shown to stay apart. `triton.dynamic_batching` turns it on"
+    if obstacle and is_batched and (said := f"Triton's dynamic batching is off: {obstacle}.") not in report.decisions:
+        report.decisions.append(said)
+    return not obstacle
