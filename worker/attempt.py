@@ -1,9 +1,11 @@
 """Move one attempt's files in and out, and run its step in between."""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from modelkiln.contract.errors import Failure
 from modelkiln.contract.gpus import Gpu
 from modelkiln.contract.steps import LOG, TIMING_CACHE, TRIALS, Outcome, StepRequest, Workspace, data_file
 from modelkiln.contract.versions import installation_digest
@@ -24,13 +26,14 @@ class Attempt:
     gpu: Gpu | None
     settings: Settings
     storage: Storage
+    suspect: Callable[[Gpu], None]  # It is told of a GPU that may have been what failed.
 
     @property
     def is_the_last(self) -> bool:
         return self.lease.lost_attempts + 1 >= self.settings.max_attempts
 
     def run(self, child: Child, reporter: Reporter, watch: Watch) -> Result:
-        """Raises `Crash` if the process dies and the job has tries left."""
+        """Raises `Crash` if the process dies or the machine fails, and the job has tries left."""
         lease, settings, workspace = self.lease, self.settings, child.workspace
         self._fetch(workspace)
         reporter.follow(workspace.log)
@@ -42,14 +45,22 @@ class Attempt:
                 request, seconds=settings.build_seconds if lease.step == "engine" else settings.job_seconds, watch=watch
             )
         except Crash as crash:
-            if not self.is_the_last:
-                raise
-            message = f"{crash.failure.message} The job was tried {settings.max_attempts} times."
-            outcome = Outcome(error=crash.failure.model_copy(update={"message": message}))
+            outcome = Outcome(error=self._retry_or_give_up(crash.failure))
+        else:
+            if outcome.error and outcome.error.is_machine_fault:
+                outcome.error = self._retry_or_give_up(outcome.error)
         finally:
             reporter.step_ended()
         made_with = maker(installation_digest(), lease.made_with, self.gpu.name if self.gpu else None)
         return Result(outcome, self._store(workspace), made_with, reporter.stage_seconds)
+
+    def _retry_or_give_up(self, failure: Failure) -> Failure:
+        if self.gpu:
+            self.suspect(self.gpu)
+        if not self.is_the_last:
+            raise Crash(failure)
+        message = f"{failure.message} The job was tried {self.settings.max_attempts} times."
+        return failure.model_copy(update={"message": message})
 
     def _fetch(self, workspace: Workspace) -> None:
         lease = self.lease

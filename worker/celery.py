@@ -18,12 +18,15 @@ from modelkiln.service.workers import WorkerDescription
 from worker.abilities import Abilities
 from worker.children import Children
 from worker.execution import Executor
+from worker.gpu_tests import IDLE, GpuTests, Subscriptions
 from worker.repeating import Repeating
 from worker.upkeep import Upkeep
 from worker.webhooks import Webhooks
 
 _WEBHOOK_SENDERS = 4  # A receiver that hangs holds up only one.
 _WEBHOOK_POLL_SECONDS = 1
+_GPU_POLL_SECONDS = 0.5
+_LEASES_BETWEEN_GPU_TESTS = 4  # For a GPU that has failed one.
 
 _log = logging.getLogger(__name__)
 _settings = Settings()
@@ -37,19 +40,29 @@ _worker = WorkerDescription(
     id=uuid.uuid4().hex,
     concurrency=_settings.concurrency,
     versions=library_versions(),
-    gpus=[gpu.name for gpu in _abilities.gpus],
-    queues=_abilities.queues,
     formats=readable_formats() if CPU in _abilities.queues else [],
     installation=installation_digest(),
 )
 
 app = create_celery(_settings)
-app.conf.task_queues = [Queue(name, routing_key=name) for name in _abilities.queues]
-app.conf.task_default_queue = _abilities.queues[0]
+_first_queues = _abilities.queues or [IDLE]
+app.conf.task_queues = [Queue(name, routing_key=name) for name in _first_queues]
+app.conf.task_default_queue = _first_queues[0]
 
 
 def run_job(job_id: str) -> None:
     _executor.run(job_id)
+
+
+def _describe() -> WorkerDescription:
+    return _worker.model_copy(
+        update={
+            "gpus": [gpu.name for gpu in _abilities.gpus],
+            "gpu_faults": _abilities.gpu_faults,
+            "queues": _abilities.queues,
+            "pending_queues": _abilities.pending_queues,
+        }
+    )
 
 
 def _on_setup_logging(**_details: Any) -> None:
@@ -69,9 +82,15 @@ def _on_init(**_details: Any) -> None:
 
 def _on_ready(sender: Any, **_details: Any) -> None:
     _worker.concurrency = sender.controller.concurrency
-    upkeep = Upkeep(_parts, _worker, is_busy=lambda: len(state.reserved_requests) >= _worker.concurrency)
+    upkeep = Upkeep(_parts, _describe, is_busy=lambda: len(state.reserved_requests) >= _worker.concurrency)
     for chore in (upkeep.announce, upkeep.sweep, upkeep.clear_up, _children.remove_abandoned_folders):
         _chores.every(_settings.lease_seconds / 6, chore)
+    if "gpu" in _abilities.work:
+        for fault in _abilities.gpu_faults:
+            _log.error("%s", fault)
+        tests = GpuTests(_abilities, _children, _LEASES_BETWEEN_GPU_TESTS * _settings.lease_seconds)
+        for chore in (tests.run_due, Subscriptions(_abilities, sender, upkeep.announce).update):
+            _chores.every(_GPU_POLL_SECONDS, chore)
     if secret := _settings.webhook_secret:
         for _ in range(_WEBHOOK_SENDERS):
             _chores.every(_WEBHOOK_POLL_SECONDS, Webhooks(_parts, secret.get_secret_value()).send_next)

@@ -29,8 +29,8 @@ class Children:
         self._converter = Launcher(with_tensorflow=settings.preload_tensorflow)
         self._builder = Launcher()  # TensorRT is kept apart from TensorFlow, which brings CUDA symbols of its own.
         self._spares: queue.SimpleQueue[Child] = queue.SimpleQueue()
-        self._folder = settings.folder(f"work/{uuid.uuid4().hex}")
-        self._lock = (self._folder / _LOCK).open("w")
+        self.folder = settings.folder(f"work/{uuid.uuid4().hex}")
+        self._lock = (self.folder / _LOCK).open("w")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def warm_up(self) -> Confinement:
@@ -60,9 +60,7 @@ class Children:
 
     def _start(self, launcher: Launcher, gpu: Gpu | None = None, *, rehearse: bool = False) -> Child:
         return launcher.start(
-            Launch(
-                root=self._folder / uuid.uuid4().hex, limits=self._settings.step_limits(), gpu=gpu, rehearse=rehearse
-            )
+            Launch(root=self.folder / uuid.uuid4().hex, limits=self._settings.step_limits(), gpu=gpu, rehearse=rehearse)
         )
 
     def dispose(self, child: Child) -> None:
@@ -74,11 +72,11 @@ class Children:
             self._spares.get().stop()
         self._converter.close()
         self._builder.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def remove_abandoned_folders(self) -> None:
         """Those of workers that were killed, which no longer hold their lock."""
-        for folder in self._folder.parent.iterdir():
+        for folder in self.folder.parent.iterdir():
             with contextlib.suppress(OSError):
                 if time.time() - folder.stat().st_mtime > _GRACE_SECONDS:
                     with _locked(folder / _LOCK):

@@ -15,7 +15,7 @@ from modelkiln.isolation.child import Crash
 from modelkiln.service import logs
 from modelkiln.service.leases import Events, Lease, Result
 from modelkiln.service.parts import Parts
-from modelkiln.service.queues import queue_for, queues_of
+from modelkiln.service.queues import CHECK, CPU, queue_for, queues_of
 from modelkiln.service.storage import attempt_prefix
 from modelkiln.service.sweep import unavailable
 from worker.abilities import Abilities
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Abandoned(Exception):
-    """The attempt ends without a result: the job is no longer ours, or the worker is stopping."""
+    """The attempt ends without a result: the job is no longer ours, or the worker cannot go on with it."""
 
 
 class Executor:
@@ -68,9 +68,12 @@ class Executor:
 
         suitable = [gpu for gpu in self._abilities.gpus if lease.queue in queues_of(gpu.name)]
         with self._children.one_of(suitable, watch) as gpu:
+            if lease.queue not in (CPU, CHECK) and gpu not in self._abilities.gpus:
+                raise _Abandoned  # Another job has put the GPU in doubt since this one was claimed.
             child = self._children.for_an_engine(gpu) if lease.step == "engine" else self._children.for_a_conversion()
             clearing.callback(self._children.dispose, child)
-            return Attempt(lease, gpu, self._parts.settings, self._parts.storage).run(child, reporter, watch)
+            attempt = Attempt(lease, gpu, self._parts.settings, self._parts.storage, self._abilities.suspect)
+            return attempt.run(child, reporter, watch)
 
     def _after_a_fault(self, lease: Lease, error: Exception, events: Events) -> None:
         leases, settings = self._parts.leases, self._parts.settings
@@ -96,11 +99,11 @@ class Executor:
         parts, engine = self._parts, lease.options.engine
         if engine and lease.step == "convert" and not result.outcome.error:
             queue, workers = queue_for(engine), parts.workers.alive()
-            if parts.settings.gpu_wait_seconds or any(queue in worker.queues for worker in workers):
+            if parts.settings.gpu_wait_seconds or any(worker.may_serve(queue) for worker in workers):
                 if is_ours := parts.leases.hand_over(lease, result, queue, events):
                     parts.dispatcher.send(lease.job_id, queue)
                 return is_ours
-            failure = unavailable(queue, {gpu for worker in workers for gpu in worker.gpus})
+            failure = unavailable(queue, workers)
             result = replace(result, outcome=result.outcome.model_copy(update={"error": failure}))
         if is_ours := parts.leases.finish(lease, result, events):
             _log.info(

@@ -1,5 +1,6 @@
 """What a worker does beside its jobs: say that it is alive, resend what has stalled, and clear up."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -10,12 +11,14 @@ from modelkiln.service.workers import WorkerDescription
 
 
 class Upkeep:
-    def __init__(self, parts: Parts, worker: WorkerDescription, is_busy: Callable[[], bool]) -> None:
-        self._parts, self._worker, self._is_busy = parts, worker, is_busy
+    def __init__(self, parts: Parts, describe: Callable[[], WorkerDescription], is_busy: Callable[[], bool]) -> None:
+        self._parts, self._describe, self._is_busy = parts, describe, is_busy
+        self._announcing = threading.Lock()
         self._unserved_since: dict[str, float] = {}
 
     def announce(self) -> None:
-        self._parts.workers.announce(self._worker, self._parts.settings.lease_seconds)
+        with self._announcing:  # An older description must not be written over a newer one.
+            self._parts.workers.announce(self._describe(), self._parts.settings.lease_seconds)
         if path := self._parts.settings.heartbeat_file:
             path.touch()
 
@@ -24,7 +27,7 @@ class Upkeep:
         sweep.requeue_expired()
         waiting = sweep.waiting_queues()
         self._give_up_on_unserved(waiting - {CPU})
-        for queue in waiting.intersection(self._worker.queues):
+        for queue in waiting.intersection(self._describe().queues):
             # Behind a busy worker a long wait is normal, and resending the whole queue each time would swamp the
             # broker. A job whose message did vanish becomes the oldest soon enough.
             for job_id in sweep.take_overdue(queue, limit=1 if self._is_busy() else None):
@@ -34,12 +37,11 @@ class Upkeep:
     def _give_up_on_unserved(self, queues: set[str]) -> None:
         """Only after a lease length without a builder, since one may just be starting again."""
         settings, workers = self._parts.settings, self._parts.workers.alive() if queues else []
-        unserved = queues.difference(*(worker.queues for worker in workers))
+        unserved = {queue for queue in queues if not any(worker.may_serve(queue) for worker in workers)}
         self._unserved_since = {queue: self._unserved_since.get(queue, time.monotonic()) for queue in unserved}
         for queue, since in self._unserved_since.items():
             if time.monotonic() - since >= settings.lease_seconds:
-                failure = unavailable(queue, {gpu for worker in workers for gpu in worker.gpus})
-                self._parts.sweep.fail_unserved(queue, settings.gpu_wait_seconds, failure)
+                self._parts.sweep.fail_unserved(queue, settings.gpu_wait_seconds, unavailable(queue, workers))
 
     def clear_up(self) -> None:
         if retention := self._parts.settings.retention_seconds:

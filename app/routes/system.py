@@ -54,6 +54,7 @@ class Capabilities(BaseModel):
     workers: list[WorkerDescription]
     sandbox: Confinement = Field(description="What is in force on every live worker.")
     tensorrt: list[Literal["check", "build"]] = Field(description="What live workers can do for `tensorrt`.")
+    gpu_faults: list[str] = Field(description="Why some of the live workers' GPUs take no jobs.")
     webhooks: bool
     source_prefixes: list[str]
 
@@ -73,6 +74,7 @@ def capabilities(service: Service, _owner: Owner) -> Capabilities:
             landlock_abi=landlock or None, seccomp=bool(workers) and all(worker.sandbox.seccomp for worker in workers)
         ),
         tensorrt=[mode for queue, mode in _TENSORRT_MODES.items() if queue in queues],
+        gpu_faults=[fault for worker in workers for fault in worker.gpu_faults],
         webhooks=service.settings.webhook_secret is not None,
         source_prefixes=service.settings.source_prefixes,
         opsets=Opsets(),

@@ -15,6 +15,7 @@ from modelkiln.examples import EXAMPLE
 from modelkiln.isolation import hardware
 from modelkiln.isolation.launcher import Launcher
 from modelkiln.public.converting import convert
+from modelkiln.public.self_test import self_test
 from modelkiln.service.broker import Dispatcher
 from modelkiln.service.database import open_database
 from modelkiln.service.settings import Settings
@@ -37,7 +38,7 @@ def run(data: Path | None) -> int:
         "sandbox": (partial(_sandbox, settings), "Use Linux 5.13 or later with Landlock on, and install libseccomp."),
         "conversion": (_conversion, "Install Modelkiln again."),
         "trial build": (_trial_build, "Install modelkiln[tensorrt-rtx] again."),
-        "engine": (partial(_engine, settings), "Check that the driver suits this TensorRT."),
+        "engine": (partial(_engine, settings), "docs/tensorrt.md says what a GPU worker needs."),
     }
     has_failed = False
     for name, (check, cure) in checks.items():
@@ -47,7 +48,7 @@ def run(data: Path | None) -> int:
             verdict, said = "skip", str(absence)
         except Exception as error:  # Each library has errors of its own.
             hint = error.failure.hint if isinstance(error, ModelkilnError) else cure
-            has_failed, verdict, said = True, "FAIL", f"{gist(error, 300).rstrip('.')}. {hint}"
+            has_failed, verdict, said = True, "FAIL", f"{gist(error, 600).rstrip('.')}. {hint}"
         print(f"{verdict:<5}{name:<13}{said}", flush=True)
     return int(has_failed)
 
@@ -106,8 +107,11 @@ def _trial_build() -> str:
 
 
 def _engine(settings: Settings) -> str:
-    gpus, absent = hardware.find_gpus(), OSError if "gpu" in settings.queues else _NotHere
-    if not gpus or not hardware.has_tensorrt():
-        raise absent("modelkiln[tensorrt] is not installed" if gpus else "nvidia-smi lists no GPU")
-    engines = [_converted(tensorrt={"gpu": name}).engine for name in {gpu.name for gpu in gpus}]
-    return "; ".join(f"{each.builder} built, ran and matched the example on {each.gpu}" for each in engines if each)
+    survey, absent = hardware.survey(), OSError if "gpu" in settings.queues else _NotHere
+    if not (survey.gpus or survey.faults):
+        raise absent("NVIDIA's driver lists no GPU")
+    if not hardware.has_tensorrt():
+        raise absent("modelkiln[tensorrt] is not installed")
+    if faults := [*survey.faults, *filter(None, map(self_test, survey.gpus))]:
+        raise OSError(" ".join(dict.fromkeys(faults)))
+    return f"the example was built, run and matched on {listed(gpu.name for gpu in survey.gpus)}"

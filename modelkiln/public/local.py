@@ -18,23 +18,22 @@ from modelkiln.service.settings import Settings
 class LocalJob:
     """Its files are in `folder`, which the caller removes."""
 
-    def __init__(self, folder: Path, on_progress: OnProgress) -> None:
-        self._folder, self._on_progress, self._settings = folder.resolve(), on_progress, Settings()
+    def __init__(self, folder: Path, on_progress: OnProgress, settings: Settings | None = None) -> None:
+        self._folder, self._on_progress, self._settings = folder.resolve(), on_progress, settings or Settings()
         self.artifacts: dict[str, Path] = {}
 
-    def run(self, step: Step, files: Mapping[str, Path], options: Options, samples: Path | None) -> Outcome:
+    def run(
+        self, step: Step, files: Mapping[str, Path], options: Options, samples: Path | None, gpu: Gpu | None = None
+    ) -> Outcome:
+        """Run a step, and build an engine if the options ask for one: on `gpu`, or else on the first that suits."""
         request = StepRequest(step=step, options=options, limits=self._settings.step_limits())
         with Launcher() as launcher:
             outcome = self._step(launcher, request, files, samples)
             if step == "inspect" or outcome.error or not options.engine:
                 return outcome
-            gpu = None if options.engine.check else _suitable_gpu(options.engine)
+            gpu = None if options.engine.check else gpu or _suitable_gpu(options.engine)
             if gpu is None and not options.engine.check:
-                message = f"This machine has no {options.engine.gpu or 'GPU'} with TensorRT."
-                hint = "Install modelkiln[tensorrt] where there is one, or use `report.engine.trtexec`."
-                return Outcome(
-                    report=outcome.report, error=Failure(code="tensorrt_unavailable", message=message, hint=hint)
-                )
+                return Outcome(report=outcome.report, error=_no_gpu(options.engine))
             request = request.model_copy(update={"step": "engine", "report": outcome.report, "gpu": gpu})
             built = self._step(launcher, request, dict(self.artifacts), None)
             return Outcome(report=built.report or outcome.report, error=built.error)
@@ -65,6 +64,12 @@ class LocalJob:
             outcome = Outcome(error=crash.failure)
         self.artifacts |= {path.name: path for path in workspace.artifacts()}
         return outcome
+
+
+def _no_gpu(engine: TensorRTOptions) -> Failure:
+    message = " ".join([f"This machine has no {engine.gpu or 'GPU'} with TensorRT.", *hardware.survey().faults])
+    hint = "Install modelkiln[tensorrt] where there is one, or use `report.engine.trtexec`."
+    return Failure(code="tensorrt_unavailable", message=message, hint=hint)
 
 
 def _suitable_gpu(engine: TensorRTOptions) -> Gpu | None:

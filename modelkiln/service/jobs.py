@@ -71,7 +71,7 @@ class JobStore:
             options=options.as_given(),
             idempotency_key=idempotency_key,
             request_digest=_digest(step, *files, options.as_given()),
-            content_key=_digest(owner, step, *files, options.of_the_model()),
+            content_key=_digest(owner, step, *files, options.of_the_artifacts()),
             due_at=now() + self._resend_after,
             labels=[LabelRow(key=key, value=value) for key, value in options.labels.items()],
             webhook=Delivery(status="pending").model_dump() if options.webhook else None,

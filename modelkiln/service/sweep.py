@@ -11,19 +11,23 @@ from modelkiln.service import counters
 from modelkiln.service.leases import as_json
 from modelkiln.service.queues import CHECK, CPU, GPU
 from modelkiln.service.tables import JobRow, now
+from modelkiln.service.workers import WorkerDescription
 
 
-def unavailable(queue: str, gpus: Collection[str]) -> Failure:
-    """`gpus` has the names of those that live workers have."""
+def unavailable(queue: str, workers: Collection[WorkerDescription]) -> Failure:
+    """The failure of a job whose queue none of the live workers serves."""
+    gpus = {gpu for worker in workers for gpu in worker.gpus}
+    faults = sorted({fault for worker in workers for fault in worker.gpu_faults if queue != CHECK})
     if queue == CHECK:
         message, cure = "No live worker has TensorRT-RTX.", "Have modelkiln[tensorrt-rtx] installed on one."
     elif queue == GPU or not gpus:
-        message, cure = "No live worker has a GPU and TensorRT.", "`report.engine.trtexec` builds the engine elsewhere."
+        message = f"No live worker has a {'working ' * bool(faults)}GPU and TensorRT."
+        cure = "`report.engine.trtexec` builds the engine elsewhere."
     else:
         message = f"No live worker has a GPU of the kind {queue.removeprefix(f'{GPU}-')!r}."
         cure = f"They have {', '.join(sorted(gpus))}."
     hint = f"{cure} The validated ONNX model is among the job's artifacts."
-    return Failure(code="tensorrt_unavailable", message=message, hint=hint)
+    return Failure(code="tensorrt_unavailable", message=" ".join([message, *faults]), hint=hint)
 
 
 class Sweep:

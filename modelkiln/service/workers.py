@@ -16,12 +16,18 @@ class WorkerDescription(BaseModel):
     id: str
     concurrency: int
     versions: dict[str, str]
-    gpus: list[str] = []
+    gpus: list[str] = Field([], description="Those that have passed their self-test.")
+    gpu_faults: list[str] = Field([], description="Why each of its other GPUs takes no jobs.")
     # The defaults describe a worker of the first release.
     queues: list[str] = [CPU]
+    pending_queues: list[str] = Field([], description="Those of its GPUs whose self-test has yet to end.")
     formats: list[Format] = ["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "onnx"]
     sandbox: Confinement = Confinement()
     installation: str = Field("", description="A digest of its libraries and its conversion code.")
+
+    def may_serve(self, queue: str) -> bool:
+        """Whether a job in this queue has reason to wait for it."""
+        return queue in (*self.queues, *self.pending_queues)
 
 
 class WorkerRegistry:
