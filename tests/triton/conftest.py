@@ -50,12 +50,14 @@ def server(tmp_path_factory, find_program):
     stub = SERVER / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub"
     for file in (*(SERVER / "backends/python").glob("*triton*"), stub):
         shutil.copy(file, backends / "python")
+    # Triton's own Python takes no notice of PYTHONPATH.
+    packages = f"import sys; sys.path[:0] = {[str(SERVER.parents[1]), sysconfig.get_path('purelib')]}\n"
     for name in ("onnxruntime", "tensorrt"):
-        shutil.copy(Path(__file__).with_name("backend.py"), backends / name / "model.py")
+        (backends / name / "model.py").write_text(packages + Path(__file__).with_name("backend.py").read_text())
     libraries = [sysconfig.get_config_var("LIBDIR"), str(SERVER.parents[1] / "nvidia_pytriton.libs")]
-    python = [f"PYTHONHOME={sys.base_prefix}", f"PYTHONPATH={sysconfig.get_path('purelib')}"]
+    variables = [f"PYTHONHOME={sys.base_prefix}", f"LD_LIBRARY_PATH={os.pathsep.join(libraries)}"]
     command = [
-        *("env", *python, f"LD_LIBRARY_PATH={os.pathsep.join(libraries)}", "CUDA_VISIBLE_DEVICES=-1", program),
+        *("env", *variables, "CUDA_VISIBLE_DEVICES=-1", program),
         *(f"--model-repository={repository}", f"--backend-directory={backends}", "--model-control-mode=explicit"),
         *("--grpc-address=127.0.0.1", f"--grpc-port={port}", "--allow-http=false", "--allow-metrics=false"),
         "--disable-auto-complete-config",

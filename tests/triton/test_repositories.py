@@ -101,12 +101,14 @@ def test_outputs_have_the_sizes_that_onnx_runtime_reports_and_not_those_declared
 
 
 def test_the_server_does_refuse_an_empty_reshape_without_a_batch(tmp_path, triton):
+    """It shows that the server judges a configuration: the same one loads without the `reshape`."""
     result = convert(saved(tmp_path, "g (float[N, 3] x, float gain) => (float[] y) { y = Mul(x, gain) }")).passed()
     with zipfile.ZipFile(result.output / "triton.zip") as ours, zipfile.ZipFile(tmp_path / "bad.zip", "w") as bad:
         for name in ours.namelist():
             bad.writestr(name, ours.read(name).replace(b"dims: [1]", b"dims: [1] reshape { shape: [] }"))
-    with pytest.raises(InferenceServerException, match="reshape"):
+    with pytest.raises(InferenceServerException, match="failed to load"):
         triton.load(tmp_path / "bad.zip")
+    triton.load(result.output / "triton.zip")
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,10 @@ def test_external_weights_go_into_a_folder_with_the_model(dense, triton, monkeyp
 
 
 def test_models_and_versions_unpack_into_one_repository_and_answer_with_their_labels(tmp_path, triton):
-    graph = "g (float[N, 3] x) => (float[N, 3] scores, float[N, 1] most) {{ scores = {}(x) most = ReduceMax<axes = [1]>(x) }}"
+    graph = """g (float[N, 3] x) => (float[N, 3] scores, float[N, 1] most) {{
+        scores = {}(x)
+        most = ReduceMax<axes = [1]>(x)
+    }}"""
     for operator, settings in [
         ("Relu", {"name": "pets", "labels": ["cat", 'a "dog"', "chèvre"]}),
         ("Neg", {"name": "pets", "version": 7, "labels": ["cat", 'a "dog"', "chèvre"]}),
