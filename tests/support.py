@@ -90,6 +90,14 @@ def build(converted, **options):
     return Converted(pipeline.run(request, workspace), workspace.output)
 
 
+def checked(path, samples=None, tensorrt=None, **options):
+    """A conversion and its trial build."""
+    options["tensorrt"] = {"check": True, **(tensorrt or {})}
+    converted = convert(path, samples, **options)
+    assert converted.error is None, converted.error
+    return build(converted, **options)
+
+
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 

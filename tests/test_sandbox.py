@@ -86,6 +86,73 @@ def test_it_reaches_only_its_own_folder_and_the_libraries(tmp_path):
     assert (other.read_text(), other.stat().st_mode) == ("theirs", mode)
 
 
+AS_THE_DRIVER = """
+import errno, fcntl, json, os, socket, sys, threading
+from pathlib import Path
+from modelkiln.contract.gpus import Gpu
+from modelkiln.contract.steps import Launch, StepLimits
+from modelkiln.conversion.process import sandbox
+
+gpu = Gpu(uuid="GPU-0", name="L4", compute_capability="8.9") if sys.argv[2] == "with" else None
+sandbox.confine(Launch(root=Path(sys.argv[1]), limits=StepLimits(), gpu=gpu))
+
+def name_a_thread():
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait, daemon=True)
+    thread.start()
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    os.write(os.open(f"/proc/self/task/{thread.native_id}/comm", flags), b"cuda-EvtHandlr")
+
+def command(device):
+    try:
+        fcntl.ioctl(os.open(device, os.O_RDWR), 0x46D2)
+    except OSError as error:
+        if error.errno != errno.ENOTTY:  # That is the device's own answer, so the call has reached it.
+            raise
+
+accesses = {
+    "name a thread": name_a_thread,
+    **{device: lambda device=device: command(device) for device in sys.argv[3:]},
+    "load its library": Path("/usr/local/nvidia/lib64/libcuda.so.1").read_bytes,
+    "read the device numbers": Path("/proc/devices").read_bytes,
+    "read the least address": Path("/proc/sys/vm/mmap_min_addr").read_bytes,
+    "open a local socket": lambda: socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET),
+}
+worked = {}
+for name, access in accesses.items():
+    try:
+        worked[name] = access() or True
+    except PermissionError:
+        worked[name] = False
+print(json.dumps({name: bool(result) for name, result in worked.items()}))
+"""
+DEVICES = ("/dev/nvidiactl", "/dev/nvidia0", "/dev/nvidia-uvm", "/dev/nvidia-caps/nvidia-cap1", "/dev/dxg")
+# In a mount namespace of its own, /dev/full stands for each of the driver's devices.
+WITH_A_DRIVERS_FILES = f"""set -e
+mkdir dev && mount --rbind /dev dev && mount -t tmpfs none /dev && mkdir /dev/nvidia-caps
+for name in null zero urandom; do touch /dev/$name; mount --bind dev/$name /dev/$name; done
+for device in {" ".join(DEVICES)}; do touch $device; mount --bind dev/full $device; done
+mkdir local && mount --rbind /usr/local local && mount -t tmpfs none /usr/local
+for path in local/*; do [ -d $path ] && mkdir /usr/$path && mount --rbind $path /usr/$path; done
+mkdir -p /usr/local/nvidia && mount -t tmpfs none /usr/local/nvidia
+mkdir /usr/local/nvidia/lib64 && echo library > /usr/local/nvidia/lib64/libcuda.so.1
+exec "$@"
+"""
+
+
+@pytest.mark.parametrize("gpu", ["with", "without"])
+def test_only_a_step_with_a_gpu_may_do_what_nvidias_driver_does(tmp_path, find_program, gpu):
+    Workspace(tmp_path / "job").create()
+    namespace = [find_program("unshare"), "--map-root-user", "--mount", "sh", "-c", WITH_A_DRIVERS_FILES, "sh"]
+    script = [sys.executable, "-c", AS_THE_DRIVER, tmp_path / "job", gpu, *DEVICES]
+
+    result = subprocess.run([*namespace, *script], capture_output=True, text=True, cwd=tmp_path)
+
+    assert result.returncode == 0, result.stderr
+    worked = json.loads(result.stdout)
+    assert worked == dict.fromkeys(worked, gpu == "with")
+
+
 def test_every_thread_of_a_conversion_is_confined_and_it_has_no_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "do-not-pass-on")
     seen = []

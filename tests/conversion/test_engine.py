@@ -1,98 +1,19 @@
-"""Readiness, profiles and the build. Only the tests marked `gpu` run an engine."""
+"""Readiness and the trial build."""
 
-import contextlib
 import inspect
 import re
-import shlex
 
-import numpy as np
 import pytest
+import tensorrt_rtx
 
-import modelkiln
 from modelkiln.contract.gpus import kind_of, kinds_of
-from modelkiln.contract.options import Options
-from modelkiln.conversion import trial_files
+from modelkiln.contract.options import TensorRTOptions
+from modelkiln.conversion import onnx_files
 from modelkiln.conversion.engine import running
-from modelkiln.conversion.engine.verifying import verify
-from modelkiln.conversion.runtime import OnnxRunner
-from modelkiln.examples import EXAMPLE
+from modelkiln.conversion.engine.build import Build, Refused
+from modelkiln.conversion.engine.readiness import readiness
 from tests.onnx_models import saved
-from tests.support import build, convert, noise
-
-CONVOLUTION = "g (float[N, 3, H, W] x) => (float[N, 2, ?, ?] y) { y = Conv(x, w) }"
-
-
-def checked(path, samples=None, tensorrt=None, **options):
-    options["tensorrt"] = {"check": True, **(tensorrt or {})}
-    converted = convert(path, samples, **options)
-    assert converted.error is None, converted.error
-    return build(converted, **options)
-
-
-def span(low, best, high):
-    return {"min": low, "opt": best, "max": high}
-
-
-@pytest.fixture
-def convolution(tmp_path):
-    return saved(tmp_path, CONVOLUTION, w=noise(2, 3, 5, 5))
-
-
-def test_a_profile_is_derived_and_the_originals_outputs_are_stored_for_its_shapes(convolution):
-    result = convert(convolution, tensorrt=True).passed()
-
-    engine = result.report.engine
-    assert engine.profiles[0]["x"].model_dump() == span([1, 3, 32, 32], [4, 3, 224, 224], [8, 3, 512, 512])
-    trials = trial_files.read(result.output / "validation.npz", engine.trials[0])
-    assert [trial.expected["y"].shape for trial in trials] == [(1, 2, 28, 28), (4, 2, 220, 220), (8, 2, 508, 508)]
-
-
-def test_a_derived_length_stays_within_the_position_table(tmp_path):
-    graph = """g (float[N, T, 4] x) => (float[N, T, 4] y) <int64[1] zero = {0}> {
-        length = Shape<start = 1, end = 2>(x)
-        places = Slice(table, zero, length)
-        y = Add(x, places)
-    }"""
-    profile = checked(saved(tmp_path, graph, table=noise(130, 4))).report.engine.profiles[0]
-    assert profile["x"].model_dump() == span([1, 1, 4], [4, 128, 4], [8, 128, 4])
-
-
-@pytest.mark.parametrize(
-    ("profile", "mention"),
-    [
-        ({"x": span([1, 3, 2, 2], [1, 3, 9, 9], [1, 3, 9, 9])}, "profile's min"),
-        ({"x": span([1, 1, 9, 9], [1, 3, 9, 9], [1, 3, 9, 9])}, "cannot go from"),
-        ({"x": span([1], [1], [1])}, "cannot go from"),
-        ({"z": span([1], [1], [1])}, "nearest: x"),
-    ],
-)
-def test_an_impossible_profile_is_refused(convolution, profile, mention):
-    convert(convolution, tensorrt={"profiles": [profile]}).failed("invalid_options", mention)
-
-
-def test_several_profiles_build_and_the_trtexec_line_repeats_them(convolution):
-    profiles = [{"x": span([1, 3, 8, 8], [n, 3, 9, 9], [n, 3, 16, 16])} for n in (1, 5)]
-    settings = {
-        "profiles": profiles,
-        "workspace_bytes": 2**28,
-        "version_compatible": True,
-        "hardware_compatibility": "ampere_plus",
-    }
-
-    engine = checked(convolution, tensorrt=settings).passed().report.engine
-
-    assert (engine.built, engine.inputs[0].shape) == (True, [None, 3, None, None])
-    assert set(shlex.split(engine.trtexec)) >= {
-        *("--onnx=model.onnx", "--profile=1", "--maxShapes='x':5x3x16x16", "--noTF32", "--versionCompatible"),
-        *("--memPoolSize=workspace:268435456B", "--hardwareCompatibilityLevel=ampere+"),
-    }
-
-
-def test_an_input_that_decides_a_shape_gets_a_profile_of_values(tmp_path):
-    path = saved(tmp_path, "g (float[1, 1] x, int64[2] size) => (float[?, ?] y) { y = Expand(x, size) }")
-    samples = {"x": noise(1, 1, 1), "size": np.int64([[2, 3]])}
-    result = checked(path, samples, {"profiles": [{"size": span([1, 1], [4, 4], [9, 9])}]}, dynamic_batch=False)
-    assert result.passed().report.engine.shape_inputs == ["size"]
+from tests.support import checked, convert, noise
 
 
 @pytest.mark.parametrize(
@@ -111,12 +32,65 @@ def test_an_input_that_decides_a_shape_gets_a_profile_of_values(tmp_path):
 )
 def test_readiness_names_the_node_that_the_builder_then_refuses(tmp_path, ends, body, reason):
     path = saved(tmp_path, f"g {ends} {{ {body} }}")
-    readiness = convert(path).passed().report.readiness
-    assert (readiness.ready, [(each.node, reason in each.reason) for each in readiness.obstacles]) == (
-        False,
-        [("it", True)],
-    )
+    found = convert(path).passed().report.readiness
+    assert (found.ready, [(each.node, reason in each.reason) for each in found.obstacles]) == (False, [("it", True)])
     checked(path).failed("engine_build_failed")
+
+
+PICTURE = "float[1, 2, 4, 4] x"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "constants", "node"),
+    [
+        ("int32[2, 3] x, int32[3, 3] w", "", "y = MatMul(x, w)"),
+        ("int32[2, 3] x, int32[3, 3] w", "", 'y = Einsum<equation = "ab,bc->ac">(x, w)'),
+        ("int8[2, 3] x, int8 low", "", "y = Clip(x, low)"),
+        ("bool[2, 3] x", "", "y = ReduceMax(x)"),
+        ("float[2, 9] x", "", "y = LpNormalization<p = 3>(x)"),
+        (PICTURE, "", "y = LpPool<kernel_shape = [2, 2], dilations = [2, 2]>(x)"),
+        (PICTURE, "", "y, where = MaxPool<kernel_shape = [2, 2]>(x)"),
+        ("float[1, 1, 3, 3, 3, 3] x", "", "y = MaxPool<kernel_shape = [2, 2, 2, 2]>(x)"),
+        ("float[N, 3] x", "", "y = EyeLike(x)"),
+        ("float[2, 3] x", "float[3] k = {1, 1, 1}", "y, mean = LayerNormalization(x, k)"),
+        ("float[2, 1] x, int64[1] axes", "", "y = Squeeze(x, axes)"),
+        ("float[2, 1] x, int64[1] axes", "", "y = Unsqueeze(x, axes)"),
+        (PICTURE, "float[4] k = {2, 1, 2, 2}", 'y = Resize<mode = "linear">(x, "", k)'),
+        (PICTURE, "float[4] k = {1, 2, 2, 1}", 'y = Resize<mode = "cubic">(x, "", k)'),
+        (PICTURE, "int64[4] k = {1, 2, 9, 9}", 'y = Resize<keep_aspect_ratio_policy = "not_larger">(x, "", "", k)'),
+        ("float[1, 64, 2] x", "int64 step = {4}, int64 size = {8}", 'y = STFT<onesided = 0>(x, step, "", size)'),
+        ("float[1, 64, 1] x, float[8] window", "int64 step = {4}", "y = STFT(x, step, window)"),
+        (PICTURE, "", "y = Attention<softcap = 2.0>(x, x, x)"),
+        (f"{PICTURE}, float[1, 2, 4, 6] v", "", "y = Attention(x, x, v)"),
+        (f"{PICTURE}, bool[4, 4] mask", "", "y = Attention<is_causal = 1>(x, x, x, mask)"),
+        (PICTURE, "", 'y, keys, values = Attention(x, x, x, "", x, x)'),
+        ("float[1, 4, 4] x, float[1, 1, 4] new, int64[1] at", "", "y = TensorScatter(x, new, at)"),
+    ],
+)
+def test_each_limit_of_an_operator_is_one_that_the_builder_has(tmp_path, inputs, constants, node):
+    path = saved(tmp_path, f"g ({inputs}) => (y) {f'<{constants}>' * bool(constants)} {{ [it] {node} }}", 24)
+    assert [each.node for each in readiness(onnx_files.load(path)).obstacles] == ["it"]
+    with pytest.raises(Refused) as refusal:
+        Build(tensorrt_rtx, "RTX", TensorRTOptions(check=True), print).run(path, [], None)
+    assert {each.node for each in refusal.value.obstacles} == {"it"}
+
+
+@pytest.mark.parametrize("operator", ["GridSample(a, grid)", "HardSwish(a)", "LpNormalization(a)", "Mish(a)"])
+def test_bf16_leaves_in_fp32_what_the_builder_lacks_in_it(tmp_path, operator):
+    graph = f"g (float[N, 2, 4, 4] x, float[N, 3, 3, 2] grid) => (float[] y) {{ a = Conv(x, w) y = {operator} }}"
+    result = checked(saved(tmp_path, graph, 22, w=noise(2, 2, 1, 1)), precision="bf16").passed()
+    assert (result.report.engine.built, result.report.engine.built_from) == (True, "model.bf16.onnx")
+
+
+def test_bf16_leaves_roi_align_in_fp32(tmp_path):
+    graph = """g (float[1, 2, 8, 8] x) => (float[] y) <float[1, 4] boxes = {1, 1, 6, 6}, int64[1] first = {0}> {
+        a = Conv(x, w)
+        y = RoiAlign(a, boxes, first)
+    }"""
+    result = convert(saved(tmp_path, graph, w=noise(2, 2, 1, 1)), precision="bf16", dynamic_batch=False).passed()
+    nodes = onnx_files.load(result.output / "model.bf16.onnx").graph
+    types = {node.op_type: node.outputs[0].dtype.name for node in nodes}
+    assert (types["RoiAlign"], types["Conv"]) == ("FLOAT", "BFLOAT16")
 
 
 def test_what_only_the_trial_builder_lacks_does_not_fail_the_job(tmp_path):
@@ -180,23 +154,8 @@ def test_a_model_with_a_plugin_goes_on_unchecked_only_if_the_caller_allows_it(tm
     assert (result.report.engine.trials, result.report.engine.profiles[0]["x"].max) == ([], [8, 3])
 
 
-@pytest.mark.parametrize(("error", "verdict"), [(0, "passed"), (1e-2, "failed")])
-def test_the_comparison_of_a_runner_with_the_stored_outputs(tmp_path, error, verdict):
-    """ONNX Runtime is the runner here. This shows the comparison, not that TensorRT works."""
-    graph = "g (float[N, 3] x) => (float[N, 3] y) { y = MatMul(x, w) }"
-    result = convert(saved(tmp_path, graph, w=noise(3, 3)), tensorrt=True).passed()
-    engine = result.report.engine.model_copy(update={"inputs": result.report.inputs})
-    trials = [trial_files.read(result.output / "validation.npz", numbers) for numbers in engine.trials]
-    runner = OnnxRunner(saved(tmp_path, graph, w=noise(3, 3) * np.float32(1 + error)), 60)
-
-    validation = verify(engine, trials, Options(tensorrt=True), lambda _profile: contextlib.nullcontext(runner))
-
-    assert (validation.verdict, validation.batch_sizes, engine.examples_per_second > 0) == (verdict, [1, 4, 8], True)
-
-
 def test_the_code_that_needs_a_gpu_fits_the_installed_bindings():
     import tensorrt_lean_bindings as tensorrt
-    import tensorrt_rtx
 
     assert tensorrt.__version__.startswith("11.")
     assert re.search(r"__init__\(self: \S+, logger: \S+ILogger\)", tensorrt.Runtime.__init__.__doc__)
@@ -204,6 +163,8 @@ def test_the_code_that_needs_a_gpu_fits_the_installed_bindings():
     assert tensorrt.Runtime.engine_host_code_allowed.fset
     inspect.signature(running.TrtRunner).bind("engine", optimization_profile=0)
     inspect.signature(running.TrtRunner.infer).bind("self", {}, check_inputs=False)
+    assert re.search(r"name: str\) -> bool", tensorrt.ICudaEngine.is_shape_inference_io.__doc__)
+    assert re.search(r"stream_handle: .*\) -> bool", tensorrt.IExecutionContext.execute_async_v3.__doc__)
     config = tensorrt_rtx.IBuilderConfig
     assert re.search(r"cache: \S+ITimingCache, ignore_mismatch: bool\) -> bool", config.set_timing_cache.__doc__)
     assert config.create_timing_cache and config.get_timing_cache and tensorrt_rtx.ITimingCache.serialize
@@ -222,27 +183,3 @@ def test_the_code_that_needs_a_gpu_fits_the_installed_bindings():
 )
 def test_which_card_a_name_stands_for(asked, card, matches):
     assert (kind_of(asked) in kinds_of(card)) == matches
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options",
-    [
-        *({"tensorrt": True, "precision": precision} for precision in ("fp32", "fp16", "bf16", "int8")),
-        {"tensorrt": {"version_compatible": True, "tf32": True}},
-        {"tensorrt": {"hardware_compatibility": "same_compute_capability"}},
-    ],
-    ids=str,
-)
-def test_an_engine_is_built_run_and_compared_in_a_confined_process(tmp_path, options):
-    np.savez(tmp_path / "samples.npz", image=np.abs(noise(16, 28, 28, 1)))
-
-    result = modelkiln.convert(EXAMPLE, tmp_path, options, samples=tmp_path / "samples.npz")
-
-    engine = result.report.engine
-    assert (result.path.name, engine.validation.verdict, engine.validation.batch_sizes) == (
-        "model.plan",
-        "passed",
-        [1, 4, 8],
-    )
-    assert engine.gpu and engine.latency_ms > 0

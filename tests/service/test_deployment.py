@@ -1,4 +1,4 @@
-"""The Compose file and the images' recipes, as far as they can be tried without a Docker engine."""
+"""The Compose file and the images' commands, run as plain processes. `tests/images` builds the images."""
 
 import contextlib
 import json

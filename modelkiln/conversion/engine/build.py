@@ -1,8 +1,10 @@
 """Build an engine. TensorRT and TensorRT-RTX share this path: the module is passed in."""
 
+import contextlib
+import gc
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,16 @@ class Built:
     timing_cache: bytes = b""
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection inside our logger may destroy a TensorRT object, which waits for a lock that the caller holds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 @dataclass
 class Build:
     trt: Any
@@ -45,6 +57,7 @@ class Build:
         self.logger = _logger(self.trt, self.messages, has_gpu=not self.options.check)
         self.trt.init_libnvinfer_plugins(self.logger, "")
 
+    @_without_garbage_collection()
     def run(
         self, model: Path, profiles: Sequence[tuple[Profile, Sequence[Tensors]]], timing_cache: bytes | None
     ) -> Built:

@@ -1,6 +1,6 @@
 """Say, without TensorRT, what would stop it from taking a model.
 
-The rules come from TensorRT's operator table and from trial builds with TensorRT-RTX.
+The rules come from onnx-tensorrt's operator table and importers, and from trial builds with TensorRT-RTX.
 """
 
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract.report import Obstacle, Readiness
+from modelkiln.conversion.engine.operator_limits import exceeded_limits, reduces
 from modelkiln.conversion.rewrite.doubles import has_doubles
-from modelkiln.conversion.rewrite.operators import RECURRENT, bodies_of, constant, input_at, is_standard, label
+from modelkiln.conversion.rewrite.operators import bodies_of, constant, input_at, is_standard, label
 from modelkiln.conversion.sources.onnx.custom import may_be_a_plugin
 
 TENSORRT = "TensorRT 11.4"
@@ -22,11 +23,11 @@ _LACKING = {
     *("DynamicQuantizeLinear", "ImageDecoder", "MatMulInteger", "MaxRoiPool", "MaxUnpool", "MelWeightMatrix"),
     *("Multinomial", "NegativeLogLikelihoodLoss", "QLinearConv", "QLinearMatMul", "RegexFullMatch"),
     *("SoftmaxCrossEntropyLoss", "SplitToSequence", "TfIdfVectorizer", "Unique"),
+    *("Expm1", "GeGLU", "GroupedMatMul", "Log1p", "LogCumSumExp", "SwiGLU"),
 }
 _LACKING_FAMILIES = ("Optional", "Sequence", "String")
 _LACKING_TYPES = {"STRING", "INT16", "UINT16", "UINT32", "UINT64", "COMPLEX64", "COMPLEX128"}
 _MAX_RANK = 8
-_MAX_TOP_K = 3840
 _DOUBLES = (
     "TensorRT computes float64 as float32, inputs and outputs too. An engine is built from a checked float32 copy."
 )
@@ -44,7 +45,7 @@ def readiness(model: ir.Model) -> Readiness:
             notes.append(f"{node.op_type} at {label(node)} needs a TensorRT plugin of that name.")
         elif reason := next(_faults_of(node), None):
             obstacles.append(Obstacle(node=label(node), operator=node.op_type, reason=reason, stops=[TENSORRT, RTX]))
-        elif node.op_type in ONLY_RTX_LACKS or (node.op_type == "ScatterElements" and _reduces(node)):
+        elif node.op_type in ONLY_RTX_LACKS or (node.op_type == "ScatterElements" and reduces(node)):
             obstacles.append(
                 Obstacle(
                     node=label(node),
@@ -73,7 +74,7 @@ def _faults_of(node: ir.Node) -> Iterator[str]:
     takes_bytes = any(value is not None and value.dtype == ir.DataType.UINT8 for value in node.inputs)
     if takes_bytes and node.op_type not in ("Cast", "Identity", "Shape"):
         yield "TensorRT takes uint8 only as an input or an output, straight before or after a Cast."
-    yield from _faults_of_settings(node)
+    yield from exceeded_limits(node)
     yield from _faults_of_control_flow(node)
 
 
@@ -82,37 +83,6 @@ def _faults_of_quantisation(node: ir.Node) -> Iterator[str]:
         zero = constant(input_at(node, 2))
         if zero is not None and (np.any(zero) or zero.dtype in (np.uint8, np.int32)):
             yield "TensorRT takes only symmetric int8 with float biases, as `precision` makes it from a float model."
-
-
-def _reduces(scatter: ir.Node) -> bool:
-    return scatter.attributes.get_string("reduction", "none") != "none"
-
-
-def _faults_of_settings(node: ir.Node) -> Iterator[str]:
-    settings, kind = node.attributes, node.op_type
-    if kind == "Resize":
-        mode = settings.get_string("coordinate_transformation_mode")
-        if settings.get_int("antialias") or mode in ("tf_crop_and_resize", "half_pixel_symmetric"):
-            yield f"TensorRT cannot resize with {'antialiasing' if settings.get_int('antialias') else mode}."
-    elif kind == "MaxPool" and (any(value.uses() or value.is_graph_output() for value in node.outputs[1:])):
-        yield "TensorRT's MaxPool gives no indices."
-    elif kind in ("MaxPool", "AveragePool") and max(settings.get_ints("dilations") or [1]) > 1:
-        yield "TensorRT cannot pool with dilation."
-    elif kind == "LRN" and (settings.get_int("size") or 1) % 2 == 0:
-        yield "TensorRT's LRN needs an odd size."
-    elif kind == "ScatterND" and _reduces(node):
-        yield "TensorRT's ScatterND has no reduction."
-    elif kind == "TopK" and (count := constant(input_at(node, 1))) is not None and count.item() > _MAX_TOP_K:
-        yield f"TensorRT's TopK gives at most {_MAX_TOP_K} values."
-    elif kind.startswith("Reduce") and input_at(node, 1) is not None and constant(node.inputs[1]) is None:
-        yield "TensorRT needs a reduction's axes to be constant."
-    elif kind in RECURRENT:
-        activations = list(settings.get_strings("activations") or ())
-        forward, backward = activations[: len(activations) // 2], activations[len(activations) // 2 :]
-        if settings.get_int("layout") or settings.get_int("input_forget"):
-            yield "TensorRT's recurrent layers need `layout` and `input_forget` to be 0."
-        elif settings.get_string("direction") == "bidirectional" and forward != backward:
-            yield "TensorRT needs the same activations in both directions."
 
 
 def _faults_of_control_flow(node: ir.Node) -> Iterator[str]:

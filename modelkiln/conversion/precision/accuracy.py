@@ -18,6 +18,8 @@ _VALUES_FOR_A_SCALE = 32
 # Of an output's largest value over all trials.
 _FLOOR = 1e-5
 _APPROXIMATED_FLOOR = 1e-2
+_SMALL_COLUMNS = (1e-4, 0.05)  # The range of a column's largest value, as a share of the output's.
+_SMALL_COLUMN_ALLOWANCE = 4  # They may carry some of the large columns' rounding.
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ def _check(name: str, pairs: list[tuple[Array, Array]], limits: Limits, toleranc
     elif kind == "f" and limits.typical and is_ours and math.isfinite(error):
         every = np.concatenate([expected[np.isfinite(expected)].astype(np.float64) for expected, _ in pairs])
         used = max(_share_used(expected, actual, every, limits) for expected, actual in pairs)
+        used = max(used, _error_of_small_columns(pairs) / (_SMALL_COLUMN_ALLOWANCE * limits.typical))
     else:
         used = max(entry.tolerance_used for entry in differences)
     return OutputCheck(
@@ -130,6 +133,22 @@ def _share_used(expected: Array, actual: Array, every: Array, limits: Limits) ->
         np.abs(scale).max(initial=1e-30)
     )
     return max(relative_error(expected, actual, float(scale.std())) / limits.typical, largest / limits.largest)
+
+
+def _error_of_small_columns(pairs: list[tuple[Array, Array]]) -> float:
+    """The relative error of the columns that the others' size would hide, such as scores beside boxes."""
+    if len({expected.shape[-1:] for expected, _ in pairs}) > 1 or pairs[0][0].ndim < 2 or not pairs[0][0].shape[-1]:
+        return 0
+    expected, actual = (
+        np.concatenate([each.reshape(-1, each.shape[-1]) for each in side]) for side in zip(*pairs, strict=True)
+    )
+    sizes = np.abs(np.where(np.isfinite(expected), expected, 0)).max(axis=0, initial=0)
+    is_small = (sizes > _SMALL_COLUMNS[0] * sizes.max()) & (sizes < _SMALL_COLUMNS[1] * sizes.max())
+    small = expected[:, is_small]
+    # Unlikely classes are small by nature, and so are units that a ReLU leaves at zero most of the time.
+    if sizes.max() <= 1 or small.size < _VALUES_FOR_A_SCALE or 2 * np.count_nonzero(small) < small.size:
+        return 0
+    return relative_error(small, actual[:, is_small])
 
 
 def agreement(pairs: Sequence[tuple[Array, Array]]) -> float:

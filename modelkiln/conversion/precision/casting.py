@@ -12,22 +12,17 @@ from modelkiln.conversion.rewrite.operators import LAYERS, RECURRENT, bodies_of,
 from modelkiln.conversion.sources.interface import Array
 
 FLOAT = ir.DataType.FLOAT
+BFLOAT16_OPSET = 22  # The first with Conv in bfloat16.
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # What leads to these stands for a whole number or a position, which rounding would change outright.
 _NEED_EXACT_INPUTS = {"Ceil", "Equal", "Floor", "Mod", "OneHot", "Range", "Round"}
 _NOT_BUILT_IN_BFLOAT16 = {
-    *("BlackmanWindow", "ConvTranspose", "DeformConv", "GridSample", "HammingWindow", "HannWindow", "Mish"),
-    *("RoiAlign", *RECURRENT),
+    *("BlackmanWindow", "ConvTranspose", "DeformConv", "GlobalLpPool", "GridSample", "HammingWindow", "HannWindow"),
+    *("HardSwish", "LpNormalization", "LpPool", "MeanVarianceNormalization", "Mish", "RoiAlign", *RECURRENT),
 }
 _NEVER_NARROWED = {
-    "Cast",
-    "CastLike",
-    "DequantizeLinear",
-    "QuantizeLinear",
-    "Shape",
-    "Size",
-    "STFT",
-    *_NEED_EXACT_INPUTS,
+    *("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Shape", "Size", *_NEED_EXACT_INPUTS),
+    *("Celu", "STFT"),  # TensorRT builds these in float32 alone.
 }
 
 
@@ -99,6 +94,9 @@ def twin(model: ir.Model) -> ir.Model:
     ONNX Runtime cannot run bfloat16 on a CPU, and runs float16 in float32, which hides overflow.
     """
     model = model.clone()
+    # This opset adds nothing but bfloat16 to its operators, and ONNX Runtime lacks some of them in it, like RoiAlign.
+    if model.opset_imports[""] == BFLOAT16_OPSET:
+        model.opset_imports[""] -= 1
     editor, graph = Editor(model, "twin"), model.graph
     narrow_outputs = {str(value.name): value.dtype for value in graph.outputs if value.dtype in _NARROW}
     for value in graph.initializers.values():

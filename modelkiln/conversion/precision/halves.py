@@ -82,7 +82,7 @@ def _by_harm(model: ir.Model, dtype: ir.DataType, nodes: list[ir.Node], feed: Te
         )
 
     try:
-        exact, rounded = run(exposed), run(twin(narrowed(exposed, dtype, set(names))))
+        exact, rounded = run(twin(exposed)), run(twin(narrowed(exposed, dtype, set(names))))
     except RunError:
         return names[::-1]
     errors = {name: min(relative_error(exact[name], rounded[name]), 1e9) for name in exact}

@@ -13,7 +13,7 @@ from modelkiln.contract.steps import reduced_model
 from modelkiln.conversion import onnx_files
 from modelkiln.conversion.attempts import Result
 from modelkiln.conversion.precision.accuracy import check_outputs, validation_from
-from modelkiln.conversion.precision.casting import twin
+from modelkiln.conversion.precision.casting import BFLOAT16_OPSET, twin
 from modelkiln.conversion.precision.eight_bits import quantised
 from modelkiln.conversion.precision.halves import halved
 from modelkiln.conversion.rewrite import tidy
@@ -26,7 +26,6 @@ from modelkiln.conversion.validate.reference import Trial
 from modelkiln.conversion.validate.samples import Samples
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-_BFLOAT16_OPSET = 22  # The first with Conv in bfloat16.
 _MOST_CALIBRATION_EXAMPLES = 512
 # The search stops well inside the tolerance, since a GPU accumulates otherwise than the twin.
 _SHARE_TO_AIM_FOR = 0.5
@@ -69,7 +68,7 @@ class Reducer:
         elif precision != "fp32":
             if precision == "bf16" and not self._options.opset:
                 with contextlib.suppress(ExportError):  # Fewer of its nodes can then be reduced.
-                    model = at_opset(model, max(opset_of(model), _BFLOAT16_OPSET))
+                    model = at_opset(model, max(opset_of(model), BFLOAT16_OPSET))
             feeds = [trial.feed for trial in (*self._trials, *self._at_profiles)]
             model, reduction.kept_in_fp32 = halved(model, _TYPES[precision], feeds, self._worst_feed, self._seconds)
             self._warn_if_little_is_reduced(model, _TYPES[precision])
