@@ -10,11 +10,11 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.report import Provenance, Report, Validation
 from modelkiln.contract.steps import METADATA_PREFIX, MODEL, TRIALS, Workspace
 from modelkiln.contract.versions import library_versions
-from modelkiln.conversion import onnx_files, trial_files
-from modelkiln.conversion.attempts import Result
-from modelkiln.conversion.onnx_specs import input_specs, output_specs
+from modelkiln.conversion.build.builder import Result
+from modelkiln.conversion.core import onnx_files, trial_files
+from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
+from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.recognise import FoundModel
-from modelkiln.conversion.rewrite.opsets import opset_of
 
 
 def provenance(found: FoundModel, workspace: Workspace) -> Provenance:

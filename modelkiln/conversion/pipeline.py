@@ -19,21 +19,22 @@ from modelkiln.contract.steps import (
     StepRequest,
     Workspace,
 )
-from modelkiln.conversion import artifacts, trial_files
-from modelkiln.conversion.attempts import Attempts, Result
-from modelkiln.conversion.engine.planning import plan_engine
+from modelkiln.conversion import artifacts
+from modelkiln.conversion.build.builder import Attempts, Result
+from modelkiln.conversion.check.reference import Trial
+from modelkiln.conversion.check.trials.samples import Samples, read_samples
+from modelkiln.conversion.core import trial_files
+from modelkiln.conversion.engine.plan import plan_engine
 from modelkiln.conversion.engine.readiness import readiness
 from modelkiln.conversion.engine.step import build_engine
-from modelkiln.conversion.precision.reduce import Reducer, failure_of, require_samples
+from modelkiln.conversion.passes.single_precision import has_doubles, in_single_precision
+from modelkiln.conversion.precision.reducer import Reducer, failure_of, require_samples
 from modelkiln.conversion.recognise import FoundModel, recognise
-from modelkiln.conversion.rewrite.doubles import has_doubles, in_single_precision
 from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows
 from modelkiln.conversion.sources import load_source
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.presenting import presented
-from modelkiln.conversion.validate.reference import Trial
-from modelkiln.conversion.validate.samples import Samples, read_samples
+from modelkiln.conversion.sources.io_adapter import presented
 
 _FULL = {
     errno.ENOSPC: ("The worker's disk is full.", "Have room made on it, then rerun the job."),

@@ -8,8 +8,8 @@ import tensorrt_rtx
 
 from modelkiln.contract.gpus import kind_of, kinds_of
 from modelkiln.contract.options import TensorRTOptions
-from modelkiln.conversion import onnx_files
-from modelkiln.conversion.engine import running
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.engine import runner
 from modelkiln.conversion.engine.build import Build, Refused
 from modelkiln.conversion.engine.readiness import readiness
 from tests.onnx_models import saved
@@ -161,8 +161,8 @@ def test_the_code_that_needs_a_gpu_fits_the_installed_bindings():
     assert re.search(r"__init__\(self: \S+, logger: \S+ILogger\)", tensorrt.Runtime.__init__.__doc__)
     assert re.search(r"serialized_engine: \S*Buffer", tensorrt.Runtime.deserialize_cuda_engine.__doc__, re.IGNORECASE)
     assert tensorrt.Runtime.engine_host_code_allowed.fset
-    inspect.signature(running.TrtRunner).bind("engine", optimization_profile=0)
-    inspect.signature(running.TrtRunner.infer).bind("self", {}, check_inputs=False)
+    inspect.signature(runner.TrtRunner).bind("engine", optimization_profile=0)
+    inspect.signature(runner.TrtRunner.infer).bind("self", {}, check_inputs=False)
     assert re.search(r"name: str\) -> bool", tensorrt.ICudaEngine.is_shape_inference_io.__doc__)
     assert re.search(r"stream_handle: .*\) -> bool", tensorrt.IExecutionContext.execute_async_v3.__doc__)
     config = tensorrt_rtx.IBuilderConfig

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from modelkiln.contract.options import Options
-from modelkiln.conversion import onnx_files, trial_files
-from modelkiln.conversion.engine.verifying import verify, weak_checks
-from modelkiln.conversion.runtime import OnnxRunner
-from modelkiln.conversion.validate.approximation import approximated_outputs
+from modelkiln.conversion.check.approximation import approximated_outputs
+from modelkiln.conversion.core import onnx_files, trial_files
+from modelkiln.conversion.core.onnx_runner import OnnxRunner
+from modelkiln.conversion.engine.verification import verify, weak_checks
 from tests.onnx_models import saved
 from tests.support import convert, noise
 

@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 
-from modelkiln.conversion import onnx_files
+from modelkiln.conversion.core import onnx_files
 from tests.onnx_models import parse, saved
 from tests.support import assert_close, convert, noise
 

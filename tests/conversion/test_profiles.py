@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from modelkiln.conversion import trial_files
+from modelkiln.conversion.core import trial_files
 from modelkiln.conversion.sources.onnx.source import OnnxSource
 from tests.onnx_models import parse, saved
 from tests.support import checked, convert, noise

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import tensorrt_rtx as rtx
 
-from modelkiln.conversion import onnx_files
-from modelkiln.conversion.precision.casting import twin
-from modelkiln.conversion.runtime import OnnxRunner
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.onnx_runner import OnnxRunner
+from modelkiln.conversion.passes.narrowing import twin
 
 __version__ = "11.4.0"
 _parsed = {}

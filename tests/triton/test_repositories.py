@@ -11,7 +11,7 @@ from tritonclient.grpc import InferRequestedOutput
 from tritonclient.utils import InferenceServerException
 
 from modelkiln.contract.options import Options
-from modelkiln.conversion import onnx_files
+from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.serving import backends
 from tests.onnx_models import parse, saved
 from tests.support import assert_close, build, convert, noise

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from modelkiln.conversion.rewrite.operators import RECURRENT, constant, input_at
+from modelkiln.conversion.core.operators import RECURRENT, constant, input_at
 
 _MAX_TOP_K = 3840
 _MAX_SPATIAL_AXES = 3

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.input_shapes import InputShapes
+from modelkiln.conversion.check.reference import FROM_SAMPLES, Reference, Trial
+from modelkiln.conversion.check.trials import values
+from modelkiln.conversion.check.trials.input_usage import Usage
+from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, Tensors
-from modelkiln.conversion.validate import values
-from modelkiln.conversion.validate.reference import FROM_SAMPLES, Reference, Trial
-from modelkiln.conversion.validate.usage import Usage
 
 _FIRST_STYLES = (values.UNIT, values.PADDED_POSITIVE, *values.CAUTIOUS)
 _FURTHER_STYLES = (values.SIGNED, values.WIDE)

@@ -10,16 +10,16 @@ import numpy as np
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Profile, ShapeRange
-from modelkiln.conversion.attempts import Result
+from modelkiln.conversion.build.builder import Result
+from modelkiln.conversion.check.reference import Reference, Trial
+from modelkiln.conversion.check.row_independence import rows_are_independent
+from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.engine.profile_trials import Point, ProfileTrials, Sizes
 from modelkiln.conversion.engine.shape_inputs import shape_inputs
 from modelkiln.conversion.engine.usual_sizes import SHAPE_VALUE, UsualSizes, has_an_area, symbols_in
-from modelkiln.conversion.names import match_name
-from modelkiln.conversion.rewrite.shapes import BATCH
+from modelkiln.conversion.passes.shape_inference import BATCH
 from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, Source
-from modelkiln.conversion.validate.mixing import rows_are_independent
-from modelkiln.conversion.validate.reference import Reference, Trial
-from modelkiln.conversion.validate.samples import Samples
 
 _POINTS = ("min", "opt", "max")
 _MOST_DERIVED_VALUES = 2  # A length, or a height and a width. Usual sizes for more would not fit in memory.

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from modelkiln.conversion.rewrite.operators import input_at
+from modelkiln.conversion.core.operators import input_at
 
 # The positions at which each operator takes sizes.
 _SHAPE_OPERANDS = {

@@ -7,14 +7,14 @@ from importlib import import_module
 from modelkiln.contract.errors import REPORT_IT, ModelkilnError, gist, listed
 from modelkiln.contract.report import Obstacle, Report, Validation
 from modelkiln.contract.steps import ENGINE, TIMING_CACHE, TRIALS, StageStarted, StepRequest, Workspace
-from modelkiln.conversion import onnx_files, trial_files
+from modelkiln.conversion.check.approximation import approximated_outputs
+from modelkiln.conversion.core import onnx_files, trial_files
 from modelkiln.conversion.engine import cuda
 from modelkiln.conversion.engine.build import Build, Built, Refused, range_of_values
 from modelkiln.conversion.engine.readiness import ONLY_RTX_LACKS, TENSORRT
-from modelkiln.conversion.engine.verifying import verify, weak_checks
+from modelkiln.conversion.engine.verification import verify, weak_checks
 from modelkiln.conversion.serving import backends
 from modelkiln.conversion.sources.interface import RunError, Tensors
-from modelkiln.conversion.validate.approximation import approximated_outputs
 
 _ONNX_IS_KEPT = "The validated ONNX model is among the job's artifacts."
 
@@ -116,7 +116,7 @@ def _verify_and_deliver(
     report: Report,
     workspace: Workspace,
 ) -> None:
-    from modelkiln.conversion.engine.running import LoadedEngine  # Polygraphy comes with the `tensorrt` extra alone.
+    from modelkiln.conversion.engine.runner import LoadedEngine  # Polygraphy comes with the `tensorrt` extra alone.
 
     engine, folder = report.engine, workspace.output
     assert engine and request.gpu

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from modelkiln.conversion.rewrite.shapes import BATCH
+from modelkiln.conversion.passes.shape_inference import BATCH
 from modelkiln.conversion.sources.interface import Shapes
 
 SHAPE_VALUE = "(the values of shape inputs)"  # It is sized like a symbol.

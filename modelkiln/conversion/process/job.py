@@ -7,7 +7,7 @@ import time
 
 from modelkiln.contract.steps import Launch, Outcome, StageStarted, StepRequest, Workspace
 from modelkiln.conversion import pipeline
-from modelkiln.conversion.process import sandbox, warming
+from modelkiln.conversion.process import sandbox, warm_up
 
 _IDLE_SECONDS = 0.1  # In a burst, the next job comes before a rehearsal could help.
 # The original runs beside the export, and needs the interpreter back after each of its many short operations.
@@ -37,5 +37,5 @@ def main(channel: int, log: int) -> None:
         sandbox.confine(launch)
         if launch.rehearse:
             time.sleep(_IDLE_SECONDS)
-            send(warming.rehearse(workspace.scratch))
+            send(warm_up.rehearse(workspace.scratch))
         send(pipeline.run(StepRequest.model_validate_json(requests.readline()), workspace, send))

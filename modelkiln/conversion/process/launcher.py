@@ -19,11 +19,11 @@ from modelkiln.conversion.process import sandbox
 
 
 def serve(parent: socket.socket, *, with_tensorflow: bool) -> None:
-    from modelkiln.conversion.process import job, warming
+    from modelkiln.conversion.process import job, warm_up
 
     with tempfile.TemporaryDirectory() as empty:
         os.environ["KERAS_HOME"] = empty  # The operator's keras.json must not change what a model means.
-        warming.import_libraries(with_tensorflow=with_tensorflow)
+        warm_up.import_libraries(with_tensorflow=with_tensorflow)
     gc.freeze()  # Otherwise each collection in a fork walks, and so copies, all that was imported.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):

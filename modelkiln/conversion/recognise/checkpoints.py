@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import PurePosixPath, PureWindowsPath
 
 from modelkiln.contract.errors import ModelkilnError, listed
-from modelkiln.conversion.names import unknown_name
+from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.recognise.found import Checkpoint, File, Kind, natural_order
 
 _V2_PART = re.compile(r"(?P<prefix>.*)(?P<ending>\.index|\.data-\d+-of-\d+)", re.IGNORECASE | re.DOTALL)

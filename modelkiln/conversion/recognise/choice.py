@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Options
-from modelkiln.conversion.names import unknown_name
+from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.recognise.checkpoints import choose_checkpoint, find_checkpoints, require_whole
 from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind, natural_order
 from modelkiln.conversion.recognise.refusals import no_model, refuse_pointers

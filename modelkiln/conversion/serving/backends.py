@@ -7,8 +7,8 @@ from pathlib import Path
 from modelkiln.contract.options import Options, Profile
 from modelkiln.contract.report import Report, TensorSpec, TritonModel
 from modelkiln.contract.steps import ENGINE, MODEL, TRITON
-from modelkiln.conversion import onnx_files
-from modelkiln.conversion.runtime import OnnxRunner
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.serving import repository
 from modelkiln.conversion.serving.batching import leads_with_the_batch, wants_dynamic_batching
 from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory

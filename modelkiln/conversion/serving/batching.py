@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import TritonOptions
 from modelkiln.contract.report import Report
-from modelkiln.conversion.attempts import Result
+from modelkiln.conversion.build.builder import Result
+from modelkiln.conversion.check.row_independence import rows_are_independent
+from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.sources.interface import Tensors
-from modelkiln.conversion.validate import values
-from modelkiln.conversion.validate.mixing import rows_are_independent
 
 _GENERATED_ROWS = 3
 

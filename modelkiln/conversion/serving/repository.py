@@ -11,7 +11,7 @@ from google.protobuf.text_encoding import CEscape
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import TritonOptions
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.names import match_name
+from modelkiln.conversion.core.names import match_name
 
 _FLOATS = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

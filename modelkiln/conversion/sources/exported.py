@@ -6,8 +6,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from modelkiln.contract.errors import listed
-from modelkiln.conversion.rewrite.editing import Editor
-from modelkiln.conversion.rewrite.operators import is_standard, label
+from modelkiln.conversion.core.graph_editor import GraphEditor
+from modelkiln.conversion.core.operators import is_standard, label
 from modelkiln.conversion.sources.interface import Effort, ExportError, RunError, Tensors
 
 
@@ -34,7 +34,7 @@ def refuse_leftovers(model: ir.Model, hint: str) -> None:
 
 def name_ends(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     """Give the graph's inputs and outputs these names, in order. Inner tensors that have them are renamed."""
-    graph, editor = model.graph, Editor(model, "end")
+    graph, editor = model.graph, GraphEditor(model, "end")
     for position, value in enumerate(list(graph.outputs)):
         if value.producer() is None or value in graph.outputs[:position]:  # Each name needs a tensor to itself.
             copy = editor.node("Identity", value)

@@ -68,7 +68,7 @@ class Export:
 
 
 @dataclass(frozen=True)
-class InnerTensor:
+class Intermediate:
     name: str
     decides: bool = False  # It feeds a ranking or a threshold, where a tie may fall either way.
 
@@ -80,12 +80,12 @@ class Traits:
     random_operators: list[str] = field(default_factory=list)
     resolution: float = 0  # Its relative rounding step, if it computes in less than float32.
     output_steps: dict[str, float] = field(default_factory=dict)  # For quantised outputs.
-    beneath: dict[str, list[InnerTensor]] = field(default_factory=dict)  # By output, in the order computed.
+    beneath: dict[str, list[Intermediate]] = field(default_factory=dict)  # By output, in the order computed.
     reference_changes: list[str] = field(default_factory=list)
     runs_beside_its_export: bool = False  # `run` may be called in one thread while `export` works in another.
     cannot_run: str | None = None  # Why the original cannot be run here.
     batch_axes: dict[str, int] = field(default_factory=dict)  # For inputs whose batch is not their first axis.
-    saved_shapes: dict[str, list[Dimension]] = field(default_factory=dict)  # For inputs that were loosened.
+    saved_shapes: dict[str, list[Dimension]] = field(default_factory=dict)  # For inputs that were relaxed.
     # Set if it computes in eight bits: its integer inputs that count steps.
     quantised_inputs: set[str] | None = None
 

@@ -17,12 +17,12 @@ from paddle.base import core
 
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import DEFAULT_OPSET
-from modelkiln.conversion import onnx_files
-from modelkiln.conversion.names import match_name
-from modelkiln.conversion.onnx_specs import input_specs, output_specs
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
+from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
+from modelkiln.conversion.passes.opset import at_opset, opset_of
 from modelkiln.conversion.recognise import FoundModel
-from modelkiln.conversion.resizing import Loosened
-from modelkiln.conversion.rewrite.opsets import at_opset, opset_of
 from modelkiln.conversion.sources.exported import WholeModelOnly, name_ends, refuse_leftovers
 from modelkiln.conversion.sources.interface import Context, Effort, Export, RunError, Shapes, Source, Tensors, Traits
 
@@ -155,9 +155,9 @@ class PaddleSource(WholeModelOnly):
         outputs = {str(value.name): value for value in model.graph.outputs}
         asked = dict.fromkeys(match_name(name, outputs, "output") for name in context.options.outputs)
         model.graph.outputs[:] = [outputs[name] for name in asked or outputs]
-        loosened = Loosened(input_specs(model), context.options)
-        self.inputs, self.outputs = loosened.inputs, output_specs(model)
-        self.traits = Traits(random_operators=random, saved_shapes=loosened.saved_shapes)
+        relaxed = RelaxedShapes(input_specs(model), context.options)
+        self.inputs, self.outputs = relaxed.inputs, output_specs(model)
+        self.traits = Traits(random_operators=random, saved_shapes=relaxed.saved_shapes)
 
     def choose_opset(self, asked: int | None) -> int:
         self._model = at_opset(self._model, asked or max(DEFAULT_OPSET, opset_of(self._model)))

@@ -14,10 +14,10 @@ from onnx_ir.passes import common as passes
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.filenames import relative_path
-from modelkiln.conversion import onnx_files
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.passes import tidy
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.refusals import refuse_pointers
-from modelkiln.conversion.rewrite import tidy
 
 
 def invalid(found: FoundModel, error: BaseException) -> ModelkilnError:

@@ -9,15 +9,16 @@ import onnx_ir as ir
 
 from modelkiln.contract.errors import listed
 from modelkiln.contract.options import DEFAULT_OPSET
-from modelkiln.conversion import onnx_files
-from modelkiln.conversion.onnx_specs import input_specs, output_specs
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.onnx_runner import OnnxRunner
+from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
+from modelkiln.conversion.core.operators import is_standard
+from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
+from modelkiln.conversion.passes import tidy
+from modelkiln.conversion.passes.inference_mode import to_inference
+from modelkiln.conversion.passes.opset import at_opset, opset_of
+from modelkiln.conversion.passes.shape_inference import infer_shapes
 from modelkiln.conversion.recognise import FoundModel
-from modelkiln.conversion.resizing import Loosened
-from modelkiln.conversion.rewrite import tidy
-from modelkiln.conversion.rewrite.operators import is_standard
-from modelkiln.conversion.rewrite.opsets import at_opset, opset_of
-from modelkiln.conversion.rewrite.shapes import infer_shapes
-from modelkiln.conversion.runtime import OnnxRunner
 from modelkiln.conversion.sources.interface import (
     Context,
     Effort,
@@ -30,11 +31,10 @@ from modelkiln.conversion.sources.interface import (
     Tensors,
     probe_name,
 )
-from modelkiln.conversion.sources.onnx import ends
-from modelkiln.conversion.sources.onnx.custom import why_it_cannot_run
+from modelkiln.conversion.sources.onnx import cutting
+from modelkiln.conversion.sources.onnx.custom_operators import why_it_cannot_run
+from modelkiln.conversion.sources.onnx.properties import exposable_tensors, traits_of
 from modelkiln.conversion.sources.onnx.reading import invalid, read_model
-from modelkiln.conversion.sources.onnx.training import to_inference
-from modelkiln.conversion.sources.onnx.traits import exposable_tensors, traits_of
 
 _OLDEST_RUNNABLE_OPSET = 7
 
@@ -45,11 +45,11 @@ def load(found: FoundModel, context: Context) -> Source:
     context.refuse_options("signature", "moving_averages")
     model, options, findings = read_model(found, context.scratch), context.options, context.findings
     findings.operators = dict(Counter(node.op_type for node in model.graph.all_nodes()).most_common())
-    findings.decisions += ends.drop_weights_from_inputs(model, options)
+    findings.decisions += cutting.drop_weights_from_inputs(model, options)
     in_use = {value for value in model.graph.inputs if value.uses()}
-    changes = ends.fix_constants(model, options) + to_inference(model, keep_outputs=bool(options.outputs))
+    changes = cutting.fix_constants(model, options) + to_inference(model, keep_outputs=bool(options.outputs))
     findings.decisions += changes + _infer_afresh(model)
-    ends.cut(model, options, in_use)
+    cutting.cut(model, options, in_use)
     try:
         if 0 < opset_of(model) < _OLDEST_RUNNABLE_OPSET:
             changes.append(f"It runs at opset {_OLDEST_RUNNABLE_OPSET}: ONNX Runtime does not have {opset_of(model)}.")
@@ -88,14 +88,14 @@ class OnnxSource:
         self._findings, self._seconds = context.findings, context.limits.trial_seconds
         self._runners: dict[tuple[tuple[str, ...], tuple[str, ...]], OnnxRunner] = {}
         cannot_run = why_it_cannot_run(model, context.options)
-        axes = ends.batch_axes(model)
-        loosened = Loosened(input_specs(model), context.options, axes)
-        self.inputs, self.outputs = loosened.inputs, output_specs(model)
+        axes = cutting.batch_axes(model)
+        relaxed = RelaxedShapes(input_specs(model), context.options, axes)
+        self.inputs, self.outputs = relaxed.inputs, output_specs(model)
         for value, spec in zip(model.graph.inputs, self.inputs, strict=True):
             value.shape = None if spec.shape is None else ir.Shape(spec.shape)
         self.traits = traits_of(model)
         self.traits.reference_changes, self.traits.cannot_run = changes, cannot_run
-        self.traits.batch_axes, self.traits.saved_shapes = axes, loosened.saved_shapes
+        self.traits.batch_axes, self.traits.saved_shapes = axes, relaxed.saved_shapes
         if not cannot_run:
             self._runner([spec.name for spec in self.outputs], [])
 

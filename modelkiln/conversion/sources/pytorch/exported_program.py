@@ -15,11 +15,11 @@ from torch.utils import _pytree as pytree
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.report import Dimension, TensorSpec
+from modelkiln.conversion.passes.shape_inference import BATCH
 from modelkiln.conversion.recognise.found import File
-from modelkiln.conversion.rewrite.shapes import BATCH
 from modelkiln.conversion.sources.interface import Shapes
 from modelkiln.conversion.sources.pytorch.program import TRAINING_ARGUMENT, dtype_name
-from modelkiln.conversion.sources.pytorch.vetting import vet_export
+from modelkiln.conversion.sources.pytorch.safety import vet_export
 
 _CONTAINER_TYPE = re.compile(rb'\\"type\\": \\"((?!builtins\.|collections\.)[\w.]+)\\"')
 

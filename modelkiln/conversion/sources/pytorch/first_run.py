@@ -8,8 +8,8 @@ import torch
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import InputOption, Options
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.input_shapes import asked_inputs, normal_dtype
-from modelkiln.conversion.rewrite.shapes import BATCH
+from modelkiln.conversion.core.input_shapes import asked_inputs, normal_dtype
+from modelkiln.conversion.passes.shape_inference import BATCH
 from modelkiln.conversion.sources.interface import (
     RunError,
     Tensors,

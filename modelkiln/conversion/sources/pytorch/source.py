@@ -12,11 +12,11 @@ import torch
 from modelkiln.contract.errors import gist
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.names import match_name
+from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
+from modelkiln.conversion.passes.opset import at_opset
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.found import Kind
-from modelkiln.conversion.resizing import Loosened
-from modelkiln.conversion.rewrite.opsets import at_opset
 from modelkiln.conversion.sources.exported import WholeModelOnly, name_ends, refuse_leftovers
 from modelkiln.conversion.sources.interface import (
     Context,
@@ -28,7 +28,7 @@ from modelkiln.conversion.sources.interface import (
     Tensors,
     Traits,
 )
-from modelkiln.conversion.sources.onnx.ends import batch_axes
+from modelkiln.conversion.sources.onnx.cutting import batch_axes
 from modelkiln.conversion.sources.pytorch.exported_program import ExportedProgram
 from modelkiln.conversion.sources.pytorch.first_run import first_run, run_program, with_what_was_asked
 from modelkiln.conversion.sources.pytorch.program import RANDOM, Program
@@ -76,8 +76,8 @@ class TorchSource(WholeModelOnly):
                     spec.name: list(example.shape) for spec, example in zip(self.inputs, self._examples, strict=True)
                 }
                 self.traits.batch_axes = batch_axes(self.export(saved, self.choose_opset(None), Effort.LITERAL).model)
-        loosened = Loosened(self.inputs, context.options, self.traits.batch_axes)
-        self.inputs, self.traits.saved_shapes = loosened.inputs, loosened.saved_shapes
+        relaxed = RelaxedShapes(self.inputs, context.options, self.traits.batch_axes)
+        self.inputs, self.traits.saved_shapes = relaxed.inputs, relaxed.saved_shapes
 
     def choose_opset(self, asked: int | None) -> int:
         return asked or max(DEFAULT_OPSET, self._program.opset)

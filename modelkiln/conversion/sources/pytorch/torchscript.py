@@ -14,13 +14,13 @@ from torch._export.converter import TS2EPConverter
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import MIN_OPSET
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion import onnx_files
+from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.recognise.pickles import HOW_TO_SAVE
 from modelkiln.conversion.sources.interface import Shapes
 from modelkiln.conversion.sources.pytorch.exported_program import to_onnx
 from modelkiln.conversion.sources.pytorch.program import TRAINING_ARGUMENT, dtype_name
-from modelkiln.conversion.sources.pytorch.vetting import vet_torchscript
+from modelkiln.conversion.sources.pytorch.safety import vet_torchscript
 
 _NEWEST_OPSET = 20
 

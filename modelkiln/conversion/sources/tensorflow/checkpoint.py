@@ -5,7 +5,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.found import Kind
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.graph.reading import read_message
+from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import read_message
 from modelkiln.conversion.sources.tensorflow.meta_graph import load_meta_graph
 
 

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import tensorflow as tf
 
-from modelkiln.conversion.sources.tensorflow.graph.freezing import LARGEST_MESSAGE
-from modelkiln.conversion.sources.tensorflow.graph.tables import Table, embed_tables
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import LARGEST_MESSAGE
+from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table, embed_tables
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 
 
 @dataclass(frozen=True)

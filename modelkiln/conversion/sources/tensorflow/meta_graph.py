@@ -6,13 +6,13 @@ import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
 
 from modelkiln.contract.errors import ModelkilnError, listed
-from modelkiln.conversion.names import match_name
+from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.graph.endpoints import Signature
-from modelkiln.conversion.sources.tensorflow.graph.nodes import tensor_name
-from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto
-from modelkiln.conversion.sources.tensorflow.graph.source import Annotations, load_graph
+from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Signature
+from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import graph_from_proto
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import tensor_name
+from modelkiln.conversion.sources.tensorflow.graph_loader import Annotations, load_graph
 from modelkiln.conversion.sources.tensorflow.traced_functions import call_traced_function
 
 _DEFAULT_SIGNATURE = "serving_default"

@@ -3,10 +3,10 @@
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from modelkiln.contract.errors import listed
-from modelkiln.conversion.names import unknown_name
+from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.graph.reading import read_message
+from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import read_message
 from modelkiln.conversion.sources.tensorflow.meta_graph import load_meta_graph
 
 

@@ -12,8 +12,8 @@ from modelkiln.conversion.sources.interface import Array, Effort, Export, Shapes
 from modelkiln.conversion.sources.tensorflow.exporter.export import export
 from modelkiln.conversion.sources.tensorflow.exporter.support import choose_opset
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
-from modelkiln.conversion.sources.tensorflow.graph.nodes import shape_of
-from modelkiln.conversion.sources.tensorflow.traits import exposable_tensors, traits_of
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import shape_of
+from modelkiln.conversion.sources.tensorflow.properties import exposable_tensors, traits_of
 
 
 class GraphRunner(Protocol):

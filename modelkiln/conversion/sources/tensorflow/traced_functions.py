@@ -7,13 +7,13 @@ import tensorflow as tf
 from tensorflow.python.saved_model import nested_structure_coder
 
 from modelkiln.contract.errors import ModelkilnError, listed
-from modelkiln.conversion.names import match_name
+from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.sources.interface import Context
-from modelkiln.conversion.sources.tensorflow.graph.endpoints import Signature
-from modelkiln.conversion.sources.tensorflow.graph.inlining import inline_calls
-from modelkiln.conversion.sources.tensorflow.graph.nodes import make_node, make_placeholder
-from modelkiln.conversion.sources.tensorflow.graph.variables import saver_locations
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Signature
+from modelkiln.conversion.sources.tensorflow.graph.reading.inlining import inline_calls
+from modelkiln.conversion.sources.tensorflow.graph.reading.variables import saver_locations
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, make_placeholder
 
 _SAVE_WITH_A_SIGNATURE = (
     "Save it with one: "

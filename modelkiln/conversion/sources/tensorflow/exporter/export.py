@@ -10,8 +10,8 @@ from google.protobuf.message import EncodeError
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from modelkiln.contract.errors import gist, listed
-from modelkiln.conversion.rewrite.operators import RECURRENT, bodies_of
-from modelkiln.conversion.rewrite.opsets import at_opset, attach_weights
+from modelkiln.conversion.core.operators import RECURRENT, bodies_of
+from modelkiln.conversion.passes.opset import at_opset, attach_weights
 from modelkiln.conversion.sources.exported import name_ends, refuse_leftovers
 from modelkiln.conversion.sources.interface import Effort, Export, ExportError, Shapes, probe_name
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
@@ -19,11 +19,11 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfl
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
 from modelkiln.conversion.sources.tensorflow.exporter.weights import set_aside
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
-from modelkiln.conversion.sources.tensorflow.graph.freezing import too_large
-from modelkiln.conversion.sources.tensorflow.graph.nodes import make_node, make_placeholder
-from modelkiln.conversion.sources.tensorflow.graph.operators import WHILES
-from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import too_large
+from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import graph_from_proto
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, make_placeholder
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import WHILES
 
 CUT_IT_OFF = "Try another `opset`, or leave that part out with `inputs` or `outputs`."
 _QUICK_TO_OPTIMISE = 150  # Nodes.

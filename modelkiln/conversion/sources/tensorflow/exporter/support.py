@@ -11,9 +11,9 @@ from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS, arrays
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
-from modelkiln.conversion.sources.tensorflow.graph.nodes import data_inputs, definition, node_name
-from modelkiln.conversion.sources.tensorflow.graph.operators import LAYERS, RANDOM
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph, reach
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import data_inputs, definition, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import LAYERS, RANDOM
 
 NEWEST_OPSET = max(constants.OPSET_TO_IR_VERSION)
 # These have no handler, but vanish when tf2onnx rewrites the loop or branch around them.

@@ -6,9 +6,9 @@ TensorFlow's optimiser and tf2onnx copy the graph many times, and neither takes 
 import onnx_ir as ir
 import tensorflow as tf
 
-from modelkiln.conversion.onnx_files import INLINE_BYTES
-from modelkiln.conversion.sources.tensorflow.graph.nodes import Node, data_inputs, make_placeholder, node_name
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.core.onnx_files import INLINE_BYTES
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, make_placeholder, node_name
 
 # tf2onnx converts each of these without looking at the values of the input at this position.
 _WEIGHT_INPUT = {

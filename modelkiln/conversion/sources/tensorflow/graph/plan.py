@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.sources.interface import Array
-from modelkiln.conversion.sources.tensorflow.graph import batch_norm, dropout
-from modelkiln.conversion.sources.tensorflow.graph.branches import with_values
-from modelkiln.conversion.sources.tensorflow.graph.endpoints import Endpoints
-from modelkiln.conversion.sources.tensorflow.graph.nodes import make_node, node_name
-from modelkiln.conversion.sources.tensorflow.graph.state import refuse_state
-from modelkiln.conversion.sources.tensorflow.graph.switches import choose_settings
-from modelkiln.conversion.sources.tensorflow.graph.variables import Weights
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.analysis import batch_norm, dropout
+from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints
+from modelkiln.conversion.sources.tensorflow.graph.analysis.state import refuse_state
+from modelkiln.conversion.sources.tensorflow.graph.analysis.switches import choose_settings
+from modelkiln.conversion.sources.tensorflow.graph.edits.branches import with_values
+from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, node_name
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,19 @@ from typing import Any
 import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError, gist
-from modelkiln.conversion.input_shapes import cannot_become
+from modelkiln.conversion.core.input_shapes import cannot_become
+from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.recognise import FoundModel
-from modelkiln.conversion.resizing import Loosened
 from modelkiln.conversion.sources.interface import Array, Context, RunError, Source
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
-from modelkiln.conversion.sources.tensorflow.graph.layout import is_channels_first
-from modelkiln.conversion.sources.tensorflow.graph.session import Session, as_array
-from modelkiln.conversion.sources.tensorflow.graph.tables import FILL_TABLES
-from modelkiln.conversion.sources.tensorflow.keras import ends, meaning, stand_ins
+from modelkiln.conversion.sources.tensorflow.graph.reading.tables import FILL_TABLES
+from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import is_channels_first
+from modelkiln.conversion.sources.tensorflow.graph.running.session import Session, as_array
+from modelkiln.conversion.sources.tensorflow.keras import compatibility, cutting, stand_ins
 from modelkiln.conversion.sources.tensorflow.keras.architecture import layers_in
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, read_files
+from modelkiln.conversion.sources.tensorflow.keras.safety import vet
 from modelkiln.conversion.sources.tensorflow.keras.tracing import Call, trace
-from modelkiln.conversion.sources.tensorflow.keras.vetting import vet
 from modelkiln.conversion.sources.tensorflow.source import TensorFlowSource
 
 _LAYOUT_CHANGE = "The model runs as its traced graph, turned to channels last: Keras 2 cannot run it on a CPU."
@@ -35,15 +35,15 @@ def load(found: FoundModel, context: Context) -> Source:
     keras = import_module("keras" if files.writer.release >= (3,) else "tf_keras")
     context.findings.decisions.append(f"Read the model as Keras {files.writer.version} meant it.")
     model, changes = _load_model(files, keras, found, context)
-    model, inputs, output_names = ends.cut(model, keras, context.options)
+    model, inputs, output_names = cutting.cut(model, keras, context.options)
 
     def call(tensors: list[Any]) -> list[Any]:
         return list(tf.nest.flatten(model(tensors[0] if len(tensors) == 1 else tensors, training=False)))
 
-    loosened = Loosened(inputs, context.options)
+    relaxed = RelaxedShapes(inputs, context.options)
     frozen = (
-        _trace_loosened(model, call, loosened, output_names)
-        if loosened.saved_shapes
+        _trace_relaxed(model, call, relaxed, output_names)
+        if relaxed.saved_shapes
         else trace(call, inputs, output_names)
     )
     runs_on_cpu = not any(map(is_channels_first, frozen.graph))
@@ -54,28 +54,28 @@ def load(found: FoundModel, context: Context) -> Source:
         runner,
         changes,
         offers_frozen_graph=False,
-        cut_name=lambda tensor: ends.layer_ending_in(tensor, model, frozen.graph),
+        cut_name=lambda tensor: cutting.layer_ending_in(tensor, model, frozen.graph),
     )
-    source.traits.saved_shapes = loosened.saved_shapes
+    source.traits.saved_shapes = relaxed.saved_shapes
     return source
 
 
-def _trace_loosened(model: Any, call: Call, loosened: Loosened, output_names: list[str]) -> Frozen:
+def _trace_relaxed(model: Any, call: Call, relaxed: RelaxedShapes, output_names: list[str]) -> Frozen:
     for part in model._flatten_layers():
         if hasattr(part, "layers"):  # A model checks its input's shape before any of its layers sees it.
             part.input_spec = None
     try:
-        return trace(call, loosened.inputs, output_names)
+        return trace(call, relaxed.inputs, output_names)
     except (ValueError, TypeError) as error:
-        spec = next(spec for spec in loosened.inputs if spec.name in loosened.saved_shapes)
+        spec = next(spec for spec in relaxed.inputs if spec.name in relaxed.saved_shapes)
         why = f"Keras refuses other sizes ({gist(error, 200)})"
-        raise cannot_become(spec.name, loosened.saved_shapes[spec.name], spec.shape or [], why) from error
+        raise cannot_become(spec.name, relaxed.saved_shapes[spec.name], spec.shape or [], why) from error
 
 
 def _load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> tuple[Any, list[str]]:
     architecture, supplied = copy.deepcopy(files.architecture), stand_ins.custom_objects(keras)
     try:
-        changes = meaning.restore_meaning(architecture, files.writer, context.findings)
+        changes = compatibility.restore_meaning(architecture, files.writer, context.findings)
         kinds = Counter(layer["class_name"] for layer in layers_in(architecture))
         context.findings.operators = dict(kinds.most_common())
         vet(architecture, files.writer, keras, supplied)
@@ -88,7 +88,7 @@ def _load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Conte
         )
         raise ModelkilnError("corrupt_model", f"Keras cannot load {names}: {gist(error)}", hint) from error
     if files.writer.backend == "theano" and files.writer.release < (3,):
-        meaning.flip_theano_kernels(model)
+        compatibility.flip_theano_kernels(model)
     return model, changes
 
 

@@ -8,19 +8,19 @@ import tensorflow as tf
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.recognise.found import natural_order
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
-from modelkiln.conversion.sources.tensorflow.graph.freezing import freeze, inference_part
-from modelkiln.conversion.sources.tensorflow.graph.inlining import inline_calls
-from modelkiln.conversion.sources.tensorflow.graph.nodes import (
+from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import freeze, inference_part
+from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import graph_from_proto
+from modelkiln.conversion.sources.tensorflow.graph.reading.inlining import inline_calls
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refuse_unsafe
+from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     make_constant,
     make_node,
     make_placeholder,
     make_variable,
     node_name,
 )
-from modelkiln.conversion.sources.tensorflow.graph.reading import graph_from_proto
-from modelkiln.conversion.sources.tensorflow.graph.safety import refuse_unsafe
-from modelkiln.conversion.sources.tensorflow.graph.tables import Table
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
 Call = Callable[[list[Any]], list[Any]]
 

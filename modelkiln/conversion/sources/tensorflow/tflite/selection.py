@@ -6,7 +6,7 @@ from typing import Any
 from tf2onnx import handler, tflite_handlers  # noqa: F401  Importing tflite_handlers registers them.
 
 from modelkiln.contract.errors import ModelkilnError, listed
-from modelkiln.conversion.names import match_name
+from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.sources.interface import (
     Context,
 )

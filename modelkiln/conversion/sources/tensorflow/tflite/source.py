@@ -14,10 +14,11 @@ from tf2onnx import tfonnx
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.names import match_name
+from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
+from modelkiln.conversion.passes.opset import at_opset
+from modelkiln.conversion.passes.unsigned_weights import make_weights_unsigned
 from modelkiln.conversion.recognise import FoundModel
-from modelkiln.conversion.resizing import Loosened
-from modelkiln.conversion.rewrite.opsets import at_opset
 from modelkiln.conversion.sources.exported import WholeModelOnly, name_ends, refuse_leftovers
 from modelkiln.conversion.sources.interface import (
     Context,
@@ -30,13 +31,12 @@ from modelkiln.conversion.sources.interface import (
     Tensors,
     Traits,
 )
-from modelkiln.conversion.sources.onnx.traits import EIGHT_BIT_RESOLUTION, traits_of
+from modelkiln.conversion.sources.onnx.properties import EIGHT_BIT_RESOLUTION, traits_of
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.export import as_export
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
 from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE, keep_one_signature, refuse_unknown
-from modelkiln.conversion.sources.tensorflow.tflite.unsigned import make_weights_unsigned
 
 _PER_CHANNEL_OPSET = 13
 _RANDOM = {"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
@@ -68,11 +68,11 @@ class TfliteSource(WholeModelOnly):
         outputs = {name + "_output" * (name in self._inputs): detail for name, detail in outputs.items()}
         asked = dict.fromkeys(match_name(name, outputs, "output") for name in context.options.outputs)
         self._outputs = {name: outputs[name] for name in asked or outputs}
-        loosened = Loosened([_spec(*entry) for entry in self._inputs.items()], context.options)
-        self.inputs, self.outputs = loosened.inputs, [_spec(*entry) for entry in self._outputs.items()]
+        relaxed = RelaxedShapes([_spec(*entry) for entry in self._inputs.items()], context.options)
+        self.inputs, self.outputs = relaxed.inputs, [_spec(*entry) for entry in self._outputs.items()]
         self._is_quantised = any(_is_eight_bit(tensor) for subgraph in model.subgraphs for tensor in subgraph.tensors)
         random = sorted(_RANDOM & context.findings.operators.keys())
-        self.traits = Traits(random_operators=random, saved_shapes=loosened.saved_shapes)
+        self.traits = Traits(random_operators=random, saved_shapes=relaxed.saved_shapes)
         flatbuffer.prepare_for_export(model)
         if self._is_quantised:
             self._learn_the_steps()
@@ -121,7 +121,7 @@ class TfliteSource(WholeModelOnly):
         return at_opset(model, opset)
 
     def _written_for_export(self) -> Path:
-        """Stale sizes in the file would be baked into pads and reshapes, so loosened inputs leave all sizes open."""
+        """Stale sizes in the file would be baked into pads and reshapes, so relaxed inputs leave all sizes open."""
         path = self._scratch / "prepared.tflite"
         if self.traits.saved_shapes:
             for tensor in self._model.subgraphs[0].tensors:

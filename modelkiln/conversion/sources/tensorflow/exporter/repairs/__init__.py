@@ -25,7 +25,7 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.bias import only_along_channels
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.control_flow import cautious_about_merges, innermost_first
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import HANDLERS, Site
-from modelkiln.conversion.sources.tensorflow.graph.tables import Table
+from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
 
 __all__ = ["HANDLERS", "NodeError", "applied"]
 

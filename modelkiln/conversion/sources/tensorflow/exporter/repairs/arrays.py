@@ -13,9 +13,9 @@ from typing import Any
 import tensorflow as tf
 from tf2onnx import shape_inference
 
-from modelkiln.conversion.sources.tensorflow.graph.nodes import Node, data_inputs, edited, node_name, shape_of
-from modelkiln.conversion.sources.tensorflow.graph.retyping import Retyping, Slot
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph, Scope
+from modelkiln.conversion.sources.tensorflow.graph.edits.retyping import Retyping, Slot
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, edited, node_name, shape_of
 
 _MAKERS = {"TensorArrayV3", "TensorListReserve", "TensorListFromTensor"}
 # Each use, with the positions of the array and of its other operands.

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 
 _NARROW, _WIDE = tf.bfloat16.as_datatype_enum, tf.float32.as_datatype_enum
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
-from modelkiln.conversion.sources.tensorflow.graph.nodes import (
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     control_inputs,
     data_inputs,
     edited,
@@ -12,7 +13,6 @@ from modelkiln.conversion.sources.tensorflow.graph.nodes import (
     node_name,
     port,
 )
-from modelkiln.conversion.sources.tensorflow.graph.view import Graph
 
 Rewriter = Callable[[Any, list[Any]], list[Any]]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from modelkiln.conversion.sources.interface import Array
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
-from modelkiln.conversion.sources.tensorflow.graph.tables import Table
+from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
 
 # By NumPy's kind: LabelEncoder's word for the type, and the one type of that kind which it takes.
 _ENCODINGS: dict[str, tuple[str, Any]] = {"O": ("string", object), "i": ("int64", np.int64), "f": ("float", np.float32)}

@@ -8,7 +8,7 @@ import onnx
 from tf2onnx import utils
 
 from modelkiln.conversion.sources.interface import Array
-from modelkiln.conversion.sources.tensorflow.graph.tables import Table
+from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
 
 Repair = Callable[["Site"], None]
 HANDLERS: dict[str, Repair] = {}

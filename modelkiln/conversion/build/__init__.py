@@ -1,0 +1,1 @@
+"""Export a source, apply the passes, have the result checked, and leave out whatever step spoils it."""

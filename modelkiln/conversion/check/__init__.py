@@ -1,0 +1,1 @@
+"""Compare two runners on trials. `comparison.check` is the one check, and `trials` chooses its inputs."""

@@ -1,0 +1,176 @@
+"""Choose the trials: batch sizes, sizes of the other free dimensions, and styles of value."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+import numpy as np
+
+from modelkiln.conversion.check.reference import FROM_SAMPLES, NotRowByRow, Reference, Trial
+from modelkiln.conversion.check.trials import values
+from modelkiln.conversion.check.trials.input_usage import Usage
+from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.core.input_shapes import InputShapes
+from modelkiln.conversion.passes.shape_inference import BATCH
+from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, RunTimeout, Source
+
+_BATCH_SIZES = (1, 4, 8)
+_STYLES = (values.UNIT, values.SIGNED, values.WIDE)
+# Odd sizes, which no stride divides, alternate with the round ones that a U-Net insists on.
+_AREAS = ((32, 48), (37, 29), (45, 54), (64, 64), (96, 64), (64, 128), (131, 157), (224, 224), (256, 256), (512, 512))
+_LENGTHS = ((12, 8), (7, 11), (33, 5), (64, 32), (101, 75), (128, 128), (1024, 256), (4001, 16), (16000, 16))
+_RATIOS = (2, 3, 4, 8)  # Between two inputs' sizes, as when an upscaler also takes a plainly enlarged image.
+_SHARES_OF_SAVED = (1, 0.7, 1.5, 0.5, 2, 0.75)
+_MAX_TIMEOUTS = 2
+_MAX_SAMPLE_TRIALS = 12
+
+_log = logging.getLogger(__name__)
+
+
+class NothingRuns(Exception):
+    """The original accepted none of the inputs."""
+
+
+@dataclass(frozen=True)
+class _Sizing:
+    free: tuple[int, int]
+    first_ratio: int = 1
+    later_ratio: int = 1
+    batch_is_a_length: bool = False
+    of_saved: float = 1  # The share of its saved size that a dimension gets, where the upload has fixed it.
+
+
+def batch_sizes(shapes: InputShapes) -> list[int]:
+    if not shapes.batched:
+        return [1] * len(_STYLES)
+    beyond = [shapes.own_batch + 1] if shapes.own_batch and shapes.own_batch >= max(_BATCH_SIZES) else []
+    return [*_BATCH_SIZES, *beyond]
+
+
+def trials_from_samples(
+    samples: Samples, shapes: InputShapes, reference: Reference, batches: Sequence[int]
+) -> list[Trial]:
+    if shapes.own_batch or len(set(batches)) == 1:  # The batch size is then not the samples' to choose.
+        samples = samples.as_rows(shapes.shapes, shapes.batched)
+    count = samples.count(shapes.shapes)
+    fixed_rows = [shape[0] for shape in shapes.shapes.values() if shape and isinstance(shape[0], int)]
+    stacked = any(samples.arrays[name].ndim > len(shape) > 0 for name, shape in shapes.shapes.items())
+    trials: list[Trial] = []
+    start, refusal = 0, None
+    for number, batch in enumerate(islice(cycle(batches), _MAX_SAMPLE_TRIALS)):
+        if start >= count and number >= len(set(batches)):
+            break
+        feed = samples.feed(shapes.shapes, reference.rows_needed(batch), start)
+        try:
+            trials.append(reference.trial(f"{FROM_SAMPLES} from number {start % count}", batch, feed))
+        except NotRowByRow:
+            raise
+        except RunError as error:
+            refusal = error
+        start += 1 if stacked else batch if shapes.batched else min(fixed_rows, default=1)
+    if not trials:
+        raise NothingRuns(str(refusal))
+    return trials
+
+
+class TrialMaker:
+    def __init__(self, source: Source, shapes: InputShapes, usages: dict[str, Usage], reference: Reference) -> None:
+        self._source, self._shapes, self._usages, self._reference = source, shapes, usages, reference
+        self._seed = self._timeouts = 0
+        self._refusal: RunError | None = None
+        self._poor: list[Trial] = []
+
+    def make(self, batches: Sequence[int]) -> list[Trial]:
+        sizings = self._accepted_sizings(batches[0])
+        trials = []
+        for batch, style, sizing in zip(batches, cycle(_STYLES), cycle(sizings), strict=False):
+            trials += self._first_good(batch, sizing, (style, values.PADDED_POSITIVE, *values.CAUTIOUS))
+        if sizings:
+            if any(usage.table_rows for usage in self._usages.values()):
+                trials += self._first_good(batches[1], sizings[0], [values.NEGATIVE_IDS])
+            if len(self._free_inputs()) > 1 and not self._shapes.saved_sizes and sizings[0] == _Sizing(sizings[0].free):
+                trials += self._first_good(batches[0], replace(sizings[0], later_ratio=2), [values.UNIT])
+        # NaN or empty results are better than none: the check is then reported as weak.
+        by_size = {str([array.shape for array in trial.feed.values()]): trial for trial in self._poor}
+        trials = trials or list(by_size.values())[: len(batches)]
+        if not trials:
+            raise self._refusal if isinstance(self._refusal, RunOutOfMemory) else NothingRuns(str(self._refusal))
+        return trials
+
+    def _free_inputs(self) -> list[str]:
+        return [name for name, shape in self._shapes.shapes.items() if _free_axes(shape)]
+
+    def _accepted_sizings(self, batch: int) -> list[_Sizing]:
+        may_be_a_length = not self._shapes.own_batch and all(len(shape) < 2 for shape in self._shapes.shapes.values())
+        if not self._free_inputs() and not may_be_a_length:
+            return [_Sizing(_LENGTHS[0])]  # There is nothing to find out.
+        for family in self._sizing_families():
+            probes = (values.UNIT, *values.CAUTIOUS)
+            accepted = list(islice((size for size in family if self._first_good(batch, size, probes)), len(_STYLES)))
+            if accepted:
+                return accepted
+        return []
+
+    def _sizing_families(self) -> Iterator[list[_Sizing]]:
+        is_area = any(len(_free_axes(shape)) > 1 and len(shape) > 2 for shape in self._shapes.shapes.values())
+        sizes = _AREAS if is_area else _LENGTHS
+        if self._shapes.saved_sizes:
+            yield [_Sizing(free, of_saved=share) for share, free in zip(_SHARES_OF_SAVED, cycle(sizes), strict=False)]
+            return
+        yield [_Sizing(free) for free in (sizes if self._free_inputs() else sizes[:1])]
+        if len(self._free_inputs()) > 1:
+            for ratio in _RATIOS:
+                yield [_Sizing(free, later_ratio=ratio) for free in sizes[:4]]
+                yield [_Sizing(free, first_ratio=ratio) for free in sizes[:4]]
+        if self._shapes.batched and not self._shapes.own_batch:
+            yield [_Sizing(free, batch_is_a_length=True) for free in sizes]
+
+    def _first_good(self, batch: int, sizing: _Sizing, styles: Sequence[values.Style]) -> list[Trial]:
+        """The trial for the first style that the original takes and gives real numbers for, if any."""
+        batch = sizing.free[0] if sizing.batch_is_a_length else batch
+        sizes = self._sizes(self._reference.rows_needed(batch), sizing)
+        for style in styles:
+            if self._timeouts >= _MAX_TIMEOUTS:
+                break
+            self._seed += 1
+            feed = values.generate(self._source.inputs, sizes, self._usages, style, self._seed)
+            _log.info("Trying %s at %s", style.name, sizes)
+            try:
+                trial = self._reference.trial(style.name, batch, feed)
+            except NotRowByRow:
+                raise
+            except RunError as error:
+                _log.info("The original refuses that: %s", error)
+                self._timeouts += isinstance(error, RunTimeout)
+                self._refusal = self._refusal or error
+                continue
+            if not self._is_poor(trial):
+                return [trial]
+            self._poor.append(trial)
+        return []
+
+    def _is_poor(self, trial: Trial) -> bool:
+        """Runtimes differ in how they pass NaN on, and in whether half precision overflows."""
+        floats = [array for array in trial.expected.values() if array.dtype.kind == "f"]
+        if any((~np.isfinite(array) if self._source.traits.resolution else np.isnan(array)).any() for array in floats):
+            return True
+        return all(array.size == 0 for array in trial.expected.values())
+
+    def _sizes(self, rows: int, sizing: _Sizing) -> dict[str, list[int]]:
+        free_inputs = self._free_inputs()
+        symbols = {symbol: math.ceil(size * sizing.of_saved) for symbol, size in self._shapes.saved_sizes.items()}
+        symbols[BATCH] = rows
+        for name, shape in self._shapes.shapes.items():
+            ratio = sizing.first_ratio if [name] == free_inputs[:1] else sizing.later_ratio
+            for axis, size in zip(_free_axes(shape), cycle(sizing.free), strict=False):
+                symbols.setdefault(str(shape[axis]), size * ratio)
+        return {
+            name: [size if isinstance(size, int) else symbols[size] for size in shape]
+            for name, shape in self._shapes.shapes.items()
+        }
+
+
+def _free_axes(shape: Sequence[int | str]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if isinstance(size, str) and size != BATCH]

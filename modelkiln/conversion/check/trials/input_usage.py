@@ -1,0 +1,104 @@
+"""What each input is to the model, read from how the ONNX graph uses it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.conversion.core.operators import constant
+
+_MOVES = {
+    *("Cast", "Concat", "Expand", "Flatten", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize"),
+    *("ReverseSequence", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
+_INDEX_ARITHMETIC = {"Add", "Clip", "Div", "Max", "Min", "Mod", "Mul", "Sub", "Where"}
+_LOOKUPS = {"Gather", "GatherElements", "GatherND"}
+_LENGTH_INPUT = {"ReverseSequence": 1, "LSTM": 4, "GRU": 4, "RNN": 4, "Range": 1, "Loop": 0}
+_LENGTH_TESTS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ReduceMax"}
+_PIXEL_SIZED = 50  # A constant this large, taken from an input or divided into it, means pixels up to 255.
+
+_Use = tuple[ir.Node, int]
+
+
+@dataclass(frozen=True)
+class Usage:
+    table_rows: int | None = None  # It holds ids into a table this long.
+    keys: tuple[int | str, ...] = ()  # It is looked up among these.
+    is_length: bool = False
+    is_pixels: bool = False
+    divides: float | None = None  # It is divided into this constant, so it is likely of that size.
+
+
+def usages(model: ir.Model) -> dict[str, Usage]:
+    return {str(value.name): _usage(value) for value in model.graph.inputs}
+
+
+def _usage(value: ir.Value) -> Usage:
+    direct = list(_uses(value, _MOVES))
+    rows = _table_rows(direct)
+    if rows:
+        limit: int | None = min(rows)
+    else:
+        # Ids that are split over the parts of a table, or shifted first.
+        limit = sum(_table_rows(list(_uses(value, _MOVES | _INDEX_ARITHMETIC)))) or None
+    is_integer = value.dtype is not None and value.dtype.is_integer()
+    if not is_integer and not any(_casts_to_integer(node) for node, _ in direct):
+        limit = None
+    return Usage(
+        table_rows=limit,
+        keys=tuple(key for node, _ in direct for key in _keys(node)),
+        is_length=is_integer
+        and any(_LENGTH_INPUT.get(node.op_type) == at or node.op_type in _LENGTH_TESTS for node, at in direct),
+        is_pixels=any(_scales_pixels(node, at) for node, at in direct),
+        divides=next(filter(None, (_dividend(node) for node, at in direct if (node.op_type, at) == ("Div", 1))), None),
+    )
+
+
+def _uses(value: ir.Value, through: set[str]) -> Iterator[_Use]:
+    pending, seen = [value], {value}
+    while pending:
+        for node, position in pending.pop().uses():
+            yield node, position
+            if node.op_type in through and (position == 0 or node.op_type not in _MOVES - {"Concat"}):
+                fresh = [output for output in node.outputs if output not in seen]
+                seen.update(fresh)
+                pending += fresh
+
+
+def _table_rows(uses: list[_Use]) -> list[int]:
+    rows = []
+    for node, position in dict.fromkeys(uses):
+        table = node.inputs[0]
+        if node.op_type in _LOOKUPS and position == 1 and table is not None and table.shape:
+            size = table.shape[node.attributes.get_int("axis", 0)]
+            rows += [size] if isinstance(size, int) else []
+        elif node.op_type == "OneHot" and position == 0 and (depth := constant(node.inputs[1])) is not None:
+            rows.append(int(depth.item()))
+        elif node.op_type == "Equal" and (others := constant(node.inputs[1 - position])) is not None:
+            is_one_hot = others.size > 1 and np.array_equal(others.ravel(), np.arange(others.size))
+            rows += [others.size] if is_one_hot else []
+    return rows
+
+
+def _casts_to_integer(node: ir.Node) -> bool:
+    return node.op_type == "Cast" and ir.DataType(node.attributes.get_int("to", 0)).is_integer()
+
+
+def _keys(node: ir.Node) -> list[int | str]:
+    if node.op_type != "LabelEncoder":
+        return []
+    return [*node.attributes.get_strings("keys_strings", []), *node.attributes.get_ints("keys_int64s", [])]
+
+
+def _dividend(division: ir.Node) -> float | None:
+    dividend = constant(division.inputs[0])
+    return float(dividend.item()) if dividend is not None and dividend.size == 1 else None
+
+
+def _scales_pixels(node: ir.Node, position: int) -> bool:
+    other = constant(node.inputs[1 - position]) if node.op_type in ("Add", "Sub", "Mul", "Div") else None
+    if other is None or other.size == 0:
+        return False
+    size = float(np.abs(other).max())
+    return 0 < size < 1 / _PIXEL_SIZED if node.op_type == "Mul" else size > _PIXEL_SIZED

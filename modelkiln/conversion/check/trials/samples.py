@@ -1,0 +1,95 @@
+"""The caller's own inputs, from an `.npz` file."""
+
+import zipfile
+import zlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.passes.shape_inference import BATCH
+from modelkiln.conversion.sources.interface import Array, Shapes, Tensors
+
+_HOW = "Save one array for each input, with examples along its first axis: np.savez('samples.npz', **{name: array})."
+
+
+@dataclass(frozen=True)
+class Samples:
+    """An array has either its input's rank, with a row for each example, or one more, with a whole input for each."""
+
+    arrays: Tensors
+
+    def count(self, shapes: Shapes) -> int:
+        """How many examples there are. Raises if the arrays do not fit these input shapes."""
+        for name, array in self.arrays.items():
+            shape = shapes[name]
+            given = array.shape[1:]
+            wanted = shape if array.ndim > len(shape) else shape[1:]
+            if len(given) != len(wanted) or any(
+                isinstance(a, int) and a != b for a, b in zip(wanted, given, strict=True)
+            ):
+                raise _misfit(f"The samples for {name} have the shape {list(array.shape)}, but it takes {list(shape)}.")
+        return max(_examples_in(array, shapes[name]) for name, array in self.arrays.items())
+
+    def as_rows(self, shapes: Shapes, names: Collection[str]) -> "Samples":
+        """With the whole batches that were given for these inputs joined into one array of rows."""
+        stacked = [name for name in names if self.arrays[name].ndim > len(shapes[name])]
+        return Samples(
+            self.arrays | {name: np.concatenate(self.arrays[name], shapes[name].index(BATCH)) for name in stacked}
+        )
+
+    def feed(self, shapes: Shapes, batch: int, start: int) -> Tensors:
+        """Examples from `start` on, going round again when they run out."""
+        return {name: _take(array, shapes[name], batch, start) for name, array in self.arrays.items()}
+
+
+def _examples_in(array: Array, shape: Sequence[int | str]) -> int:
+    if array.ndim == len(shape) and BATCH in shape:
+        return int(array.shape[shape.index(BATCH)])
+    return len(array) if array.ndim else 1
+
+
+def _take(array: Array, shape: Sequence[int | str], batch: int, start: int) -> Array:
+    if array.ndim == 0:
+        return array
+    if array.ndim > len(shape):
+        return np.asarray(array[start % len(array)], array.dtype)
+    if BATCH in shape:
+        return np.take(array, range(start, start + batch), shape.index(BATCH), mode="wrap")
+    if isinstance(shape[0], str) or shape[0] == len(array):  # It is one whole input.
+        return array
+    return np.take(array, range(start, start + shape[0]), axis=0, mode="wrap")
+
+
+def read_samples(path: Path, inputs: list[TensorSpec]) -> Samples:
+    if not zipfile.is_zipfile(path):
+        raise _misfit("The samples are not an .npz file.")
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            given = {name.removesuffix(":0"): np.asarray(file[name]) for name in file.files}
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise _misfit(f"The samples cannot be read: {gist(error)}") from error
+    if len(given) == len(inputs) == 1:
+        given = {inputs[0].name.removesuffix(":0"): next(iter(given.values()))}
+    if missing := [spec.name for spec in inputs if spec.name.removesuffix(":0") not in given]:
+        raise _misfit(f"The samples have no array for {listed(missing)}; they hold {listed(given) or 'nothing'}.")
+    return Samples({spec.name: _as_type(given[spec.name.removesuffix(":0")], spec) for spec in inputs})
+
+
+def _as_type(array: Array, spec: TensorSpec) -> Array:
+    if array.size == 0:
+        raise _misfit(f"The samples for {spec.name} are empty.")
+    if spec.dtype == "string" and array.dtype.kind in "SU":
+        return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
+    if spec.dtype != "string" and array.dtype.kind in "biuf":
+        converted = array.astype(spec.dtype)
+        if converted.dtype.kind == "f" or np.array_equal(converted, array):
+            return converted
+    raise _misfit(f"The samples for {spec.name} are {array.dtype}, with values that {spec.dtype} cannot hold.")
+
+
+def _misfit(message: str) -> ModelkilnError:
+    return ModelkilnError("invalid_options", message, _HOW)

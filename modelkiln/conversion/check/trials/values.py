@@ -1,0 +1,138 @@
+"""Seeded input values that reach the whole model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.check.trials.input_usage import Usage
+from modelkiln.conversion.sources.interface import Array, Tensors
+
+_CHANNEL_COUNTS = (1, 3, 4)
+_WORDS = ("the", "kiln", "Model 42", "naïve", "")
+
+
+@dataclass(frozen=True)
+class Style:
+    """How far the values of one trial range. A model's own scale is often unknown, so trials differ in it."""
+
+    name: str
+    reals: tuple[float, float]
+    pixels: tuple[float, float]
+    integers: tuple[int, int]
+    padded: bool = False
+    negative_ids: bool = False
+    id_fraction: float = 1
+
+
+UNIT = Style("values in 0…1", (0, 1), (0, 1), (0, 1))
+SIGNED = Style("signed values with zero padding", (-2.5, 2.5), (-1, 1), (-9, 9), padded=True)
+WIDE = Style("wide values", (-12, 12), (0, 255), (-100, 100))
+NEGATIVE_IDS = Style("negative ids", (-1, 1), (0, 1), (-9, 9), negative_ids=True)
+# For a model that refuses one of the above, or makes NaN or nothing of it.
+PADDED_POSITIVE = Style("positive values with zero padding", (0.05, 3), (0, 1), (1, 9), padded=True)
+CAUTIOUS = (
+    Style("small positive values", (0.1, 0.9), (0.1, 0.9), (1, 2), id_fraction=0.5),
+    # Thresholds this low let a detector find something in any picture.
+    Style("values near zero", (1e-4, 1e-3), (0.1, 0.9), (0, 0), id_fraction=0),
+)
+
+
+def generate(
+    specs: list[TensorSpec], sizes: dict[str, list[int]], usages: dict[str, Usage], style: Style, seed: int
+) -> Tensors:
+    random = np.random.default_rng(seed)
+    steps = next((shape[1] for shape in sizes.values() if len(shape) > 1 and shape[1] > 1), None)
+    return {
+        spec.name: np.asarray(
+            _values(random, spec, sizes[spec.name], usages[spec.name], style, steps),
+            dtype=object if spec.dtype == "string" else spec.dtype,
+        )
+        for spec in specs
+    }
+
+
+def _values(
+    random: np.random.Generator, spec: TensorSpec, shape: list[int], usage: Usage, style: Style, steps: int | None
+) -> Array:
+    if usage.keys or spec.dtype == "string":
+        return _from_vocabulary(random, shape, usage.keys or _WORDS)
+    if usage.table_rows:
+        return _pad(_ids(random, shape, usage.table_rows, style), style)
+    kind = np.dtype(spec.dtype).kind
+    if kind == "b" or (kind in "iu" and "mask" in spec.name.lower()):
+        return _pad(random.random(shape) < 0.75, style)
+    if kind in "iu" and usage.is_length and steps and shape[1:] in ([], [1]):
+        lengths = np.asarray(random.integers(1, steps + 1, shape))
+        lengths.flat[0] = steps  # Many graphs take the longest length for the size of the time axis.
+        return lengths
+    if _is_image(shape) and (kind == "f" or spec.dtype == "uint8" or usage.is_pixels):
+        low, high = (0, 255) if usage.is_pixels or kind != "f" else style.pixels
+        return low + (min(high, 127) if spec.dtype == "int8" else high - low) * _images(random, shape)
+    if kind in "iu":
+        low, high = style.integers
+        return _pad(np.asarray(random.integers(max(low, 0) if kind == "u" else low, high + 1, shape)), style)
+    if not shape:  # A threshold, a temperature, a rate, or a size that a scale is derived from.
+        fraction = random.uniform(0.3, 0.9)
+        return np.asarray(usage.divides / fraction if usage.divides else fraction * min(style.reals[1], 1))
+    low, high = (0, 255) if usage.is_pixels and style is not SIGNED else style.reals
+    values = random.uniform(low, high, shape)
+    return _pad(values, style) if len(shape) == 3 else values
+
+
+def _from_vocabulary(random: np.random.Generator, shape: list[int], keys: tuple[int | str, ...]) -> Array:
+    stranger = "not in the vocabulary" if isinstance(keys[0], str) else max(map(int, keys)) + 1
+    values = np.array(random.choice(np.array(keys, dtype=object), shape), dtype=object)
+    if values.size > 1:
+        values.flat[-1] = stranger
+    return values
+
+
+def _ids(random: np.random.Generator, shape: list[int], rows: int, style: Style) -> Array:
+    limit = max(int(rows * style.id_fraction), 1)
+    ids = np.asarray(random.integers(-1 if style.negative_ids else 0, limit, shape))
+    ids.flat[0] = -1 if style.negative_ids else limit - 1
+    return ids
+
+
+def _pad(values: Array, style: Style) -> Array:
+    """Zero whole time steps: after the sequence in one row, before it in the next, inside it in the third."""
+    if not style.padded or values.ndim < 2 or values.shape[1] < 3:
+        return values
+    steps = values.shape[1]
+    run = steps // 3
+    places = (slice(steps - run, None), slice(0, run), slice(run, 2 * run))
+    if len(values) < len(places):  # Too few rows to give each place its own.
+        values[:, [0, steps // 2, -1] if steps > 4 else [0]] = 0
+        return values
+    for row, place in enumerate(places):
+        values[row::4, place] = 0
+    return values
+
+
+def _is_image(shape: list[int]) -> bool:
+    if len(shape) == 3:
+        return shape[2] == 3 and min(shape[:2]) >= 16
+    return len(shape) == 4 and (
+        (shape[3] in _CHANNEL_COUNTS and min(shape[1:3]) >= 4) or (shape[1] in _CHANNEL_COUNTS and min(shape[2:]) >= 4)
+    )
+
+
+def _images(random: np.random.Generator, shape: list[int]) -> Array:
+    """Pictures in 0…1 with gradients, edges and grain: pooling averages plain noise into the same grey."""
+    if len(shape) == 3:
+        return _picture(random, *shape)
+    if shape[3] in _CHANNEL_COUNTS:
+        return np.stack([_picture(random, *shape[1:]) for _ in range(shape[0])])
+    return np.ascontiguousarray(_images(random, [shape[0], *shape[2:], shape[1]]).transpose(0, 3, 1, 2))
+
+
+def _picture(random: np.random.Generator, height: int, width: int, channels: int) -> Array:
+    y, x = np.linspace(0, 1, height)[:, None], np.linspace(0, 1, width)[None, :]
+    picture: Array = (y[..., None] * random.random(channels) + x[..., None] * random.random(channels)) / 2
+    for number in range(8):
+        centre, radius = random.random(2), random.uniform(0.08, 0.35, 2)
+        down, across = np.abs(y - centre[0]) / radius[0], np.abs(x - centre[1]) / radius[1]
+        inside = down**2 + across**2 < 1 if number % 2 else np.maximum(down, across) < 1
+        picture[inside] = random.random(channels)
+    return 0.9 * picture + 0.1 * random.random(picture.shape)

@@ -1,0 +1,1 @@
+"""What every layer shares: tensors, signatures, runners, trials, and helpers for ONNX files and graphs."""

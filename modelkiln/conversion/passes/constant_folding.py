@@ -1,0 +1,99 @@
+"""Fold constants and batch norms, cancel transposes, and drop what is repeated or unused.
+
+Most of the work is done by ONNX Runtime's basic level, the only one that keeps to standard operators.
+"""
+
+import logging
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+from onnx_ir.passes import common as passes
+
+from modelkiln.contract.steps import data_file
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.onnx_runner import open_session, session_settings
+from modelkiln.conversion.core.operators import is_standard
+from modelkiln.conversion.passes import tidy
+from modelkiln.conversion.passes.pool_padding import fuse
+from modelkiln.conversion.passes.shape_inference import infer_shapes
+from modelkiln.conversion.passes.trip_count import count_trips
+from modelkiln.conversion.sources.interface import RunError
+
+_MOST_GROWTH = 0.1
+_SMALL_RESULT_BYTES = 128  # A shape or a list of axes, which takes less room than the node that makes it.
+# These prepare a quantised model for ONNX Runtime's own kernels, and change its rounding or its form.
+_FOR_QUANTISED_KERNELS = ("DoubleQDQPairsRemover", "QDQPropagationTransformer", "WeightBiasQuantization")
+
+_log = logging.getLogger(__name__)
+
+
+def optimised(model: ir.Model) -> ir.Model:
+    result = _folded_within_the_size_limit(model) or model.clone()
+    passes.IdentityEliminationPass()(result)
+    infer_shapes(result, {})
+    fuse(result)
+    count_trips(result)
+    passes.DeduplicateInitializersPass()(result)
+    passes.CommonSubexpressionEliminationPass()(result)
+    tidy.prune(result)
+    tidy.lower_ir_version(result)
+    return result
+
+
+def _folded_within_the_size_limit(model: ir.Model) -> ir.Model | None:
+    _name_the_types_of_casts(model)
+    saved = onnx_files.save_draft(model)
+    weights, room = onnx_files.weight_bytes(model), int(_MOST_GROWTH * onnx_files.size_of(saved))
+    skipped = [*_FOR_QUANTISED_KERNELS, *(["MatMulAddFusion"] if _has_stacked_products(model) else [])]
+    for largest_result in (None, *sorted({max(room, _SMALL_RESULT_BYTES), _SMALL_RESULT_BYTES}, reverse=True)):
+        try:
+            folded = _folded(saved, skipped, largest_result)
+        except RunError as error:
+            _log.info("The graph is not folded: %s", error)
+            return None
+        if not all(map(_is_portable, folded.graph.all_nodes())):
+            _log.info("The graph is not folded, since the result would suit only ONNX Runtime.")
+            return None
+        if onnx_files.weight_bytes(folded) <= weights + room:
+            return folded
+    return None
+
+
+def _folded(saved: Path, skipped: list[str], largest_result: int | None) -> ir.Model:
+    path, settings = onnx_files.new_path(), session_settings()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    settings.optimized_model_filepath = str(path)
+    settings.enable_cpu_mem_arena = False
+    entries = {
+        "optimization.disable_specified_optimizers": ";".join(skipped),
+        "session.disable_prepacking": 1,
+        "session.optimized_model_external_initializers_file_name": data_file(path.name),
+        "session.optimized_model_external_initializers_min_size_in_bytes": onnx_files.INLINE_BYTES,
+        "optimization.constant_folding_max_output_size_in_bytes": largest_result
+        or 4 * onnx_files.size_of(saved) + 2**24,
+    }
+    for key, value in entries.items():
+        settings.add_session_config_entry(key, str(value))
+    open_session(saved, settings)
+    return onnx_files.load(path)
+
+
+def _name_the_types_of_casts(model: ir.Model) -> None:
+    """A constant that is cast like an input would count as depending on that input."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype:
+            node.op_type = "Cast"
+            node.attributes.add(ir.AttrInt64("to", like.dtype))
+            node.resize_inputs(1)
+
+
+def _has_stacked_products(model: ir.Model) -> bool:
+    """Fusing one of these with its bias would wrap a Gemm in two reshapes."""
+    operands = (node.inputs[0] for node in model.graph.all_nodes() if node.op_type == "MatMul")
+    return any(value is None or value.shape is None or len(value.shape) > 2 for value in operands)
+
+
+def _is_portable(node: ir.Node) -> bool:
+    """ONNX Runtime wraps casts round each half-precision node that it has no kernel for."""
+    return is_standard(node) and not str(node.name).startswith("InsertedPrecisionFreeCast")

@@ -1,0 +1,94 @@
+"""fp16 and bf16: find, by running the model, the nodes that have to stay in float32."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.contract.report import KeptNode
+from modelkiln.conversion.check.accuracy import relative_error
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.graph_editor import GraphEditor
+from modelkiln.conversion.core.onnx_runner import OnnxRunner
+from modelkiln.conversion.core.operators import label
+from modelkiln.conversion.passes.narrowing import FLOAT, narrowable, narrowed, twin
+from modelkiln.conversion.sources.interface import Array, RunError, Tensors
+
+# A quarter of float16's largest number, since the inputs in use will not be exactly those that were tried.
+_SAFE_IN_FLOAT16 = 2**14
+
+# Runs a twin on the trials. Gives the feed that it is worst on, or None if it is close enough on all.
+WorstFeed = Callable[[ir.Model], Tensors | None]
+
+
+def halved(
+    model: ir.Model, dtype: ir.DataType, feeds: Sequence[Tensors], worst_feed: WorstFeed, seconds: float
+) -> tuple[ir.Model, list[KeptNode]]:
+    nodes = {str(node.outputs[0].name): node for node in narrowable(model, dtype)}
+    overflowing = _overflowing(model, nodes, feeds, seconds) if dtype == ir.DataType.FLOAT16 and feeds else []
+    kept = {name: KeptNode(node=label(nodes[name]), reason="overflow") for name in overflowing}
+    count = 1
+    while True:
+        reduced = [name for name in nodes if name not in kept]
+        result = narrowed(model, dtype, set(reduced))
+        feed = worst_feed(twin(result)) if reduced and feeds else None
+        if feed is None:
+            return result, [kept[name] for name in nodes if name in kept]
+        # An error that grows at a node often comes from the rounding of its inputs, as in a difference.
+        for name in _by_harm(model, dtype, [nodes[name] for name in reduced], feed, seconds)[:count]:
+            for node in (nodes[name], *nodes[name].predecessors()):
+                if (key := str(node.outputs[0].name)) in nodes:
+                    kept.setdefault(key, KeptNode(node=label(node), reason="accuracy"))
+        count *= 2
+
+
+def _floats_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in (*node.inputs, *node.outputs) if value and value.name and value.dtype == FLOAT]
+
+
+def _overflowing(model: ir.Model, nodes: dict[str, ir.Node], feeds: Sequence[Tensors], seconds: float) -> list[str]:
+    values = {str(value.name): value for node in nodes.values() for value in _floats_of(node)}
+    weights = {name: value.const_value.numpy() for name, value in values.items() if value.const_value is not None}
+    largest = {name: float(np.abs(array[np.isfinite(array)]).max(initial=0)) for name, array in weights.items()}
+
+    gauged = model.clone()
+    editor, tensors, gauges = GraphEditor(gauged, "gauge"), ir.convenience.create_value_mapping(gauged.graph), {}
+    for name in (name for name in values if name not in weights):
+        size = editor.node("Abs", tensors[name])
+        gauged.graph.extend([size, gauge := editor.node("ReduceMax", size.outputs[0], keepdims=0)])
+        gauged.graph.outputs.append(gauge.outputs[0])
+        gauges[str(gauge.outputs[0].name)] = name
+    if gauges:
+        runner = OnnxRunner(onnx_files.save_draft(gauged), seconds, literal=True)
+        for results in (runner.run(feed, list(gauges)) for feed in feeds):
+            largest |= {name: max(largest.get(name, 0), float(results[gauge])) for gauge, name in gauges.items()}
+    return [
+        key
+        for key, node in nodes.items()
+        if any(largest[str(value.name)] > _SAFE_IN_FLOAT16 for value in _floats_of(node))
+    ]
+
+
+def _by_harm(model: ir.Model, dtype: ir.DataType, nodes: list[ir.Node], feed: Tensors, seconds: float) -> list[str]:
+    """The nodes, by how much more error their result has than their inputs."""
+    names = [str(node.outputs[0].name) for node in nodes]
+    exposed = model.clone()
+    made = [value for node in exposed.graph for value in node.outputs if value.name and value.dtype == FLOAT]
+    exposed.graph.outputs[:] = made
+
+    def run(each: ir.Model) -> dict[str, Array]:
+        return OnnxRunner(onnx_files.save_draft(each), seconds, literal=True).run(
+            feed, [str(value.name) for value in made]
+        )
+
+    try:
+        exact, rounded = run(twin(exposed)), run(twin(narrowed(exposed, dtype, set(names))))
+    except RunError:
+        return names[::-1]
+    errors = {name: min(relative_error(exact[name], rounded[name]), 1e9) for name in exact}
+
+    def worst(values: Sequence[ir.Value | None]) -> float:
+        return max((errors.get(str(value.name), 0) for value in values if value), default=0)
+
+    harm = {name: worst(node.outputs) - worst(node.inputs) for name, node in zip(names, nodes, strict=True)}
+    return sorted(names, key=lambda name: -harm[name])

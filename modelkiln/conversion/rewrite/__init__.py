@@ -1,1 +1,0 @@
-"""Passes over the ONNX graph, which every source shares."""

@@ -1,0 +1,114 @@
+"""Find where a model ends and its losses, metrics and summaries begin: their first steps see no label yet."""
+
+import re
+
+from modelkiln.conversion.sources.tensorflow.graph.analysis.training import DISTANCES, LOSS_OPERATORS, TrainingGraph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import SWITCHES
+
+PROBABILITIES = {"Softmax", "Sigmoid"}
+# On the way to a loss or a metric, these are never the prediction itself.
+_LOSS_STEPS = {
+    *("Abs", "ArgMax", "Cast", "Equal", "Exp", "Greater", "GreaterEqual", "Less", "Log", "Log1p", "LogSoftmax"),
+    *("Neg", "Pow", "Round", "Select", "SelectV2", "Softplus", "Sqrt", "Square", "SquaredDifference"),
+    *("StopGradient", "TopKV2"),
+}
+# These may end a model or begin a loss.
+_EITHER = {
+    *("Add", "AddV2", "ClipByValue", "Identity", "Max", "Maximum", "Mean", "Minimum", "Mul", "RealDiv", "Reshape"),
+    *("Slice", "Squeeze", "StridedSlice", "Sub", "Sum", "Transpose"),
+}
+_MEASURES = {"Abs", "L2Loss", "Log", "Log1p", "Pow", "Square"}
+_AUTOMATIC_NAMES = {
+    *("add", "arg_max", "clip_by_value", "concat", "div", "gather", "matmul", "stack", "strided_slice", "truediv"),
+    *("tofloat", "toint32", "toint64", "expanddims", "tensorarraygatherv3", "pred_id", "switch_t", "switch_f"),
+}
+
+
+def model_ends(training: TrainingGraph, model: set[str]) -> tuple[set[str], set[str]]:
+    """The model's last nodes once the first steps of its losses are peeled off, and the nodes that it trains."""
+    graph, model = training.graph, set(model)
+    top_level = graph.top_level()
+    peeled: set[str] = set()
+    observers: set[str] = set()  # Peeled nodes that lead only to summaries, updates or shapes.
+    measured: set[str] = set()  # Peeled nodes that lead straight into a logarithm or a square.
+
+    def loss_users(node: Node) -> list[Node]:
+        users = (user for user in training.users(node.name) if user.name in peeled or user.name in training.loss)
+        return [last for user in users for last in (loss_users(user) if user.op == "Identity" else [user])]
+
+    def is_trained(node: Node) -> bool:
+        if node.op in PROBABILITIES:
+            return bool(loss_users(node))
+        is_a_step = (
+            node.op in _LOSS_STEPS or _is_a_mere_copy(node) or (node.op in _EITHER and _in_loss_scope(training, node))
+        )
+        return not is_a_step and any(_is_distance(training, user) for user in loss_users(node))
+
+    for node in reversed(graph.ordered()):
+        if node.name not in model or any(user.name in model for user in training.users(node.name)):
+            continue
+        users = training.users(node.name)
+        is_measured = any(user.op in _MEASURES or user.name in measured for user in users)
+        only_observed = bool(training.consumers[node.name]) and all(user.name in observers for user in users)
+        is_scaffolding = (
+            _is_an_observation(training, node) if only_observed else _is_scaffolding(training, node, is_measured)
+        )
+        if node.name not in top_level or (is_scaffolding and not is_trained(node)):
+            observers.update([node.name] if only_observed else [])
+            model.remove(node.name)
+            peeled.add(node.name)
+            measured.update([node.name] if is_measured and node.op != "Sub" else [])
+    ends = {name for name in model & top_level if not any(user.name in model for user in training.users(name))}
+    return ends, {name for name in model & top_level if is_trained(graph.nodes[name])}
+
+
+def _is_distance(training: TrainingGraph, node: Node) -> bool:
+    operands = set(map(node_name, data_inputs(node)))
+    return node.op in DISTANCES and operands <= training.from_data and operands.isdisjoint(training.collapsed)
+
+
+def _is_an_observation(training: TrainingGraph, node: Node) -> bool:
+    """Of a node that only summaries, updates or shapes use. An author may well plot the prediction itself."""
+    is_plotted = any(consumer.op == "HistogramSummary" for consumer in training.consumers[node.name])
+    return not (is_plotted or node.op in (*PROBABILITIES, "Tanh")) or node.name in training.collapsed
+
+
+def _is_scaffolding(training: TrainingGraph, node: Node, is_measured: bool) -> bool:
+    consumers, users = training.consumers[node.name], training.users(node.name)
+    if node.op in SWITCHES:
+        return True
+    if not consumers:
+        return bool(node.op == "Exit" and _loop_is_used(training, node))
+    if node.name in training.collapsed or _is_a_mere_copy(node):
+        return True
+    if node.op == "ArgMax" and named_by_author(node):
+        return False
+    feeds_only_losses = all(user.op in LOSS_OPERATORS for user in users)
+    is_flattened = feeds_only_losses and node.op == "Reshape" and len(training.users(node_name(node.input[0]))) > 1
+    return node.op in _LOSS_STEPS or (
+        node.op in _EITHER and (is_measured or is_flattened or _in_loss_scope(training, node))
+    )
+
+
+def _in_loss_scope(training: TrainingGraph, node: Node) -> bool:
+    """A library's loss function keeps its operators in a name scope, which holds no layer."""
+    scope = f"{node.name.rpartition('/')[0]}/"
+    holds_its_users = all(f"{user.name}/".startswith(scope) for user in training.users(node.name))
+    return holds_its_users and not any(layer.startswith(scope) for layer in training.layers)
+
+
+def _loop_is_used(training: TrainingGraph, exit_node: Node) -> bool:
+    graph = training.graph
+    condition = node_name(graph.producer(exit_node.input[0]).input[1])
+    exits = [user for switch in training.consumers[condition] for user in training.consumers[switch.name]]
+    return any(user.op == "Exit" and training.users(user.name) for user in exits)
+
+
+def named_by_author(node: Node) -> bool:
+    name = re.sub(r"_\d+$", "", node.name.rpartition("/")[2]).lower()
+    return name not in _AUTOMATIC_NAMES and name != re.sub(r"V\d$", "", node.op).lower()
+
+
+def _is_a_mere_copy(node: Node) -> bool:
+    return node.op == "Identity" and not named_by_author(node)

@@ -1,0 +1,113 @@
+"""Find the tensors that a graph's author would fetch at inference."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import (
+    PROBABILITIES,
+    model_ends,
+    named_by_author,
+)
+from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, output_types
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM, VARIABLES
+
+_PACKAGING = {"Concat", "ConcatV2", "ExpandDims", "Pad", "Reshape", "Transpose"}
+_SEVERAL_RESULTS = {"IdentityN", "Split", "SplitV", "TopKV2", "Unpack"}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    node: str
+    tensors: list[str]
+    inputs: frozenset[str]
+    weights: frozenset[str]
+    is_loose: bool  # Nothing uses it, so it was made to be fetched.
+    randomness: int
+
+
+def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str]) -> list[Prediction]:
+    """`data` are the input nodes that may hold examples; `marked`, the tensors in the author's own collections."""
+    training = TrainingGraph(graph, data)
+    model = training.computed - training.loss
+    in_collections = _last_of(training, model.intersection(map(node_name, marked)))
+    ends, trained = model_ends(training, model)
+
+    def described(names: Collection[str | None]) -> list[Prediction]:
+        return [_describe(training, node, data, in_collections) for node in graph if node.name in names]
+
+    if not training.has_variables:  # Whoever froze the graph kept what they wanted.
+        found = described(ends)
+        return [entry for entry in found if entry.is_loose] or found
+    marks = described(in_collections)
+    others = described({*ends, *trained, *_under_argmax(training, ends - in_collections)} - in_collections)
+    chosen = marks + [
+        entry
+        for entry in others
+        if not _is_by_product(graph, entry, marks + others, trained, ends)
+        and (entry.is_loose or not any(entry.weights <= mark.weights for mark in marks))
+    ]
+    generators = {entry.node: _generator_under(training, entry, chosen) for entry in chosen}
+    return _one_tower([entry for entry in chosen if not generators[entry.node]] + described(set(generators.values())))
+
+
+def _last_of(training: TrainingGraph, names: set[str]) -> set[str]:
+    sources = (source for name in names for source in data_inputs(training.graph.nodes[name]))
+    return names - training.graph.ancestors(sources)
+
+
+def _under_argmax(training: TrainingGraph, ends: set[str]) -> set[str]:
+    """Whoever wants a class often wants its score too."""
+    nodes = (training.graph.nodes[name] for name in ends)
+    return {node_name(node.input[0]) for node in nodes if node.op == "ArgMax"}
+
+
+def _describe(training: TrainingGraph, node: Node, data: Collection[str], marked: Collection[str]) -> Prediction:
+    graph = training.graph
+    above = graph.ancestors([node.name])
+    count = len(output_types(node)) if node.op in _SEVERAL_RESULTS or node.op.startswith("Combined") else 1
+    return Prediction(
+        node=node.name,
+        tensors=[f"{node.name}:{number}" for number in range(count)],
+        inputs=frozenset(above.intersection(data)),
+        weights=frozenset(name for name in above if graph.nodes[name].op in VARIABLES),
+        is_loose=node.name in marked or not training.users(node.name),
+        randomness=sum(graph.nodes[name].op in RANDOM for name in above),
+    )
+
+
+def _is_by_product(graph: Graph, entry: Prediction, every: list[Prediction], trained: set[str], ends: set[str]) -> bool:
+    node = graph.nodes[entry.node]
+    is_part_of_another = any(entry.weights < other.weights for other in every)
+    if entry.is_loose:  # Such as the per-step outputs of an RNN whose last state is what gets used.
+        return is_part_of_another and not named_by_author(node) and node.op not in (*PROBABILITIES, "ArgMax")
+    if entry.node in trained or entry.node not in ends or named_by_author(node):
+        return False
+    return any(entry.weights <= other.weights and (other.is_loose or other.node in trained) for other in every)
+
+
+def _generator_under(training: TrainingGraph, entry: Prediction, every: list[Prediction]) -> str | None:
+    """In a GAN, the network that judges real examples also judges made ones. What is wanted is what makes them."""
+    graph = training.graph
+    judges = (other for other in every if other.weights < entry.weights and other.inputs.isdisjoint(entry.inputs))
+    judge = next(judges, None)
+    if judge is None or entry.is_loose:
+        return None
+    made = (graph.ancestors([entry.node]) & training.computed) - graph.descendants(judge.weights)
+    last = next((node for node in reversed(graph.ordered()) if node.name in made and node.op not in _PACKAGING), None)
+    return str(last.name) if last else None
+
+
+def _one_tower(predictions: list[Prediction]) -> list[Prediction]:
+    """Training often builds the same network again, on other inputs or with dropout. One copy is enough."""
+
+    def merit(entry: Prediction) -> tuple[bool, int]:
+        return not entry.is_loose, entry.randomness
+
+    kept = []
+    for entry in predictions:
+        best = min((other for other in predictions if other.weights == entry.weights), key=merit)
+        is_a_copy = entry.inputs.isdisjoint(best.inputs) or (entry.randomness > best.randomness and not entry.is_loose)
+        kept += [] if is_a_copy else [entry]
+    return kept

@@ -1,0 +1,162 @@
+"""Tell the model from what trains it: gradients, updates, labels, losses, metrics and summaries."""
+
+import re
+from collections.abc import Collection
+
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
+    GATES,
+    LAYERS,
+    LOOKUPS,
+    SHAPE_ONLY,
+    VARIABLES,
+    WHILES,
+    is_optimiser_step,
+    writes_variable,
+)
+
+LOSS_OPERATORS = {
+    "SoftmaxCrossEntropyWithLogits",
+    "SparseSoftmaxCrossEntropyWithLogits",
+    "CTCLoss",
+    "InTopK",
+    "InTopKV2",
+}
+DISTANCES = {"Sub", "SquaredDifference"}
+_COMPARISONS = {"Equal", "NotEqual", "SquaredDifference", *LOSS_OPERATORS}
+_REDUCTIONS = {"All", "Any", "Max", "Mean", "Min", "Prod", "Sum"}
+_GRADIENT_OPERATOR = re.compile(
+    r"\w+Grad(V\d)?|\w+BackpropFilter\w*|BroadcastGradientArgs|SymbolicGradient|StackPush\w*"
+)
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+_BOOKKEEPING = re.compile(r"\w*Summary\w*|Save\w*|Queue\w+|Assert|NoOp|PrintV2|MakeIterator|Stage")
+
+
+class TrainingGraph:
+    """Sets of node names. Data flows by value here: a tensor's shape alone ties nothing to it."""
+
+    def __init__(self, graph: Graph, data: Collection[str]) -> None:
+        self.graph = graph
+        self.consumers = graph.consumers()
+        self.has_variables = any(node.op in VARIABLES for node in graph)
+        self.bookkeeping = self._bookkeeping()
+        self.from_data = self.downstream(data)
+        self.layers = {name for name in self.from_data if self._is_layer(graph.nodes[name])}
+        self.computed = self.downstream(self.layers) if self.layers else self.from_data - set(data)
+        self.collapsed = self._collapsed()
+        self.labels = self._labels(data)
+        losses = [name for name in self.from_data if self._is_a_loss(graph.nodes[name])]
+        self.loss = self.downstream([*self.labels, *losses])
+        if self.has_variables:
+            self.loss |= self._final(self.collapsed)
+
+    def downstream(self, roots: Collection[str]) -> set[str]:
+        return reach(roots, lambda name: (node.name for node in self.users(name)))
+
+    def users(self, name: str) -> list[Node]:
+        return [
+            node for node in self.consumers[name] if node.op not in SHAPE_ONLY and node.name not in self.bookkeeping
+        ]
+
+    def _bookkeeping(self) -> set[str]:
+        """A frozen graph has no training to take gradients for, so any that it holds are part of the model."""
+        roots = [node.name for node in self.graph if _BOOKKEEPING.fullmatch(node.op) or is_optimiser_step(node.op)]
+        if self.has_variables:
+            roots += [
+                node.name
+                for node in self.graph
+                if _GRADIENT_OPERATOR.fullmatch(node.op)
+                or _GRADIENT_SCOPE.search(node.name)
+                or writes_variable(node.op)
+            ]
+
+        def spreads_to(name: str, user: Node) -> bool:
+            if writes_variable(self.graph.nodes[name].op):
+                return user.op not in LAYERS  # The model reads on from it: state, which is refused later, by name.
+            return user.op not in WHILES  # A loop is handed lists in which to keep values for its gradient.
+
+        return reach(roots, lambda name: (user.name for user in self.consumers[name] if spreads_to(name, user)))
+
+    def _is_layer(self, node: Node) -> bool:
+        others = [name for name in data_inputs(node) if node_name(name) not in self.from_data]
+        if node.op in LAYERS:
+            return bool(others)
+        if node.op in LOOKUPS and data_inputs(node)[0] not in others:
+            return False
+        weights = {*VARIABLES, "Const"} if node.op in LOOKUPS else VARIABLES
+        origins = (self.graph.origin(name, {"ReadVariableOp", *GATES}) for name in others)
+        return any(self.graph.producer(name).op in weights for name in origins)
+
+    def _is_a_loss(self, node: Node) -> bool:
+        """Sigmoid cross-entropy has no operator of its own, but always a log1p(exp(…)) with no layer after it."""
+        if self.has_variables and node.op == "Log1p" and self.graph.producer(node.input[0]).op == "Exp":
+            below = self.downstream([node.name])
+            return below.isdisjoint(self.layers) and not below.isdisjoint(self.collapsed)
+        return node.op in LOSS_OPERATORS
+
+    def _collapsed(self) -> set[str]:
+        """Nodes whose value sums up the whole batch."""
+        collapsed: set[str] = set()
+        for node in self.graph.ordered():
+            if node.name in self.from_data:
+                sources = [name for name in map(node_name, data_inputs(node)) if name in self.from_data]
+                if self._reduces_batch(node) or (sources and collapsed.issuperset(sources)):
+                    collapsed.add(node.name)
+        return collapsed
+
+    def _reduces_batch(self, node: Node) -> bool:
+        if node.op not in _REDUCTIONS:
+            return bool(node.op == "L2Loss")
+        axes = self.graph.constant(node.input[1])
+        return bool(self.graph.producer(node.input[1]).op == "Range") if axes is None else 0 in axes
+
+    def _final(self, names: set[str]) -> set[str]:
+        """Those that never flow back into a tensor with a row for each example."""
+        rest = self.from_data - names - self.loss
+        return names - reach(rest, lambda name: map(node_name, data_inputs(self.graph.nodes[name])))
+
+    def _labels(self, data: Collection[str]) -> set[str]:
+        """Inputs that meet the model only to be compared with it."""
+        meetings = {name: self._meetings(name) for name in data}
+        suspects = {name for name in data if self._is_compared(name, meetings[name])}
+
+        def feeds_another_comparison(name: str) -> bool:
+            later = self.downstream([node.name for node in meetings[name]])
+            others = (node for other in suspects - {name} for node in meetings[other] if node not in meetings[name])
+            return any(node.name in later and node.op in DISTANCES for node in others)
+
+        return {name for name in suspects if self._picks_a_score(meetings[name]) or not feeds_another_comparison(name)}
+
+    def _picks_a_score(self, meetings: list[Node]) -> bool:
+        """As an action does in reinforcement learning: by a one-hot product and a sum, or by an index."""
+        return all(
+            node.op in ("GatherNd", *LOOKUPS)
+            or (node.op == "Mul" and all(user.op == "Sum" for user in self.users(node.name)))
+            for node in meetings
+        )
+
+    def _meetings(self, source: str) -> list[Node]:
+        """Where an input, before any layer has touched it, is combined with a result that does not depend on it."""
+        below = self.downstream([source])
+
+        def untouched_users(name: str) -> list[str]:
+            return [node.name for node in self.users(name) if node.name not in self.computed]
+
+        return [
+            node
+            for name in sorted(reach([source], untouched_users))
+            for node in self.users(name)
+            if any(other in self.computed and other not in below for other in map(node_name, data_inputs(node)))
+        ]
+
+    def _is_compared(self, source: str, meetings: list[Node]) -> bool:
+        below = self.downstream([source])
+        if any(node.op in LOSS_OPERATORS for node in meetings):
+            return True
+        if below & self.layers or not below & self.collapsed:
+            return False
+        if any(node.op in _COMPARISONS | DISTANCES for node in meetings):
+            return True
+        ends = [name for name in below if not self.consumers[name]]
+        return any(node.op in ("Mul", "GatherNd", *LOOKUPS) for node in meetings) and self.collapsed.issuperset(ends)

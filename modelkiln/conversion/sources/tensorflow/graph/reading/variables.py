@@ -1,0 +1,130 @@
+"""A graph's variables in a checkpoint, under the keys that the graph's own saver uses."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.conversion.recognise.found import Checkpoint
+from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, port, shape_of
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLAIN_ASSIGNMENTS, VARIABLES
+
+RESTORES = {"Restore", "RestoreSlice", "RestoreV2"}
+_SHADOW = "/ExponentialMovingAverage"
+
+
+@dataclass(frozen=True)
+class Location:
+    key: str
+    part: str = ""  # For a partitioned variable: the whole shape and this slice, as in "10 4 0,5:-".
+    restorer: str | None = None  # The node of the graph's own saver that fills the variable.
+
+
+class Weights:
+    def __init__(self, graph: Graph, restore_op: str, checkpoint: Checkpoint | None, scratch: Path) -> None:
+        self._graph, self._checkpoint = graph, checkpoint
+        self._locations = saver_locations(graph, restore_op)
+        self._shapes: dict[str, list[int]] = {}
+        self.prefix = ""
+        if checkpoint:
+            self.prefix = _link(checkpoint, scratch / "checkpoint")
+            try:
+                reader = tf.compat.v1.train.NewCheckpointReader(self.prefix)
+            except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+                raise self._damaged(error) from error
+            self._shapes = reader.get_variable_to_shape_map()
+
+    def location(self, variable: str) -> Location:
+        location = self._locations.get(variable)
+        # The checkpoint may have been written by another saver than the graph's.
+        return (
+            location
+            if location and (location.key in self._shapes or variable not in self._shapes)
+            else Location(variable)
+        )
+
+    def has(self, key: str) -> bool:
+        return key in self._shapes
+
+    def with_shadows(self, variables: Collection[str]) -> list[str]:
+        return [name for name in variables if self.has(self.location(name).key + _SHADOW)]
+
+    def use_shadows(self, variables: Collection[str]) -> None:
+        for name in variables:
+            location = self.location(name)
+            self._locations[name] = replace(location, key=location.key + _SHADOW, restorer=None)
+
+    def require(self, variables: Collection[str]) -> None:
+        if missing := [self.location(name).key for name in variables if not self.has(self.location(name).key)]:
+            raise self._lacking(missing)
+
+    def read(self, variables: Collection[str]) -> dict[str, Array]:
+        self.require(variables)
+        return {name: self._read(self._graph.nodes[name]) for name in variables}
+
+    def _read(self, variable: Node) -> Array:
+        location = self.location(variable.name)
+        try:
+            (tensor,) = tf.raw_ops.RestoreV2(
+                prefix=self.prefix,
+                tensor_names=[location.key],
+                shape_and_slices=[location.part],
+                dtypes=[variable.attr["dtype"].type],
+            )
+        except tf.errors.OpError as error:
+            raise self._damaged(error) from error
+        value = np.asarray(tensor)
+        declared = shape_of(variable.attr["shape"].shape)
+        if declared and not tf.TensorShape(declared).is_compatible_with(value.shape):
+            raise ModelkilnError(
+                "corrupt_model",
+                f"The graph's {variable.name} has the shape {declared}, but the checkpoint's is {list(value.shape)}.",
+                "They come from different models. Upload the graph that was saved with this checkpoint.",
+            )
+        return value
+
+    def _lacking(self, keys: list[str]) -> ModelkilnError:
+        if self._checkpoint is None:
+            message = f"The model's variables are not in the upload: {listed(keys, limit=3)}."
+            hint = "Add variables/variables.index and variables/variables.data-*, or upload the whole folder as a zip."
+        else:
+            message = f"The checkpoint {self._checkpoint.prefix} lacks variables that the graph needs: {listed(keys)}."
+            hint = "Upload the checkpoint that was saved from this graph, with all of its variables."
+        return ModelkilnError("missing_files", message, hint, variables=keys)
+
+    def _damaged(self, error: Exception) -> ModelkilnError:
+        assert self._checkpoint
+        detail = gist(error, limit=200).replace(self.prefix, self._checkpoint.prefix)
+        message = f"The checkpoint {self._checkpoint.prefix} is damaged or cut short: {detail}"
+        return ModelkilnError("corrupt_model", message, "Copy all of its files again, and upload those.")
+
+
+def _link(checkpoint: Checkpoint, folder: Path) -> str:
+    """TensorFlow finds the parts by exact endings, and takes some characters of a prefix for a pattern."""
+    folder.mkdir()
+    for ending, file in checkpoint.parts.items():
+        (folder / f"weights{ending}").symlink_to(file.path.resolve())
+    is_sharded_v1 = any(ending.startswith("-") for ending in checkpoint.parts)
+    return str(folder / ("weights-*" if is_sharded_v1 else "weights"))
+
+
+def saver_locations(graph: Graph, restore_op: str) -> dict[str, Location]:
+    own_saver = graph.ancestors([restore_op], control=True) if node_name(restore_op) in graph.nodes else set()
+    locations = {}
+    # A graph may hold several savers. The one that wrote the .meta comes last, and so wins.
+    for node in sorted(graph, key=lambda node: node.name in own_saver):
+        if node.op not in PLAIN_ASSIGNMENTS:
+            continue
+        variable, value = graph.producer(graph.origin(node.input[0])), graph.origin(node.input[1])
+        restore = graph.producer(value)
+        if variable.op in VARIABLES and restore.op in RESTORES:
+            keys, *parts = (graph.constant(name) for name in data_inputs(restore)[1:])
+            if keys is not None:
+                part = parts[0].flat[port(value)].decode() if parts and parts[0] is not None else ""
+                locations[variable.name] = Location(keys.flat[port(value)].decode(), part, node.name)
+    return locations

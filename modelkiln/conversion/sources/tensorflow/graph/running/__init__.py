@@ -1,0 +1,1 @@
+"""Run the uploaded graph in TensorFlow. Nothing here imports `analysis` or `edits`."""

@@ -1,0 +1,65 @@
+"""Run a graph in TensorFlow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import EncodeError
+
+from modelkiln.contract.errors import gist
+from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, RunTimeout
+from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
+from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import to_channels_last
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+
+
+def as_array(result: Any) -> Array:
+    """A TensorFlow result as NumPy, with `str` where TensorFlow has bytes."""
+    array = np.asarray(result, dtype=object if isinstance(result, bytes) else None)
+    if array.dtype == object:
+        return np.array([text.decode(errors="replace") for text in array.flat], object).reshape(array.shape)
+    return array.astype(np.float32) if array.dtype == tf.bfloat16.as_numpy_dtype else array  # As it is exported.
+
+
+class Session:
+    def __init__(self, graph: Graph, seconds: float) -> None:
+        """Raises `RunError` if TensorFlow refuses the graph."""
+        graph = graph.copy()
+        to_channels_last(graph)
+        config = tf.compat.v1.ConfigProto()
+        # Optimising takes longer than the few runs that follow, and would fuse the inner tensors away.
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        self._seconds = seconds
+        try:
+            with tf.Graph().as_default() as imported:
+                tf.graph_util.import_graph_def(graph.to_proto(), name="")
+        except (ValueError, EncodeError, tf.errors.OpError) as error:
+            raise RunError(gist(error)) from error
+        self._session = tf.compat.v1.Session(graph=imported, config=config)
+
+    def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
+        limit = tf.compat.v1.RunOptions(timeout_in_ms=int(self._seconds * 1000))
+        try:
+            return [as_array(result) for result in self._session.run(list(tensors), dict(feed), options=limit)]
+        except tf.errors.ResourceExhaustedError as error:
+            raise RunOutOfMemory(gist(error)) from error
+        except tf.errors.DeadlineExceededError as error:
+            raise RunTimeout(f"it had not finished after {self._seconds:g} seconds") from error
+        except (ValueError, tf.errors.OpError) as error:
+            raise RunError(gist(error)) from error
+
+    def execute(self, nodes: Sequence[str]) -> None:
+        try:
+            self._session.run(list(nodes))
+        except tf.errors.OpError as error:
+            raise RunError(gist(error)) from error
+
+    def table(self, name: str) -> Table:
+        with self._session.graph.as_default() as graph:
+            node = graph.get_operation_by_name(name)
+            export = tf.raw_ops.LookupTableExportV2 if node.type == "HashTableV2" else tf.raw_ops.LookupTableExport
+            content = export(
+                table_handle=node.outputs[0], Tkeys=node.get_attr("key_dtype"), Tvalues=node.get_attr("value_dtype")
+            )
+        return Table.in_key_order(*self._session.run(list(content)))

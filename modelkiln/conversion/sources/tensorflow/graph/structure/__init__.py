@@ -1,0 +1,1 @@
+"""A TensorFlow graph as a data structure, with facts about its nodes and operators."""

@@ -1,0 +1,80 @@
+"""A Keras model's inputs and outputs, which go by the names of layers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.options import Options
+from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import node_name
+
+
+def cut(model: Any, keras: Any, options: Options) -> tuple[Any, list[TensorSpec], list[str]]:
+    """The part of the model that the options ask for, with flat lists of inputs and outputs."""
+    if not getattr(model, "inputs", None):
+        message = "The model was saved before it was given an input shape."
+        raise ModelkilnError("missing_files", message, "Begin it with keras.Input(shape), and save it again.")
+    inputs, outputs = _named(model.inputs), _named(model.outputs)
+    layers = {layer.name: layer for layer in model.layers}
+
+    def tensor_of(typed: str, ends: Mapping[str, Any]) -> tuple[str, Any]:
+        name = match_name(typed, [*ends, *layers], "layer")
+        return name, ends[name] if name in ends else _last_result(layers[name])
+
+    outputs = dict(tensor_of(name, outputs) for name in options.outputs) or outputs
+    inputs = dict(tensor_of(entry.name, inputs) for entry in options.inputs) | inputs
+    needed = _needed(outputs.values(), inputs.values())
+    inputs = {name: tensor for name, tensor in inputs.items() if id(tensor) in needed}
+    if idle := [entry.name for entry in options.inputs if entry.name.removesuffix(":0") not in inputs]:
+        message = f"The outputs ({', '.join(outputs)}) do not depend on {', '.join(idle)}."
+        raise ModelkilnError("invalid_options", message, "Correct `inputs` or `outputs`.")
+    specs = [
+        TensorSpec(name=name, dtype=tf.as_dtype(tensor.dtype).name, shape=list(tensor.shape))
+        for name, tensor in inputs.items()
+    ]
+    sources = list(inputs.values())
+    return keras.Model(sources[0] if len(sources) == 1 else sources, list(outputs.values())), specs, list(outputs)
+
+
+def _named(tensors: Sequence[Any]) -> dict[str, Any]:
+    """By the name of the layer that makes each; a layer's further results get a number."""
+    named: dict[str, Any] = {}
+    for tensor in tensors:
+        layer = tensor._keras_history[0].name
+        choices = (layer, *(f"{layer}_{number}" for number in range(1, len(tensors) + 1)))
+        named[next(name for name in choices if name not in named)] = tensor
+    return named
+
+
+def _last_result(layer: Any) -> Any:
+    """A nested model's first call is its own construction, so the call that counts is the last."""
+    return tf.nest.flatten(layer._inbound_nodes[-1].output_tensors)[0]
+
+
+def _needed(outputs: Any, inputs: Any) -> set[int]:
+    """The ids of the tensors that the outputs are computed from, looking no further back than the inputs."""
+    stops, pending = {id(tensor) for tensor in inputs}, list(outputs)
+    found: set[int] = set()
+    while pending:
+        tensor = pending.pop()
+        if id(tensor) not in found and id(tensor) not in stops:
+            layer, call_number, _ = tensor._keras_history
+            call = layer._inbound_nodes[call_number]
+            pending += getattr(call, "keras_inputs", None) or tf.nest.flatten(call.input_tensors)
+        found.add(id(tensor))
+    return found
+
+
+def layer_ending_in(tensor: str, model: Any, graph: Graph) -> str | None:
+    """The layer whose result is this tensor of the traced graph, if there is one."""
+    scope = [*tensor.split("/"), ""][1]
+    if all(f"/{scope}/" in user.name for user in graph.consumers()[node_name(tensor)]):
+        return None
+    names = {layer.name for layer in model.layers}
+    is_keras_3 = type(model).__module__.startswith("keras.")  # It numbers the scope of a layer that it calls again.
+    spellings = (scope.rpartition("_")[0], scope) if is_keras_3 else (scope,)
+    return next((name for name in spellings if name in names), None)

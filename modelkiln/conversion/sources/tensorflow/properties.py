@@ -1,0 +1,122 @@
+"""What validation has to know about a frozen graph: its precision, its randomness, and what lies under its outputs."""
+
+from collections import deque
+
+import numpy as np
+import tensorflow as tf
+
+from modelkiln.conversion.sources.interface import Intermediate, Traits
+from modelkiln.conversion.sources.tensorflow.frozen import Frozen
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, port
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
+    LAYERS,
+    PASS_THROUGH,
+    RANDOM,
+    SHAPE_ONLY,
+    WHILES,
+)
+
+_RESOLUTIONS = {tf.float16.as_datatype_enum: 2**-10, tf.bfloat16.as_datatype_enum: 2**-7}
+_QUANTISERS = {
+    "FakeQuantWithMinMaxArgs",
+    "FakeQuantWithMinMaxVars",
+    "FakeQuantWithMinMaxVarsPerChannel",
+    "QuantizeAndDequantizeV2",
+    "QuantizeAndDequantizeV4",
+}
+_DECISIONS = {
+    *("ArgMax", "ArgMin", "Ceil", "CombinedNonMaxSuppression", "Floor", "Greater", "GreaterEqual", "Less", "LessEqual"),
+    *("NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4", "NonMaxSuppressionV5", "Rint", "Round"),
+    *("Sign", "TopKV2"),
+}
+_SQUASHES = {"ClipByValue", "Exp", "Log", "Maximum", "Minimum", "Relu", "Relu6", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
+# They repeat another tensor, hold no data, or sit inside a pattern that the exporter has to see whole.
+_NOT_WORTH_EXPOSING = {
+    *("Placeholder", "IdentityN", *PASS_THROUGH),
+    *("TensorArrayV3", "TensorArrayScatterV3", "TensorArraySizeV3", "TensorArrayWriteV3", "Exit", "SpaceToBatchND"),
+}
+_MAX_DECISIONS = 32
+_MAX_SQUASHES = 4
+
+
+def traits_of(frozen: Frozen) -> Traits:
+    graph = frozen.graph
+    from_inputs = graph.descendants(frozen.inputs.values(), by_value=True)
+    computing = [inner for node in graph if node.name in from_inputs for inner in graph.within(node)]
+    exposable = exposable_tensors(frozen)
+    steps = {name: _step(graph, tensor) for name, tensor in frozen.outputs.items()}
+    return Traits(
+        # A loop could run for the whole time limit on inputs that were only guessed at.
+        runs_beside_its_export=not any(node.op in ("LoopCond", *WHILES) for node in graph.all_nodes()),
+        random_operators=[f"{node.op} at {node.name}" for node in graph.all_nodes() if node.op in RANDOM],
+        resolution=max(map(_resolution, computing), default=0),
+        output_steps={name: step for name, step in steps.items() if step},
+        beneath={name: _beneath(graph, tensor, exposable) for name, tensor in frozen.outputs.items()},
+    )
+
+
+def exposable_tensors(frozen: Frozen) -> dict[str, str]:
+    """Numeric tensors that depend on the inputs and lie outside loops and branches, in order, with their operator."""
+    graph = frozen.graph
+    names = graph.descendants(frozen.inputs.values(), by_value=True) & graph.top_level()
+    used = {tensor for node in graph for tensor in data_inputs(node)} | set(frozen.outputs.values())
+    order = {node.name: position for position, node in enumerate(graph.ordered())}
+    return {
+        tensor: graph.producer(tensor).op
+        for tensor in sorted(used, key=lambda tensor: (order[node_name(tensor)], port(tensor)))
+        if node_name(tensor) in names
+        and graph.producer(tensor).op not in _NOT_WORTH_EXPOSING
+        and _is_real(graph, tensor, or_whole=True)
+    }
+
+
+def _is_real(graph: Graph, tensor: str, *, or_whole: bool = False) -> bool:
+    dtype = tf.as_dtype(graph.dtype(tensor) or tf.resource)
+    return bool(dtype.is_floating or (or_whole and (dtype.is_integer or dtype.is_bool)))
+
+
+def _resolution(node: Node) -> float:
+    if node.op in _QUANTISERS:
+        return float(2.0 ** -(node.attr["num_bits"].i + 1))  # Half a step of its range.
+    return _RESOLUTIONS.get(node.attr["T"].type, 0) if "T" in node.attr and node.op not in PASS_THROUGH else 0
+
+
+def _step(graph: Graph, output: str) -> float | None:
+    node = graph.producer(graph.origin(output, {"Reshape", "Squeeze", "Transpose"}))
+    if node.op not in _QUANTISERS:
+        return None
+    bounds = [graph.constant(name) for name in data_inputs(node)[1:3]] or [node.attr["min"].f, node.attr["max"].f]
+    low, high = bounds
+    return None if low is None or high is None else float(np.max(high - low) / (2 ** node.attr["num_bits"].i - 2))
+
+
+def _beneath(graph: Graph, output: str, exposable: dict[str, str]) -> list[Intermediate]:
+    """Walks back from an output to the last layers, noting what each ranking, threshold or squashing takes in."""
+    decisions: dict[str, None] = {}
+    squashed: dict[str, None] = {}
+    pending, seen = deque([graph.origin(output)]), set()
+    while pending:
+        tensor = pending.popleft()
+        node = graph.producer(tensor)
+        if node.name in seen or node.op in SHAPE_ONLY:
+            continue
+        seen.add(node.name)
+        if any(inner.op in LAYERS for inner in graph.within(node)):
+            if not squashed and not decisions and tensor != graph.origin(output) and _passes_control_flow(graph, seen):
+                squashed |= dict.fromkeys([tensor] if tensor in exposable else [])
+            continue
+        inputs = [graph.origin(name) for name in data_inputs(node)]
+        taken = dict.fromkeys(name for name in inputs if name in exposable and _is_real(graph, name))
+        if node.op in _DECISIONS or (node.op == "Cast" and not _is_real(graph, f"{node.name}:0")):
+            decisions |= taken
+        elif node.op in _SQUASHES and len(taken) == 1:
+            squashed |= taken
+        pending += inputs
+    deciding = set(list(decisions)[:_MAX_DECISIONS])
+    chosen = deciding | set(list(squashed)[:_MAX_SQUASHES])
+    return [Intermediate(name, name in deciding) for name in exposable if name in chosen]
+
+
+def _passes_control_flow(graph: Graph, names: set[str]) -> bool:
+    return any(graph.nodes[name].op == "Merge" or graph.reached([graph.nodes[name]]) for name in names)

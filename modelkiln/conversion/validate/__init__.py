@@ -1,1 +1,0 @@
-"""Show that the ONNX model computes what the original computes."""
