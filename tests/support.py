@@ -13,6 +13,8 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.steps import MODEL, Outcome, StepLimits, StepRequest, Workspace
 from modelkiln.conversion import pipeline
 
+RETREATS = ("step_left_out", "batch_kept")
+
 
 @dataclass
 class Converted:
@@ -42,10 +44,13 @@ class Converted:
     def names(self, side):
         return [spec.name for spec in getattr(self.report, side)]
 
-    def passed(self):
+    def passed(self, *backing_off):
+        """`backing_off` has the kinds of retreat that the test expects. Any other would hide a broken step."""
         if self.error:
             raise AssertionError(f"{self.error.code}: {self.error.message}")
         assert self.report.validation.verdict == "passed"
+        retreats = {edit.kind: edit.summary for edit in self.report.edits if edit.kind in RETREATS}
+        assert retreats.keys() == set(backing_off), retreats
         return self
 
     def failed(self, code, *mentions):

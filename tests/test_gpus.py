@@ -95,7 +95,7 @@ def test_an_engine_is_checked_and_timed_on_both_clocks(engine_job, tmp_path):
         ({"complaint": "Error Code 1: Cuda Runtime (unknown error)"}, "tensorrt_unavailable", "cudaErrorUnknown"),
         ({"complaint": "Could not find any implementation for node y"}, "engine_build_failed", "node y"),
         ({"cudaStreamSynchronize": 700}, "validation_failed", "illegal memory access"),
-        ({"gain": 1.01}, "validation_failed", "y is off by"),
+        ({"gain": 1.01}, "validation_failed", "where the original has"),
     ],
     ids=str,
 )

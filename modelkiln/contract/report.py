@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import Failure
 from modelkiln.contract.options import Precision, Profile
 
@@ -12,12 +13,16 @@ Dimension = int | str | None
 
 
 class TensorSpec(BaseModel):
+    """The name, type and shape of an input or an output."""
+
     name: str
     dtype: str = Field(description="A NumPy type name, or `string`.")
     shape: list[Dimension] | None = Field(description="Sizes and symbols; null where not known.")
 
 
 class OutputCheck(BaseModel):
+    """How closely one tensor matched the original's, over all trials."""
+
     name: str
     max_abs_error: float | None = Field(description="Over all trials; null if shapes, NaNs or strings differ.")
     tolerance_used: float | None = Field(description="The worst error as a fraction of what was allowed there.")
@@ -26,6 +31,8 @@ class OutputCheck(BaseModel):
 
 
 class Validation(BaseModel):
+    """The result of checking a model or an engine against the original."""
+
     verdict: Literal["passed", "failed", "not_run"]
     reason: str | None = None
     inputs: Literal["generated", "samples"] | None = None
@@ -38,23 +45,31 @@ class Validation(BaseModel):
 
 
 class ModelFigures(BaseModel):
+    """The size and speed of a model."""
+
     nodes: int
     bytes: int
     latency_ms: float = Field(description="The median of a few runs in ONNX Runtime, on the worker's processor.")
 
 
 class Optimisation(BaseModel):
+    """The model's figures before and after graph optimisation."""
+
     before: ModelFigures
     after: ModelFigures
     timed_shapes: dict[str, list[int]]
 
 
 class KeptNode(BaseModel):
+    """A node that stays in float32 in a reduced model."""
+
     node: str
     reason: Literal["overflow", "accuracy"]
 
 
 class Reduction(BaseModel):
+    """A model of reduced precision, with its own validation."""
+
     precision: Precision
     artifact: str
     validation: Validation
@@ -63,6 +78,8 @@ class Reduction(BaseModel):
 
 
 class Obstacle(BaseModel):
+    """One thing in the model that an engine builder refuses."""
+
     node: str = Field(description="A node, or an input or output.")
     operator: str | None
     reason: str
@@ -70,7 +87,7 @@ class Obstacle(BaseModel):
 
 
 class Readiness(BaseModel):
-    """What would stop TensorRT from taking the model."""
+    """A list of what would stop TensorRT from taking the model."""
 
     ready: bool
     tensorrt_version: str
@@ -79,7 +96,7 @@ class Readiness(BaseModel):
 
 
 class Engine(BaseModel):
-    """It is planned with the conversion. The fields from `builder` on are filled in by the build."""
+    """A TensorRT engine. It is planned with the conversion, and the build fills in the fields from `builder` on."""
 
     built_from: str
     profiles: list[Profile]
@@ -114,6 +131,8 @@ class TritonModel(BaseModel):
 
 
 class Provenance(BaseModel):
+    """The files and the libraries that a result was made from."""
+
     sources: dict[str, str] = Field(description="The SHA-256 of each file that the model was read from.")
     versions: dict[str, str]
 
@@ -129,13 +148,27 @@ class Findings(BaseModel):
     operators: dict[str, int] = Field({}, description="How often each operator or layer occurs in the upload.")
     decisions: list[str] = []
     warnings: list[str] = []
+    edits: list[Edit] = Field([], description="Each departure from the upload, with its evidence.")
+
+    def record(self, *edits: Edit) -> None:
+        """Keep these edits, and write each as a warning if it is assumed and as a decision if not."""
+        for edit in (edit for edit in edits if edit not in self.edits):
+            self.edits.append(edit)
+            (self.warnings if edit.status == "assumed" else self.decisions).append(edit.summary)
+
+    def reference_changes(self) -> list[str]:
+        return [edit.summary for edit in self.edits if edit.changes_reference]
 
 
 class Inspection(Findings):
+    """What reading a model shows, without converting it."""
+
     obstacle: Failure | None = Field(None, description="What a conversion with these options would fail with.")
 
 
 class Report(Findings):
+    """All that a conversion found, decided and measured."""
+
     opset: int | None = None
     validation: Validation = Validation(verdict="not_run", reason="The job ended before there was a model to check.")
     optimisation: Optimisation | None = None

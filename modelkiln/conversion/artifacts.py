@@ -3,14 +3,13 @@
 import hashlib
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Provenance, Report, Validation
-from modelkiln.contract.steps import METADATA_PREFIX, MODEL, TRIALS, Workspace
+from modelkiln.contract.steps import METADATA_PREFIX, TRIALS, Workspace
 from modelkiln.contract.versions import library_versions
-from modelkiln.conversion.build.builder import Result
+from modelkiln.conversion.build.validation import ValidatedModel
 from modelkiln.conversion.core import onnx_files, trial_files
 from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
 from modelkiln.conversion.passes.opset import opset_of
@@ -30,23 +29,22 @@ def _sha256(path: Path) -> str:
 
 
 def write(path: Path, content: bytes) -> None:
-    """A process that is killed halfway leaves no artifact, rather than half of one."""
+    """Write a file whole or not at all, so that a process that is killed leaves no half of an artifact."""
     draft = path.with_suffix(".draft")
     draft.write_bytes(content)
     draft.rename(path)
 
 
-def deliver(result: Result, options: Options, report: Report, folder: Path) -> None:
-    verdict = result.verdict
-    report.decisions += result.decisions
+def deliver(result: ValidatedModel, options: Options, report: Report, folder: Path) -> None:
+    """Move model.onnx into the folder, store its trials beside it, and describe it in the report."""
+    model = result.file.model
     report.warnings += result.warnings
-    report.validation, report.optimisation = verdict.validation, verdict.optimisation
-    report.opset = opset_of(verdict.finished.model) or report.opset
-    report.inputs, report.outputs = input_specs(verdict.finished.model), output_specs(verdict.finished.model)
-    deliver_model(verdict.finished.path, report.validation, options, report, folder)
-    verdict.finished = replace(verdict.finished, path=folder / MODEL)
-    if verdict.trials:
-        trial_files.write(folder / TRIALS, verdict.trials)
+    report.validation, report.optimisation = result.validation, result.optimisation
+    report.opset = opset_of(model) or report.opset
+    report.inputs, report.outputs = input_specs(model), output_specs(model)
+    deliver_model(result.file.path, report.validation, options, report, folder)
+    if result.trials:
+        trial_files.write(folder / TRIALS, result.trials)
 
 
 def deliver_model(path: Path, validation: Validation, options: Options, report: Report, folder: Path) -> None:

@@ -10,6 +10,7 @@ from modelkiln.contract.errors import REPORT_IT, Failure, ModelkilnError, gist, 
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings, Inspection, Report
 from modelkiln.contract.steps import (
+    ENGINE,
     FROZEN_GRAPH,
     MODEL,
     TRIALS,
@@ -20,21 +21,24 @@ from modelkiln.contract.steps import (
     Workspace,
 )
 from modelkiln.conversion import artifacts
-from modelkiln.conversion.build.builder import Attempts, Result
-from modelkiln.conversion.check.reference import Trial
+from modelkiln.conversion.build.builder import Builder
+from modelkiln.conversion.build.diagnosis import failure_of
+from modelkiln.conversion.build.validation import ValidatedModel, Validator, tolerance_for
 from modelkiln.conversion.check.trials.samples import Samples, read_samples
 from modelkiln.conversion.core import trial_files
+from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.engine.plan import plan_engine
 from modelkiln.conversion.engine.readiness import readiness
 from modelkiln.conversion.engine.step import build_engine
-from modelkiln.conversion.passes.single_precision import has_doubles, in_single_precision
-from modelkiln.conversion.precision.reducer import Reducer, failure_of, require_samples
+from modelkiln.conversion.passes.single_precision import has_doubles
+from modelkiln.conversion.precision.reducer import Reducer, reduction_failure, require_samples
 from modelkiln.conversion.recognise import FoundModel, recognise
 from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows
 from modelkiln.conversion.sources import load_source
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.io_adapter import presented
+from modelkiln.conversion.sources.io_adapter import with_adapted_io
 
 _FULL = {
     errno.ENOSPC: ("The worker's disk is full.", "Have room made on it, then rerun the job."),
@@ -56,7 +60,7 @@ def run(request: StepRequest, workspace: Workspace, announce: Announce = lambda 
         tempfile.tempdir = usual
 
 
-def _failure_of(work: Callable[[], None]) -> Failure | None:
+def _catch(work: Callable[[], None]) -> Failure | None:
     try:
         work()
     except ModelkilnError as error:
@@ -82,18 +86,18 @@ class _Step:
     def run(self) -> Outcome:
         if self.request.step == "inspect":
             inspection = Inspection()
-            error = _failure_of(lambda: self._inspect(inspection))
+            error = _catch(lambda: self._inspect(inspection))
             if error and not inspection.operators and error.code != "needs_options":
                 return Outcome(error=error)
             inspection.obstacle = error
             return Outcome(inspection=inspection)
 
         if converted := self.request.report:
-            error = _failure_of(lambda: build_engine(self.request, self.workspace, converted, self.announce))
+            error = _catch(lambda: self._build_engine(converted))
             return Outcome(report=converted, error=error)
 
         report = Report()
-        error = _failure_of(lambda: self._convert(report))
+        error = _catch(lambda: self._convert(report))
         for line in (*report.decisions, *report.warnings):
             _log.info("%s", line)
         return Outcome(report=report, error=error)
@@ -103,65 +107,91 @@ class _Step:
         self.announce(StageStarted(stage=stage))
 
     def _load(self, findings: Findings) -> tuple[FoundModel, Source, Options]:
-        """The options come back with their `inputs` under the result's names."""
+        """Find the model and load it. The options come back with their `inputs` under the result's names."""
         options, limits = self.request.options, self.request.limits
         self._begin("recognise")
         found = recognise(self.workspace, options, limits, findings)
         findings.format = found.format
         self._begin("load")
         source = load_source(found, Context(options, limits, self.workspace.scratch, findings))
-        findings.candidate_outputs = findings.candidate_outputs or [output.name for output in source.outputs]
-        source, options = presented(source, options)
-        findings.inputs, findings.outputs = source.inputs, source.outputs
+        findings.candidate_outputs = findings.candidate_outputs or source.original.signature.output_names
+        source, options = with_adapted_io(source, options, findings)
+        findings.inputs, findings.outputs = source.original.signature.inputs, source.original.signature.outputs
         return found, source, options
 
     def _inspect(self, inspection: Inspection) -> None:
         _, source, _ = self._load(inspection)
-        source.choose_opset(self.request.options.opset)
+        source.exporter.choose_opset(self.request.options.opset)
 
     def _convert(self, report: Report) -> None:
-        options, seconds, workspace = self.request.options, self.request.limits.trial_seconds, self.workspace
+        options, workspace = self.request.options, self.workspace
         require_samples(options, workspace.samples.exists())
         found, source, for_the_result = self._load(report)
         report.provenance = artifacts.provenance(found, workspace)
-        if frozen_graph := source.frozen_graph():
+        original = source.original
+        if frozen_graph := source.exporter.frozen_graph():
             artifacts.write(workspace.output / FROZEN_GRAPH, frozen_graph)
-        report.opset = source.choose_opset(options.opset)
-        samples = read_samples(workspace.samples, source.inputs) if workspace.samples.exists() else None
+        report.opset = source.exporter.choose_opset(options.opset)
+        samples = read_samples(workspace.samples, original.signature.inputs) if workspace.samples.exists() else None
 
-        result = Attempts(source, for_the_result, report.opset, samples, seconds, self._begin).best()
+        result, failure = self._build(source, for_the_result, samples, report)
         plan = None
         try:
-            if options.engine and not result.failure:  # Before delivery, since the verdict is written into the model.
-                plan = plan_engine(source, result, options, samples, seconds)
+            if options.engine and not failure:  # Before delivery, since the verdict is written into the model.
+                plan = plan_engine(original, result, options, samples, report)
         finally:
             artifacts.deliver(result, options, report, workspace.output)
-            report.readiness = readiness(result.verdict.finished.model)
-        if result.failure:
-            raise result.failure
+            report.readiness = readiness(result.file.model)
+        if failure:
+            raise failure
         report.independent_rows = check_rows(result, report)
-        shapes = result.verdict.runner.shapes() if result.verdict.runner else None
-        result.verdict.runner = None  # Reducing the model needs its memory.
+        shapes = result.runner.shapes() if result.runner else None
+        result.runner = None  # Reducing the model needs its memory.
 
-        best = self._reduce(result, plan.trials if plan else [], samples, report)
+        best = self._reduce(original, result, plan.trials if plan else [], samples, report)
         backends.write_for_onnx(workspace.output, shapes, options, report)
         if options.engine and plan:
             self._begin("profile")
-            report.engine = plan.as_reported(best, len(result.verdict.trials), source.traits, options.engine)
+            report.engine = plan.as_reported(best, len(result.trials), original.rounding, options.engine)
             if plan.trials:
-                trial_files.write(workspace.output / TRIALS, [*result.verdict.trials, *plan.trials])
+                trial_files.write(workspace.output / TRIALS, [*result.trials, *plan.trials])
 
-    def _reduce(self, result: Result, at_profiles: list[Trial], samples: Samples | None, report: Report) -> str:
-        """Returns the name of the model to build an engine from."""
-        options, model = self.request.options, result.verdict.finished.model
+    def _build(
+        self, source: Source, options: Options, samples: Samples | None, report: Report
+    ) -> tuple[ValidatedModel, ModelkilnError | None]:
+        """The model to deliver, and the error that ends the job once it is delivered, if there is one."""
+        assert report.opset
+        validator = Validator(source.original, options.validation, samples, self.request.limits.trial_seconds)
+        result = Builder(source, options, report.opset, validator, report, self._begin).build()
+        failure = failure_of(result, source, report.opset, validator)
+        if not (failure or result.has_passed):
+            result.warnings.append(f"This model was not checked. {result.validation.reason}")
+        return result, failure
+
+    def _reduce(
+        self,
+        original: Original,
+        result: ValidatedModel,
+        at_profiles: list[Trial],
+        samples: Samples | None,
+        report: Report,
+    ) -> str:
+        """Make the reduced model, if there is to be one. Returns the name of the model to build an engine from."""
+        options, model = self.request.options, result.file.model
         if options.precision == "fp32" and not (options.engine and has_doubles(model)):
             return MODEL
         self._begin("reduce")
-        reducer = Reducer(result, at_profiles, options, samples, self.request.limits.trial_seconds)
-        model, path, report.reduction = reducer.reduce(in_single_precision(model))
+        tolerance = tolerance_for(original, model, options.validation)
+        reducer = Reducer(result, at_profiles, tolerance, options, samples, self.request.limits.trial_seconds)
+        model, path, report.reduction = reducer.reduce(model)
         report.readiness = readiness(model)
         report.warnings += reducer.warnings
         artifacts.deliver_model(path, report.reduction.validation, options, report, self.workspace.output)
-        if failure := failure_of(report.reduction):
+        if failure := reduction_failure(report.reduction):
             raise failure
         return report.reduction.artifact
+
+    def _build_engine(self, report: Report) -> None:
+        build_engine(self.request, self.workspace, report, self.announce)
+        if (self.workspace.output / ENGINE).exists():  # A trial build leaves none.
+            backends.write_for_engine(self.workspace.output, self.request.options, report)

@@ -9,7 +9,7 @@ from modelkiln.contract.options import Options
 from modelkiln.conversion.check.approximation import approximated_outputs
 from modelkiln.conversion.core import onnx_files, trial_files
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
-from modelkiln.conversion.engine.verification import verify, weak_checks
+from modelkiln.conversion.engine.verification import verify
 from tests.onnx_models import saved
 from tests.support import convert, noise
 
@@ -48,10 +48,12 @@ def planned(tmp_path):
 
         def verdict_on(other, **other_weights):
             runner = Engine(saved(tmp_path, other, **other_weights), 60)
-            return verify(engine, trials, options, approximated, lambda _: contextlib.nullcontext(runner)).verdict
+            verdict_on.warnings = verify(
+                engine, trials, options, approximated, lambda _: contextlib.nullcontext(runner)
+            )
+            return engine.validation.verdict
 
         assert verdict_on(graph, **weights) == "passed"
-        verdict_on.warnings = weak_checks(trials[0])
         return verdict_on
 
     return plan
@@ -102,5 +104,5 @@ def test_a_mask_that_is_all_background_fails_where_the_original_has_a_small_obje
 def test_an_output_that_shows_little_is_a_warning(planned):
     saturated = ("float", "k = Constant<value_float = 1e4>() t = Add(s, k) y = Sigmoid(t)")
     (warning,) = planned(dense(saturated), w=WEIGHTS).warnings
-    assert "check of y is weak" in warning
+    assert "check of y in model.plan is weak" in warning
     assert planned(dense("plain"), w=WEIGHTS).warnings == []

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from modelkiln.conversion.core import trial_files
-from modelkiln.conversion.sources.onnx.source import OnnxSource
+from modelkiln.conversion.sources.onnx.exporter import OnnxExporter
 from tests.onnx_models import parse, saved
 from tests.support import checked, convert, noise
 
@@ -31,7 +31,7 @@ def test_a_profile_is_derived_and_the_originals_outputs_are_stored_for_its_shape
     assert engine.profiles[0]["x"].model_dump() == span([1, 3, 32, 32], [4, 3, 224, 224], [8, 3, 512, 512])
     trials = trial_files.read(result.output / "validation.npz", engine.trials[0])
     low, best, high = (1, 2, 28, 28), (4, 2, 220, 220), (8, 2, 508, 508)
-    assert [trial.expected["y"].shape for trial in trials] == [low, best, high, best, best]
+    assert [trial.first.expected["y"].shape for trial in trials] == [low, best, high, best, best]
 
 
 def test_a_derived_length_stays_within_the_position_table(tmp_path):
@@ -128,7 +128,7 @@ def test_a_shape_inputs_range_comes_from_samples_or_is_asked_for(tmp_path):
 @pytest.fixture
 def exported_as(monkeypatch):
     """Makes the exporter give another graph, whatever was uploaded."""
-    export = OnnxSource.export
+    export = OnnxExporter.export
 
     def install(graph):
         def export_wrongly(*arguments, **keywords):
@@ -136,7 +136,7 @@ def exported_as(monkeypatch):
             result.model.graph = ir.from_proto(parse(graph)).graph
             return result
 
-        monkeypatch.setattr(OnnxSource, "export", export_wrongly)
+        monkeypatch.setattr(OnnxExporter, "export", export_wrongly)
 
     return install
 

@@ -6,25 +6,26 @@ import pytest
 import tensorflow as tf
 
 from modelkiln.contract.steps import StepLimits
-from modelkiln.conversion.sources.interface import Effort
-from modelkiln.conversion.sources.tensorflow.source import TensorFlowSource
+from modelkiln.conversion.passes import OPTIMISATIONS
+from modelkiln.conversion.sources.tensorflow.exporter.export import FUSION, OPTIMISER, FrozenGraphExporter
+from modelkiln.conversion.sources.tensorflow.original import TensorFlowOriginal
 from tests.conversion.graphs import constant, frozen, new_graph, placeholder, save_frozen, v1
 from tests.support import assert_close, convert, noise
 
 
 @pytest.fixture
 def mutate(monkeypatch):
-    """Applies a change to every exported graph, or to those of one effort."""
-    export = TensorFlowSource.export
+    """Applies a change to every exported graph, or only to those exported with one optional step."""
+    export = FrozenGraphExporter.export
 
     def install(change, only=None):
-        def export_wrongly(self, shapes, opset, effort, exposed=()):
-            result = export(self, shapes, opset, effort, exposed)
-            if only in (None, effort):
+        def export_wrongly(self, shapes, opset, steps, exposed=()):
+            result = export(self, shapes, opset, steps, exposed)
+            if only is None or only in steps:
                 change(result.model.graph)
             return result
 
-        monkeypatch.setattr(TensorFlowSource, "export", export_wrongly)
+        monkeypatch.setattr(FrozenGraphExporter, "export", export_wrongly)
 
     return install
 
@@ -114,9 +115,41 @@ def test_outputs_are_matched_by_name_not_by_position(network, mutate):
     assert convert(network).passed().names("outputs") == ["b:0", "a:0"]
 
 
-def test_a_fault_of_our_own_optimiser_is_left_out_and_reported(network, mutate):
-    mutate(drop_activation, only=Effort.OPTIMISED)
-    assert "Left out graph optimisation" in convert(network).passed().said
+def left_out(result):
+    edits = result.passed("step_left_out").report.edits
+    return [edit.summary.partition(", which")[0] for edit in edits if edit.kind == "step_left_out"]
+
+
+@pytest.mark.parametrize("step", [OPTIMISER, FUSION])
+def test_an_exporters_step_that_spoils_the_model_is_left_out_alone(network, mutate, step):
+    mutate(drop_activation, only=step)
+    result = convert(network)
+    assert (left_out(result), "BatchNormalization" in result.operators) == ([f"Left out {step}"], True)
+    assert result.report.optimisation.after.nodes < result.report.optimisation.before.nodes
+    with pytest.raises(AssertionError, match="spoilt"):
+        result.passed()
+
+
+class DropActivationPass(ir.passes.InPlacePass):
+    def call(self, model):
+        drop_activation(model.graph)
+        return ir.passes.PassResult(model, modified=True)
+
+
+class CrashingPass(ir.passes.InPlacePass):
+    def call(self, model):
+        raise KeyError("no such node")
+
+
+def test_only_the_passes_that_spoil_a_model_or_crash_are_left_out_and_named(network, monkeypatch):
+    optimised = convert(network).passed().operators
+    monkeypatch.setitem(OPTIMISATIONS, "the sharing of equal weights", DropActivationPass)
+    monkeypatch.setitem(OPTIMISATIONS, "trip counts for loops", CrashingPass)
+
+    result = convert(network)
+
+    assert left_out(result) == ["Left out trip counts for loops", "Left out the sharing of equal weights"]
+    assert (result.operators, "CrashingPass failed" in result.said) == (optimised, True)
 
 
 def test_the_callers_tolerance_replaces_ours(network, mutate):
@@ -227,9 +260,9 @@ def test_a_random_operator_may_not_survive_in_a_deterministic_model(tmp_path, mu
 
 
 def test_an_original_that_does_not_repeat_itself_is_no_reference(tmp_path, monkeypatch):
-    run, drift = TensorFlowSource.run, iter(range(99))
+    run, drift = TensorFlowOriginal.run, iter(range(99))
     monkeypatch.setattr(
-        TensorFlowSource, "run", lambda *args: {"y:0": run(*args)["y:0"] + np.float32(next(drift) * 1e-6)}
+        TensorFlowOriginal, "run", lambda *args: {"y:0": run(*args)["y:0"] + np.float32(next(drift) * 1e-6)}
     )
     assert (
         convert(frozen(tmp_path, tf.tanh, None, 4)).failed("validation_failed").report.validation.verdict == "not_run"

@@ -10,8 +10,7 @@ import numpy as np
 import tensorrt_rtx as rtx
 
 from modelkiln.conversion.core import onnx_files
-from modelkiln.conversion.core.onnx_runner import OnnxRunner
-from modelkiln.conversion.passes.narrowing import twin
+from modelkiln.conversion.precision.half_precision import twin_runner
 
 __version__ = "11.4.0"
 _parsed = {}
@@ -68,7 +67,7 @@ class ICudaEngine:
     streamable_weights_size = 0
 
     def __init__(self):
-        self.runner = OnnxRunner(onnx_files.save_draft(twin(onnx_files.load(_parsed["path"]))), 60, literal=True)
+        self.runner = twin_runner(onnx_files.load(_parsed["path"]), 60)
         self.inputs, self.outputs = ([tensor.name for tensor in _parsed[side]] for side in ("inputs", "outputs"))
         self.tensors = {tensor.name: tensor for tensor in (*_parsed["inputs"], *_parsed["outputs"])}
         self.num_io_tensors = len(self.tensors)

@@ -91,7 +91,7 @@ class Case:
                     self._compare(actual, np.asarray(wanted))
             except Exception as difference:
                 return "silently wrong", " ".join(str(difference).split())
-            retries = [line for line in result.report.decisions if "spoilt" in line]
+            retries = [edit.summary for edit in result.report.edits if edit.kind == "step_left_out"]
             return ("right after a retry", retries[0]) if retries else ("right", "")
 
     def _compare(self, actual, wanted):

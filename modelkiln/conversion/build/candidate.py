@@ -1,70 +1,98 @@
-"""One export of a source, made ready to be checked and delivered."""
+"""One export of a source, taken through the passes and made ready to be checked and delivered."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import REPORT_IT, ModelkilnError, gist
 from modelkiln.contract.report import ModelFigures, Optimisation
 from modelkiln.contract.steps import METADATA_PREFIX
 from modelkiln.contract.versions import library_versions
-from modelkiln.conversion.check.reference import Trial
 from modelkiln.conversion.check.trials.input_usage import Usage, usages
 from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.batch_axes import Layouts
+from modelkiln.conversion.core.errors import ExportError, RunError
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import random_nodes
-from modelkiln.conversion.passes import tidy
-from modelkiln.conversion.passes.constant_folding import optimised
-from modelkiln.conversion.passes.free_batch import Layouts, free_batch
-from modelkiln.conversion.passes.image_cast import cast_images_first
-from modelkiln.conversion.passes.shape_inference import complete_ranks, declare_outputs, forget_shapes, infer_shapes
-from modelkiln.conversion.sources.interface import Effort, RunError, Shapes, Source, Tensors
+from modelkiln.conversion.core.tensors import Shapes, Tensors, probe_name
+from modelkiln.conversion.core.trial import Trial, calls_of
+from modelkiln.conversion.passes import (
+    OPTIMISATIONS,
+    CastImagesFirstPass,
+    CompleteRanksPass,
+    DeclareOutputShapesPass,
+    FreeBatchPass,
+    InferShapesPass,
+    LiftConstantsPass,
+    LowerIrVersionPass,
+    RemoveUnusedNodesPass,
+    ResetShapesPass,
+)
+from modelkiln.conversion.sources.interface import Source
+
+IMAGE_CAST = "the early cast of uint8 images"
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Finished:
-    """A model as it would be delivered."""
+class OnnxFile:
+    """A model as it would be delivered, in memory and on disk."""
 
     model: ir.Model
     path: Path
 
 
 class Candidate:
-    """Inner tensors are exposed in the same export as the result, so that probing them examines the result."""
+    """An export with some of the optional steps.
 
-    def __init__(self, source: Source, shapes: InputShapes, opset: int, effort: Effort, exposed: Sequence[str]) -> None:
-        export = source.export(shapes.shapes, opset, effort, exposed)
-        self._model = export.model
-        self._unoptimised = (export.unoptimised or export.model.clone()) if effort is Effort.OPTIMISED else None
-        self._outputs = [spec.name for spec in source.outputs]
-        self._claimed = {str(value.name): value.shape for value in self._model.graph.outputs}
-        self._shapes, self._effort = shapes, effort
-        self._probe_count = len(exposed)
-        self.decisions: list[str] = []
+    Intermediate tensors are exposed in the same export as the result, so that fetching them examines the result.
+    """
+
+    def __init__(
+        self, source: Source, shapes: InputShapes, opset: int, steps: Collection[str], exposed: Sequence[str]
+    ) -> None:
+        export = source.exporter.export(shapes.shapes, opset, steps, exposed)
+        self._model, self._shapes, self._steps, self._probe_count = export.model, shapes, steps, len(exposed)
+        self._optimisations = [make for name, make in OPTIMISATIONS.items() if name in steps]
+        self._unoptimised = (export.unoptimised or export.model.clone()) if self._optimisations else None
+        self._outputs = source.original.signature.output_names
+        self._claimed = {str(value.name): value.shape for value in export.model.graph.outputs}
+        self.edits: list[Edit] = []
         self.layouts: Layouts = {}
         self.batch_obstacle: str | None = None
         self.literal = self._model  # With its batch freed, but with every node that the export made.
 
-    def rewrite(self, *, for_an_engine: bool = False) -> None:
-        model, shapes = self._model, self._shapes
-        tidy.lift_constants(model)
-        if shapes.own_batch:
-            freed = free_batch(model, shapes.shapes, shapes.own_batch, shapes.free_sizes)
-            model, self.layouts, self.batch_obstacle = freed.model, freed.layouts, freed.obstacle
-        tidy.prune(model)
-        tidy.lower_ir_version(model)
-        infer_shapes(model, shapes.shapes)
-        self.literal = self._model = model
-        if self._effort is Effort.OPTIMISED:
-            self._model = optimised(model)
-        if self._effort is not Effort.LITERAL or for_an_engine:
-            self.decisions = cast_images_first(self._model)
+    def apply_passes(self) -> None:
+        """Free the batch if it is to be freed, and optimise. Raises `ExportError`."""
+        free_batch, image_cast = FreeBatchPass(self._shapes), CastImagesFirstPass()
+        self.literal = _apply(
+            self._model,
+            LiftConstantsPass(),
+            *[free_batch] * bool(self._shapes.own_batch),
+            RemoveUnusedNodesPass(),
+            LowerIrVersionPass(),
+            InferShapesPass(self._shapes.shapes),
+        )
+        self.layouts, self.batch_obstacle = free_batch.layouts, free_batch.obstacle
+        self._model = self._optimised(self.literal)
+        if IMAGE_CAST in self._steps:
+            _apply(self._model, image_cast)
+        for name in image_cast.images:
+            summary = f"Cast {name} to float32 before it is rearranged, since TensorRT cannot move uint8."
+            self.edits.append(Edit.checked("image_cast", summary, "Every uint8 value is exact in float32.", [name]))
+
+    def _optimised(self, model: ir.Model) -> ir.Model:
+        if not self._optimisations:
+            return model
+        passes = (make() for make in self._optimisations)
+        return _apply(model.clone(), *passes, RemoveUnusedNodesPass(), LowerIrVersionPass())
 
     def usages(self) -> dict[str, Usage]:
         return usages(self._model)
@@ -77,39 +105,33 @@ class Candidate:
 
     @cached_property
     def with_probes(self) -> Path:
+        """A file of the model with its intermediate tensors as further outputs."""
         return onnx_files.save_draft(self._model)
 
-    def finished(self, shapes: Shapes, trials: Sequence[Trial]) -> Finished:
-        """The model with these input shapes."""
+    def save(self, shapes: Shapes, trials: Sequence[Trial]) -> OnnxFile:
+        """The model for delivery, with these input shapes and with output shapes that the trials bear out."""
         model = self._model.clone()
         model.graph.outputs[:] = model.graph.outputs[: len(self._outputs)]
-        tidy.prune(model)
-        infer_shapes(model, shapes)
-        if (
-            self._effort is Effort.OPTIMISED and self._shapes.new_batch
-        ):  # What follows from the batch is constant again.
-            model = optimised(model)
-            infer_shapes(model, shapes)
-        if trials:
-            complete_ranks(model, {name: array.shape for name, array in trials[0].feed.items()})
-        seen = [(trial.batch, trial.expected) for trial in trials]
-        declare_outputs(model, self._claimed, seen, self._shapes.batch_symbol)
+        _apply(model, RemoveUnusedNodesPass(), InferShapesPass(shapes))
+        if self._optimisations and self._shapes.new_batch:  # What follows from the batch is constant again.
+            model = _apply(self._optimised(model), InferShapesPass(shapes))
+        _apply(
+            model,
+            *(CompleteRanksPass(trial.first.input_sizes) for trial in trials[:1]),
+            DeclareOutputShapesPass(self._claimed, calls_of(trials), self._shapes.batch_symbol),
+        )
         model.producer_name, model.producer_version = "modelkiln", library_versions()["modelkiln"]
         for key in [key for key in model.metadata_props if key.startswith(METADATA_PREFIX)]:
             del model.metadata_props[key]
-        return Finished(model, onnx_files.save_for_delivery(model))
+        return OnnxFile(model, onnx_files.save_for_delivery(model))
 
-    def optimisation(
-        self, finished: Finished, runner: OnnxRunner, feed: Tensors, seconds: float
-    ) -> Optimisation | None:
-        """`runner` has the finished model, and `feed` suits both that and the original."""
+    def optimisation(self, saved: OnnxFile, runner: OnnxRunner, feed: Tensors, seconds: float) -> Optimisation | None:
+        """The figures before and after optimising. `runner` has the saved model, and `feed` suits the export too."""
         plain = self._unoptimised
         if plain is None:
             return None
         plain.graph.outputs[:] = plain.graph.outputs[: len(self._outputs)]
-        tidy.lower_ir_version(plain)
-        forget_shapes(plain, self._shapes.shapes)
-        path = onnx_files.save_draft(plain)
+        path = onnx_files.save_draft(_apply(plain, LowerIrVersionPass(), ResetShapesPass(self._shapes.shapes)))
         try:
             before = OnnxRunner(path, seconds).latency_ms(feed, self._outputs)
             after = runner.latency_ms(feed, self._outputs)
@@ -117,15 +139,48 @@ class Candidate:
             _log.exception("The model could not be timed")
             return None
         return Optimisation(
-            before=ModelFigures(
-                nodes=_node_count(plain) - self._probe_count, bytes=onnx_files.size_of(path), latency_ms=before
-            ),
-            after=ModelFigures(
-                nodes=_node_count(finished.model), bytes=onnx_files.size_of(finished.path), latency_ms=after
-            ),
+            before=_figures(OnnxFile(plain, path), before, self._probe_count),
+            after=_figures(saved, after),
             timed_shapes={name: list(array.shape) for name, array in feed.items()},
         )
 
 
-def _node_count(model: ir.Model) -> int:
-    return sum(1 for _ in model.graph.all_nodes())
+class CandidateRunner(OnnxRunner):
+    """A runner for a candidate's saved model. It fetches intermediate tensors from the copy that exposes them."""
+
+    def __init__(self, candidate: Candidate, path: Path, outputs: Collection[str], seconds: float) -> None:
+        super().__init__(path, seconds)
+        self._candidate, self._outputs = candidate, set(outputs)
+        self._prober: OnnxRunner | None = None
+
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        if self._outputs.issuperset(names):
+            return super().run(feed, names)
+        self._prober = self._prober or OnnxRunner(self._candidate.with_probes, self._seconds)
+        results = self._prober.run(feed, [name if name in self._outputs else probe_name(name) for name in names])
+        return dict(zip(names, results.values(), strict=True))
+
+    def release_probes(self) -> None:
+        """Free the second session's copy of the weights, until it is needed again."""
+        self._prober = None
+
+
+def _apply(model: ir.Model, *passes: ir.passes.PassBase) -> ir.Model:
+    """Run passes in turn. One that crashes raises `ExportError`, so that it can be found and left out."""
+    for each in passes:
+        try:
+            model = each(model).model
+        except (MemoryError, OSError, ModelkilnError):
+            raise
+        except Exception as error:  # A pass raises whatever it trips over.
+            cause = error.__cause__ if isinstance(error, ir.passes.PassError) and error.__cause__ else error
+            if isinstance(cause, MemoryError):
+                raise cause from None
+            message = f"{type(each).__name__} failed: {gist(cause)}"
+            raise ExportError("internal_error", message, REPORT_IT) from error
+    return model
+
+
+def _figures(saved: OnnxFile, latency_ms: float, probes: int = 0) -> ModelFigures:
+    nodes = sum(1 for _ in saved.model.graph.all_nodes())
+    return ModelFigures(nodes=nodes - probes, bytes=onnx_files.size_of(saved.path), latency_ms=latency_ms)

@@ -1,9 +1,7 @@
-"""Outputs that ONNX Runtime gives to an absolute error of a few float32 steps of 1, however small they are."""
+"""Find the tensors that runtimes give only to an absolute error, however small they are, such as a sigmoid's."""
 
-import numpy as np
 import onnx_ir as ir
 
-APPROXIMATION_ERROR = 4 * float(np.finfo(np.float32).eps)
 _APPROXIMATED = {"Sigmoid", "Tanh", "Erf", "Elu", "Selu", "Softplus", "LSTM", "GRU"}
 _KEEPS_SCALE = {
     *("Cast", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),

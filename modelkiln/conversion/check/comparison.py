@@ -1,204 +1,140 @@
-"""Compare a candidate with the original on a set of trials."""
+"""The one check. The exported model, a reduced model and an engine all go through it, and it knows none of them."""
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from modelkiln.contract.options import ValidationOptions
-from modelkiln.contract.report import OutputCheck
-from modelkiln.conversion.build.candidate import Candidate, Finished
-from modelkiln.conversion.check.approximation import APPROXIMATION_ERROR, approximated_outputs
-from modelkiln.conversion.check.difference import Difference, Tolerance, compare, noise_between
-from modelkiln.conversion.check.perturbation import in_the_last_bit, with_other_rounding
-from modelkiln.conversion.check.reference import Reference, Trial
+from modelkiln.conversion.check.difference import Difference, compare
+from modelkiln.conversion.check.perturbation import in_the_last_bit, largest_change, noise_between, with_other_rounding
+from modelkiln.conversion.check.results import CallInTrial, Comparison, Mismatch, TensorResult, top1_agreement
+from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.weakness import weakness
-from modelkiln.conversion.core.onnx_runner import OnnxRunner
-from modelkiln.conversion.sources.interface import (
-    Array,
-    Intermediate,
-    RunError,
-    RunOutOfMemory,
-    Tensors,
-    Traits,
-    probe_name,
-)
-
-# Float32 cannot tell such numbers from their neighbours at a distance of 1, so a softmax of them is an argmax.
-_SQUASHING_DECIDES_FROM = 2**24
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
+from modelkiln.conversion.core.runner import Inspectable, Intermediate, Runner
+from modelkiln.conversion.core.tensors import Array, Tensors
+from modelkiln.conversion.core.trial import Trial, calls_of
 
 
-@dataclass(frozen=True)
-class Mismatch:
-    tensor: str
-    description: str
-    trial: Trial
+def check(original: Runner | None, candidate: Runner, trials: Sequence[Trial], tolerance: Tolerance) -> Comparison:
+    """Compare a candidate with the original's outputs in `trials`. It changes neither.
+
+    The trials are enough for a verdict. With the `original` too, a difference may be explained by its own rounding
+    noise or by a tie, and a weak output is backed by the tensors upstream of it.
+    """
+    return _Check(original, candidate, trials, tolerance).run()
 
 
-@dataclass
-class Comparison:
-    outputs: list[OutputCheck] = field(default_factory=list)
-    inner_tensors: list[OutputCheck] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    mismatch: Mismatch | None = None
-
-
-class Comparer:
+class _Check:
     def __init__(
-        self,
-        runner: OnnxRunner,
-        candidate: Candidate,
-        finished: Finished,
-        reference: Reference,
-        traits: Traits,
-        options: ValidationOptions,
-        seconds: float,
+        self, original: Runner | None, candidate: Runner, trials: Sequence[Trial], tolerance: Tolerance
     ) -> None:
-        self._runner, self._candidate, self._seconds = runner, candidate, seconds
-        self._reference, self._traits = reference, traits
-        self._tolerance = Tolerance(options, traits.resolution)
-        self._approximated = approximated_outputs(finished.model)
-        self._outputs: dict[str, list[Difference]] = defaultdict(list)
-        self._inner: dict[str, list[Difference]] = defaultdict(list)
+        self._original, self._candidate, self._trials, self._tolerance = original, candidate, trials, tolerance
+        self._expected = {name: [call.expected[name] for call in calls_of(trials)] for name in trials[0].first.expected}
+        self._allowances = {name: tolerance.for_tensor(name, arrays) for name, arrays in self._expected.items()}
         self._result = Comparison()
 
-    @cached_property
-    def _prober(self) -> OnnxRunner:
-        return OnnxRunner(self._candidate.with_probes, self._seconds)
-
-    def run(self, trials: list[Trial]) -> Comparison:
-        for trial in trials:
-            self._compare_outputs(trial)
+    def run(self) -> Comparison:
+        for trial in self._trials:
+            self._candidate.reset()
+            for position in range(len(trial.calls)):
+                self._compare_outputs(CallInTrial(trial, position))
         if not self._result.mismatch:
-            for name in trials[0].expected:
-                self._look_beneath(name, trials)
-        self._result.outputs, self._result.inner_tensors = _checks(self._outputs), _checks(self._inner)
+            for name in self._expected:
+                self._back_with_upstream(name)
         return self._result
 
-    def _compare_outputs(self, trial: Trial) -> None:
+    def _compare_outputs(self, place: CallInTrial) -> None:
+        expected = place.call.expected
         try:
-            actual = self._runner.run(trial.feed, list(trial.expected))
+            actual = self._candidate.run(place.call.feed, list(expected))
         except RunOutOfMemory:
-            raise  # No evidence that the model is wrong.
+            raise  # That is no evidence that the model is wrong.
         except RunError as error:
-            self._result.mismatch = self._result.mismatch or Mismatch("The ONNX model", f"fails: {error}", trial)
+            self._result.run_failure = self._result.run_failure or Mismatch(None, f"does not run: {error}", place)
             return
-        for name, expected in trial.expected.items():
-            difference = self._fairly(name, expected, actual[name], trial, {})
+        for name in expected:
+            difference = self._compare(name, expected[name], actual[name], place, {})
             if not difference.acceptable:
-                difference = self._allowing_ties(name, actual[name], trial) or difference
-            self._record(self._outputs, name, difference, trial)
+                difference = self._allowing_ties(name, actual[name], place) or difference
+            agreement = top1_agreement(expected[name], actual[name]) if self._tolerance.loss else None
+            self._result.output_results.append(TensorResult(name, difference, place, agreement))
 
-    def _record(self, into: dict[str, list[Difference]], name: str, difference: Difference, trial: Trial) -> None:
-        into[name].append(difference)
-        if not difference.acceptable and not self._result.mismatch:
-            self._result.mismatch = Mismatch(name, difference.description, trial)
-
-    def _fairly(self, name: str, expected: Array, actual: Array, trial: Trial, forced: Tensors) -> Difference:
-        """If the plain tolerance fails, allow for what a last-bit change of input does to the original itself."""
-        tolerance = replace(
-            self._tolerance,
-            step=self._traits.output_steps.get(name, 0),
-            floor=APPROXIMATION_ERROR if name in self._approximated else 0,
-        )
-        difference = compare(expected, actual, tolerance)
-        if difference.acceptable or math.isinf(difference.tolerance_used):
+    def _compare(self, name: str, expected: Array, actual: Array, place: CallInTrial, forced: Tensors) -> Difference:
+        """Compare one tensor. If it fails, allow for how far the original itself moves under rounding."""
+        allowance = self._allowances.get(name) or self._tolerance.for_tensor(name)
+        difference = compare(expected, actual, allowance)
+        if difference.acceptable or math.isinf(difference.tolerance_used) or self._original is None:
             return difference
-        is_plain_output = name in trial.expected and not forced
-        if is_plain_output and self._traits.quantised_inputs is not None:
-            return compare(expected, actual, replace(tolerance, rounding=self._rounding(name, trial)))
-        nudged = in_the_last_bit(trial.whole_feed)
+        original, feed = self._original, place.call.original_feed
+        quantised_inputs = self._tolerance.rounding.quantised_inputs
         try:
-            again = (
-                self._reference.again(trial, nudged)
-                if is_plain_output
-                else self._reference.inner(trial, nudged, [name], forced)
-            )
+            if quantised_inputs is not None and name in self._expected and not forced:
+                feeds = with_other_rounding(feed, quantised_inputs)
+                moved = (place.rerun(original, [name], each)[name] for each in feeds)
+                return compare(expected, actual, replace(allowance, rounding=largest_change(expected, moved)))
+            nudged = place.rerun(original, [name], in_the_last_bit(feed) | forced)[name]
         except RunError:
             return difference
-        return compare(expected, actual, replace(tolerance, noise=noise_between(expected, again[name])))
+        return compare(expected, actual, replace(allowance, noise=noise_between(expected, nudged)))
 
-    def _rounding(self, name: str, trial: Trial) -> float:
-        feeds = with_other_rounding(trial.whole_feed, self._traits.quantised_inputs or set())
-        expected = trial.expected[name].astype(np.float64)
-        results = (self._reference.again(trial, feed)[name] for feed in feeds)
-        return max(
-            (float(np.abs(again - expected).max()) for again in results if again.shape == expected.shape), default=0
-        )
+    def _upstream_of(self, output: str) -> Sequence[Intermediate]:
+        return self._original.upstream_of(output) if isinstance(self._original, Inspectable) else ()
 
-    def _allowing_ties(self, name: str, actual: Array, trial: Trial) -> Difference | None:
-        """A tie is no fault: the scores agree, and given our scores the original decides as we did."""
-        beneath = self._traits.beneath.get(name, [])
-        if not beneath:
+    def _fetch(self, names: Sequence[str], place: CallInTrial, forced: Tensors) -> Tensors:
+        """The original's tensors at a call, with some of its intermediate ones forced to other values."""
+        assert self._original
+        return place.rerun(self._original, names, place.call.original_feed | forced)
+
+    def _allowing_ties(self, name: str, actual: Array, place: CallInTrial) -> Difference | None:
+        """The difference once ties are excused: the scores agree, and given ours the original decides as we did."""
+        upstream, forced = self._upstream_of(name), Tensors()
+        if not upstream:
             return None
-        forced: Tensors = {}
         try:
-            ours = self._prober.run(trial.feed, [probe_name(tensor.name) for tensor in beneath])
-            scores = [tensor.name for tensor in beneath if tensor.decides or _is_huge(ours[probe_name(tensor.name)])]
-            if not scores:
-                return None
-            for score in scores:
-                theirs = self._reference.inner(trial, trial.whole_feed, [score], forced)[score]
-                if not self._fairly(score, theirs, ours[probe_name(score)], trial, forced).acceptable:
+            ours = place.rerun(self._candidate, [tensor.name for tensor in upstream], place.call.feed)
+            for score in (tensor.name for tensor in upstream if tensor.is_decisive or _is_huge(ours[tensor.name])):
+                theirs = self._fetch([score], place, forced)[score]
+                if not self._compare(score, theirs, ours[score], place, forced).acceptable:
                     return None
-                forced[score] = ours[probe_name(score)]
-            decided = self._reference.inner(trial, trial.whole_feed, [name], forced)[name]
+                forced[score] = ours[score]
+            if not forced:
+                return None
+            difference = self._compare(name, self._fetch([name], place, forced)[name], actual, place, forced)
         except RunError:
             return None
-        difference = self._fairly(name, decided, actual, trial, forced)
         return difference if difference.acceptable else None
 
-    def _look_beneath(self, output: str, trials: list[Trial]) -> None:
-        arrays = [trial.expected[output] for trial in trials]
-        weak = weakness(arrays)
-        beneath = self._traits.beneath.get(output, [])
-        is_a_decision = arrays[0].dtype.kind in "biuO" or any(tensor.decides for tensor in beneath)
-        if not weak and not is_a_decision:
-            return
-        if not self._compare_inner(beneath, trials) and weak:
-            self._result.warnings.append(
-                f"The check of {output} is weak: it was {weak} on every input tried, and no tensor beneath it "
-                "showed more. Send `samples` of real inputs."
-            )
+    def _back_with_upstream(self, output: str) -> None:
+        """Compare the tensors upstream of an output whose agreement shows little, such as a class or a constant."""
+        arrays, upstream = self._expected[output], self._upstream_of(output)
+        weak = weakness(arrays, self._allowances[output].floor)
+        is_a_decision = arrays[0].dtype.kind in "biuO" or any(tensor.is_decisive for tensor in upstream)
+        if (weak or is_a_decision) and not (upstream and self._compare_intermediates(upstream)) and weak:
+            self._result.weak_outputs[output] = weak
 
-    def _compare_inner(self, tensors: list[Intermediate], trials: list[Trial]) -> bool:
-        """Whether any of them was compared and is not weak itself."""
-        seen: dict[str, list[Array]] = defaultdict(list)
-        for trial in trials if tensors else []:
+    def _compare_intermediates(self, tensors: Sequence[Intermediate]) -> bool:
+        """Compare these tensors on every call. Returns whether any was compared and is not weak itself."""
+        names, seen = [tensor.name for tensor in tensors], defaultdict[str, list[Array]](list)
+        for place in (CallInTrial(trial, at) for trial in self._trials for at in range(len(trial.calls))):
             forced: Tensors = {}
             try:
-                ours = self._prober.run(trial.feed, [probe_name(tensor.name) for tensor in tensors])
-                theirs = self._reference.inner(trial, trial.whole_feed, [tensor.name for tensor in tensors], {})
-                for tensor in tensors:
-                    name, actual = tensor.name, ours[probe_name(tensor.name)]
-                    difference = self._fairly(name, theirs[name], actual, trial, {})
+                ours, theirs = place.rerun(self._candidate, names, place.call.feed), self._fetch(names, place, {})
+                for name, tensor in zip(names, tensors, strict=True):
+                    difference = self._compare(name, theirs[name], ours[name], place, {})
                     if not difference.acceptable and forced:  # An earlier tie may have fallen the other way.
-                        expected = self._reference.inner(trial, trial.whole_feed, [name], forced)[name]
-                        difference = self._fairly(name, expected, actual, trial, forced)
-                    self._record(self._inner, name, difference, trial)
+                        expected = self._fetch([name], place, forced)[name]
+                        difference = self._compare(name, expected, ours[name], place, forced)
+                    self._result.intermediate_results.append(TensorResult(name, difference, place))
                     seen[name].append(theirs[name])
-                    forced |= {name: actual} if tensor.decides else {}
+                    forced |= {name: ours[name]} if tensor.is_decisive else {}
             except RunError:
                 return False
         return any(not weakness(arrays) for arrays in seen.values())
 
 
 def _is_huge(scores: Array) -> bool:
-    return bool(scores.size and np.median(np.abs(scores)) > _SQUASHING_DECIDES_FROM)
-
-
-def _checks(differences: dict[str, list[Difference]]) -> list[OutputCheck]:
-    def finite(number: float) -> float | None:
-        return number if math.isfinite(number) else None
-
-    return [
-        OutputCheck(
-            name=name,
-            max_abs_error=finite(max(entry.max_abs_error for entry in entries)),
-            tolerance_used=finite(max(entry.tolerance_used for entry in entries)),
-            passed=all(entry.acceptable for entry in entries),
-        )
-        for name, entries in differences.items()
-    ]
+    """Whether float32 cannot tell these from their neighbours at a distance of 1, so that a softmax is an argmax."""
+    return bool(scores.size and np.median(np.abs(scores)) > 2**24)

@@ -1,4 +1,4 @@
-"""Compare one tensor with the original's, within a tolerance that follows the tensor's own scale."""
+"""Compare one tensor with the original's, within an allowance that follows the tensor's own scale."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelkiln.contract.options import ValidationOptions
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.check.loss_budget import LossBudget
+from modelkiln.conversion.core.tensors import Array
 
 # Of the element plus the tensor's scale, since an element near zero carries the rounding of the large ones that
 # cancelled in it. Rounding alone moves a trained DeepLab's logits by half of this.
@@ -24,9 +25,12 @@ _ROUNDING_CAP_STEPS = 12  # Of 255.
 
 @dataclass(frozen=True)
 class Difference:
+    """How one tensor of one call differs from the original's."""
+
     max_abs_error: float
     tolerance_used: float
     description: str
+    is_cumulative: bool = False  # Whether the shares that all calls use add up.
 
     @property
     def acceptable(self) -> bool:
@@ -34,17 +38,24 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class Allowance:
+    """The error that one tensor may have. docs/validation.md explains each term."""
+
     options: ValidationOptions
     resolution: float = 0
     step: float = 0
     floor: float = 0
     noise: float = 0
     rounding: float = 0  # How far a quantised original moves when some of its roundings fall the other way.
+    budget: LossBudget | None = None
+
+    @property
+    def is_the_callers(self) -> bool:
+        return self.options.atol is not None or self.options.rtol is not None
 
     def allowed(self, expected: Array) -> Array:
         sizes: Array = np.abs(expected)
-        if self.options.atol is not None or self.options.rtol is not None:
+        if self.is_the_callers:
             return (self.options.atol or 0) + (self.options.rtol or 0) * sizes
         nonzero = sizes[sizes > 0]
         typical, largest = (float(np.median(nonzero)), float(nonzero.max())) if nonzero.size else (0, 0)
@@ -63,30 +74,35 @@ class Tolerance:
         return allowed
 
 
-def compare(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+def compare(expected: Array, actual: Array, allowance: Allowance) -> Difference:
     if actual.shape != expected.shape:
         return _outright(f"has the shape {list(actual.shape)}, where the original's is {list(expected.shape)}")
     if actual.dtype != expected.dtype:
         return _outright(f"is {actual.dtype}, where the original's is {expected.dtype}")
-    if expected.dtype.kind in "biuO" and not tolerance.step:  # A quantised output's integers count steps.
-        return _compare_exactly(expected, actual)
+    if expected.dtype.kind in "biuO" and not allowance.step:  # A quantised output's integers count steps.
+        return _compare_exactly(expected, actual, allowance.budget)
 
+    budget = allowance.budget if expected.dtype.kind == "f" and not allowance.is_the_callers else None
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     expected, actual = expected.astype(wide), actual.astype(wide)
     finite = np.isfinite(expected)
     if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
         return _outright("has NaN or infinity in other places than the original")
+    if budget and budget.limits.typical:
+        share = budget.share_used(expected, actual)
+        error = float(np.abs(actual[finite] - expected[finite]).max(initial=0))
+        return Difference(error, share, f"is off by up to {error:.3g}, {share:.3g} times what is allowed")
     expected, actual = np.atleast_1d(np.where(finite, expected, 0), np.where(finite, actual, 0))
     errors = np.abs(actual - expected)
     if not errors.any():
         return Difference(0, 0, "is equal")
-    used = errors / np.maximum(tolerance.allowed(expected), np.finfo(np.float32).tiny)
+    used = errors / np.maximum(allowance.allowed(expected), np.finfo(np.float32).tiny)
     worst = np.unravel_index(used.argmax(), used.shape)
     description = f"is {actual[worst]:.7g} where the original has {expected[worst]:.7g}"
     return Difference(float(errors.max()), float(used[worst]), description)
 
 
-def _compare_exactly(expected: Array, actual: Array) -> Difference:
+def _compare_exactly(expected: Array, actual: Array, budget: LossBudget | None) -> Difference:
     wrong = np.asarray(expected != actual)
     if not wrong.any():
         return Difference(0, 0, "is equal")
@@ -96,20 +112,9 @@ def _compare_exactly(expected: Array, actual: Array) -> Difference:
     )
     if expected.dtype.kind == "O":
         return _outright(description)
-    return Difference(float(np.abs(actual.astype(float) - expected.astype(float)).max()), math.inf, description)
+    error = float(np.abs(actual.astype(float) - expected.astype(float)).max())
+    return Difference(error, int(wrong.sum()) / budget.unequal_values if budget else math.inf, description, True)
 
 
 def _outright(description: str) -> Difference:
     return Difference(math.inf, math.inf, description)
-
-
-def noise_between(expected: Array, nudged: Array) -> float:
-    """How much the original moves by itself. The rare element that jumps a threshold is left out."""
-    if expected.shape != nudged.shape or expected.dtype.kind not in "fc":
-        return 0
-    with np.errstate(invalid="ignore"):
-        changes = np.abs(nudged - expected).astype(np.float64)
-    changes = changes[np.isfinite(changes)]
-    return (
-        float(np.quantile(changes, 0.999, method="lower" if changes.size > 1000 else "higher")) if changes.size else 0
-    )

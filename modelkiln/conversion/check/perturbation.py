@@ -1,10 +1,10 @@
 """Inputs that are moved a little, to show how far rounding alone moves the original."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from modelkiln.conversion.sources.interface import Array, Tensors
+from modelkiln.conversion.core.tensors import Array, Tensors
 
 _MOVED_SHARE = 0.02
 _STEPS_IN_A_RANGE = 255
@@ -39,3 +39,21 @@ def in_the_last_bit(feed: Tensors) -> Tensors:
         return np.where(array == np.round(array), array, np.nextafter(array, towards))
 
     return {name: nudge(array) if array.dtype.kind == "f" else array for name, array in feed.items()}
+
+
+def noise_between(expected: Array, nudged: Array) -> float:
+    """How much the original moves by itself. The rare element that jumps a threshold is left out."""
+    if expected.shape != nudged.shape or expected.dtype.kind not in "fc":
+        return 0
+    with np.errstate(invalid="ignore"):
+        changes = np.abs(nudged - expected).astype(np.float64)
+    changes = changes[np.isfinite(changes)]
+    return (
+        float(np.quantile(changes, 0.999, method="lower" if changes.size > 1000 else "higher")) if changes.size else 0
+    )
+
+
+def largest_change(expected: Array, moved: Iterable[Array]) -> float:
+    """How far the original's result moves at most over several runs."""
+    wide = expected.astype(np.float64)
+    return max((float(np.abs(each - wide).max()) for each in moved if each.shape == wide.shape), default=0)

@@ -1,88 +1,106 @@
-"""Run the original on a trial, in slices where it only takes its own batch size."""
+"""The original as a runner for any batch size, and the recording of its results as trials."""
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from modelkiln.conversion.core.batch_axes import BatchAxis, Layouts
+from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.input_shapes import InputShapes
-from modelkiln.conversion.passes.free_batch import Layouts
-from modelkiln.conversion.passes.free_batch.tracker import BatchAxis
-from modelkiln.conversion.sources.interface import Array, RunError, Source, Tensors, probe_name
+from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.runner import Intermediate
+from modelkiln.conversion.core.tensors import Array, Tensors, probe_name
+from modelkiln.conversion.core.trial import Call, Trial
 
-FROM_SAMPLES = "your samples"
 _FIRST_AXIS = BatchAxis(0, 0)
+_SPARE = "modelkiln.spare/"  # With an input's name, it is the key of that input's spare rows.
 
 # The original's results, by a digest of their feed, so that another attempt does not run it again. A run that is to
-# show whether the original repeats itself is kept apart.
-Memory = dict[tuple[bytes, bool], Tensors]
+# show whether the original repeats itself is kept apart. This holds only for an original without state.
+ResultCache = dict[tuple[bytes, bool], Tensors]
 
 
 class NotRowByRow(RunError):
     """The original's results cannot be split into rows."""
 
 
-@dataclass(frozen=True)
-class Trial:
-    description: str
-    batch: int | None
-    feed: Tensors
-    # `feed` with further examples, up to a whole number of the original's batches. They are not copies, since a
-    # model that mixes rows could give the same results for copies.
-    whole_feed: Tensors
-    expected: Tensors
-
-    @property
-    def is_from_samples(self) -> bool:
-        return FROM_SAMPLES in self.description
-
-
 class Reference:
-    def __init__(self, source: Source, shapes: InputShapes, layouts: Layouts, memory: Memory | None = None) -> None:
-        self._memory = {} if memory is None else memory
-        self._source, self._shapes, self._layouts = source, shapes, layouts
-        self._own_batch = shapes.own_batch
+    """The original, run in slices of its own batch size where it takes no other."""
 
-    def rows_needed(self, batch: int) -> int:
-        return -(-batch // self._own_batch) * self._own_batch if self._own_batch else batch
+    def __init__(
+        self, original: Original, shapes: InputShapes, layouts: Layouts, cache: ResultCache | None = None
+    ) -> None:
+        self.original, self.shapes = original, shapes
+        self._layouts, self._cache = layouts, {} if cache is None else cache
 
-    def trial(self, description: str, batch: int, whole_feed: Tensors) -> Trial:
-        """`whole_feed` has `rows_needed(batch)` rows."""
-        feed = self._shapes.take(whole_feed, range(batch)) if self._own_batch else whole_feed
-        rows = next((feed[name].shape[axis] for name, axis in self._shapes.batch_axes.items()), None)
-        return Trial(description, rows, feed, whole_feed, self._outputs(whole_feed, batch, is_a_repeat=False))
+    def reset(self) -> None:
+        self.original.reset()
 
-    def again(self, trial: Trial, whole_feed: Tensors) -> Tensors:
-        return self._outputs(whole_feed, trial.batch or 1, is_a_repeat=True)
+    def upstream_of(self, output: str) -> Sequence[Intermediate]:
+        return self.original.upstream_of(output)
 
-    def inner(self, trial: Trial, whole_feed: Tensors, names: Sequence[str], forced: Tensors) -> Tensors:
-        batch = trial.batch or 1
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        """Run it on a call's `original_feed`, which may also force intermediate tensors."""
+        forced = {key: array for key, array in feed.items() if key.removeprefix(_SPARE) not in self.shapes.shapes}
+        padded, batch = self.padded(feed), self._batch_of(feed) or 1
+        if not forced and set(names) <= set(self.original.signature.output_names):
+            outputs = self._outputs(padded, batch, is_a_repeat=True)
+            return {name: outputs[name] for name in names}
 
         def run(part: Tensors, rows: range) -> Tensors:
             values = {
-                name: self._rows_of(name, array, batch, [row % batch for row in rows]) if self._own_batch else array
-                for name, array in forced.items()
+                name: self._rows_of(name, array, batch, [row % batch for row in rows])
+                for name, array in (forced.items() if self.shapes.own_batch else ())
             }
-            return self._source.run_inner(part, names, values)
+            return self.original.run(part | forced | values, names)
 
-        return self._in_slices(whole_feed, batch, run)
+        return self._in_slices(padded, batch, run)
 
-    def _outputs(self, whole_feed: Tensors, batch: int, *, is_a_repeat: bool) -> Tensors:
+    def rows_needed(self, batch: int) -> int:
+        """The batch size, rounded up to a whole number of the original's batches."""
+        own = self.shapes.own_batch
+        return -(-batch // own) * own if own else batch
+
+    def record(self, description: str, batch: int, padded: Tensors, *, is_from_samples: bool = False) -> Trial:
+        """Make a trial of one call, from a feed with `rows_needed(batch)` rows.
+
+        The spare rows must not be copies, since a model that mixes rows could give the same results for copies.
+        """
+        feed, spare = padded, range(batch, self.rows_needed(batch))
+        if self.shapes.own_batch:
+            feed = self.shapes.take(padded, range(batch))
+        rows = {_SPARE + name: padded[name].take(spare, axis) for name, axis in self.shapes.batch_axes.items() if spare}
+        call = Call(feed, self._outputs(padded, batch, is_a_repeat=False), self._batch_of(feed), rows)
+        return Trial(description, [call], is_from_samples)
+
+    def padded(self, original_feed: Tensors) -> Tensors:
+        """A call's inputs with their spare rows joined on."""
+        feed = {name: original_feed[name] for name in self.shapes.shapes}
+        return feed | {
+            name: np.concatenate([feed[name], original_feed[_SPARE + name]], axis)
+            for name, axis in self.shapes.batch_axes.items()
+            if _SPARE + name in original_feed
+        }
+
+    def _batch_of(self, feed: Tensors) -> int | None:
+        return next((feed[name].shape[axis] for name, axis in self.shapes.batch_axes.items()), None)
+
+    def _outputs(self, padded: Tensors, batch: int, *, is_a_repeat: bool) -> Tensors:
         def run(part: Tensors, _rows: range) -> Tensors:
             key = _digest(part), is_a_repeat
-            if key not in self._memory:
-                self._memory[key] = self._source.run(part)
-            return self._memory[key]
+            if key not in self._cache:
+                self._cache[key] = self.original.run(part, self.original.signature.output_names)
+            return self._cache[key]
 
-        return self._in_slices(whole_feed, batch, run)
+        return self._in_slices(padded, batch, run)
 
-    def _in_slices(self, whole_feed: Tensors, batch: int, run: Callable[[Tensors, range], Tensors]) -> Tensors:
-        size = self._own_batch
+    def _in_slices(self, padded: Tensors, batch: int, run: Callable[[Tensors, range], Tensors]) -> Tensors:
+        size = self.shapes.own_batch
         if size is None:
-            return run(whole_feed, range(batch))
+            return run(padded, range(batch))
         slices = [range(start, start + size) for start in range(0, batch, size)]
-        results = [run(self._shapes.take(whole_feed, rows), rows) for rows in slices]
+        results = [run(self.shapes.take(padded, rows), rows) for rows in slices]
         return {name: self._joined(name, [result[name] for result in results], size, batch) for name in results[0]}
 
     def _layout(self, name: str) -> BatchAxis | None:
@@ -115,7 +133,7 @@ def _digest(feed: Tensors) -> bytes:
 
 
 def _by_example(name: str, array: Array, layout: BatchAxis, batch: int) -> Array:
-    """With the batch's axis split in three: what lies outside the batch, the batch, and what lies inside it."""
+    """The array with the batch's axis split in three: what lies outside the batch, the batch, and what is inside."""
     inside, left_over = divmod(array.shape[layout.index], layout.outside * batch)
     if left_over:
         raise NotRowByRow(f"{name} does not have a row for each example")

@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import computed_from, label
-from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, Tensors
+from modelkiln.conversion.core.tensors import Array, Tensors
 
 _NOTICEABLE = 1e-4  # Of a tensor's largest value. Rounding depends on an example's place in the batch, too.
 _HALF_PRECISION_STEPS = 4

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 
 Operand = ir.Value | Array | list[int]
 
 
 class GraphEditor:
+    """A maker of nodes and constants for one model. Their names say which rewrite they serve."""
+
     def __init__(self, model: ir.Model, purpose: str) -> None:
         self._model = model
         taken = {value.name for graph in model.graphs() for value in graph.initializers.values()}
@@ -23,7 +25,7 @@ class GraphEditor:
         return next(self._names)
 
     def constant(self, content: Array | list[int]) -> ir.Value:
-        """A list stands for int64."""
+        """A new initializer. A list stands for int64."""
         name = self.new_name()
         tensor = ir.tensor(np.array(content, np.int64) if isinstance(content, list) else content, name=name)
         value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
@@ -31,7 +33,7 @@ class GraphEditor:
         return value
 
     def node(self, operator: str, *operands: Operand, **attributes: Any) -> ir.Node:
-        """It is in no graph yet."""
+        """A new node, which is in no graph yet."""
         inputs = [operand if isinstance(operand, ir.Value) else self.constant(operand) for operand in operands]
         node = ir.node(operator, inputs, attributes, name=self.new_name())
         node.outputs[0].name = self.new_name()

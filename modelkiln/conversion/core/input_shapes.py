@@ -1,15 +1,15 @@
-"""The shapes that the result's inputs get, from the original's and the caller's options."""
+"""The shapes of the result's inputs, and their free axes."""
 
-import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import InputOption, Options
 from modelkiln.contract.report import Dimension, TensorSpec
 from modelkiln.conversion.core.names import match_name
-from modelkiln.conversion.passes.shape_inference import BATCH
-from modelkiln.conversion.sources.interface import Source, Tensors
+from modelkiln.conversion.core.tensors import BATCH, Tensors
 
 _DTYPE_ALIASES = {
     "float": "float32",
@@ -23,7 +23,22 @@ _ANY_FREE_SIZE = 224
 
 
 @dataclass(frozen=True)
+class Axis:
+    """A free axis. Its symbol is its identity: it has one size in all of its places."""
+
+    symbol: str
+    places: tuple[tuple[str, int], ...]  # Each is an input and a position in its shape.
+    saved_size: int | None = None  # The size at which the upload has fixed it, if the caller has freed it.
+
+    def size_in(self, sizes: Mapping[str, Sequence[int]]) -> int | None:
+        """Its size when inputs have these shapes, or None if it is in none of them."""
+        return next((sizes[name][position] for name, position in self.places if name in sizes), None)
+
+
+@dataclass(frozen=True)
 class InputShapes:
+    """The shapes of the result's inputs, and how its batch relates to the original's."""
+
     shapes: dict[str, list[int | str]]
     # Set where the original only takes this batch size, but `shapes` has BATCH.
     own_batch: int | None = None
@@ -33,6 +48,21 @@ class InputShapes:
     batch_symbol: str = BATCH
     # For each symbol that stands for a size which the upload has fixed: that size.
     saved_sizes: dict[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def axes(self) -> dict[str, Axis]:
+        """The free axes by symbol, the batch among them."""
+        places = defaultdict(list)
+        for name, shape in self.shapes.items():
+            for position, size in enumerate(shape):
+                if isinstance(size, str):
+                    places[size].append((name, position))
+        return {symbol: Axis(symbol, tuple(own), self.saved_sizes.get(symbol)) for symbol, own in places.items()}
+
+    @property
+    def other_axes(self) -> list[Axis]:
+        """The free axes other than the batch."""
+        return [axis for axis in self.axes.values() if axis.symbol != BATCH]
 
     @property
     def batch_axes(self) -> dict[str, int]:
@@ -44,9 +74,19 @@ class InputShapes:
 
     @property
     def free_sizes(self) -> dict[str, int]:
-        """A likely size for each symbol but the batch."""
-        symbols = (size for shape in self.shapes.values() for size in shape if isinstance(size, str) and size != BATCH)
-        return {symbol: self.saved_sizes.get(symbol, _ANY_FREE_SIZE) for symbol in symbols}
+        """A likely size for each axis but the batch."""
+        return {axis.symbol: axis.saved_size or _ANY_FREE_SIZE for axis in self.other_axes}
+
+    def at(self, axis_sizes: Mapping[str, int]) -> dict[str, list[int]]:
+        """The inputs' shapes when the free axes have these sizes."""
+        return {
+            name: [axis_sizes[size] if isinstance(size, str) else size for size in shape]
+            for name, shape in self.shapes.items()
+        }
+
+    def axis_sizes(self, sizes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """The size of each free axis that occurs in these input shapes."""
+        return {symbol: size for symbol, axis in self.axes.items() if (size := axis.size_in(sizes)) is not None}
 
     def with_batch(self, size: int | str) -> dict[str, list[int | str]]:
         return {name: [size if entry == BATCH else entry for entry in shape] for name, shape in self.shapes.items()}
@@ -72,125 +112,6 @@ def batch_axis(spec: TensorSpec, asked: InputOption | None, usual: Mapping[str, 
     """Where the caller or the model wrote "batch", else where the source expects it."""
     shapes = (asked.shape if asked else None, spec.shape)
     return next((shape.index(BATCH) for shape in shapes if shape and BATCH in shape), usual.get(spec.name, 0))
-
-
-def plan_shapes(source: Source, options: Options) -> tuple[InputShapes, bool]:
-    """The shapes to try for, and whether the caller insists on a change of batch in them."""
-    shapes, insisted = _Planner(source, options).plan()
-    saved_sizes = {
-        size: saved
-        for name, saved_shape in source.traits.saved_shapes.items()
-        for size, saved in zip(shapes.shapes[name], saved_shape, strict=True)
-        if isinstance(size, str) and size != BATCH and isinstance(saved, int)
-    }
-    return replace(shapes, saved_sizes=saved_sizes), insisted
-
-
-class _Planner:
-    def __init__(self, source: Source, options: Options) -> None:
-        inputs, asked = source.inputs, asked_inputs(source.inputs, options)
-        self._outputs, self._dynamic_batch = source.outputs, options.dynamic_batch
-        self._axes = {spec.name: batch_axis(spec, asked.get(spec.name), source.traits.batch_axes) for spec in inputs}
-        # The size along each input's batch axis: as the original has it, and as the caller gave it.
-        self._own = {spec.name: self._along_the_batch(spec.name, spec.shape) for spec in inputs if spec.shape}
-        self._asked = {name: self._along_the_batch(name, entry.shape) for name, entry in asked.items() if entry.shape}
-        self._symbol = _batch_symbol(inputs, [*self._asked.values()], [*self._own.values()])
-        self._shapes = {
-            spec.name: _merged(spec, asked.get(spec.name), self._axes[spec.name], self._symbol) for spec in inputs
-        }
-
-    def _along_the_batch(self, name: str, shape: Sequence[Dimension]) -> Dimension:
-        return shape[min(self._axes[name], len(shape) - 1)]
-
-    def plan(self) -> tuple[InputShapes, bool]:
-        own, asked = self._own, self._asked
-        changed = [
-            (size, wanted)
-            for name, wanted in asked.items()
-            if isinstance(size := own.get(name), int) and size != wanted
-        ]
-        if changed:
-            return self._at_another_batch(*changed[0]), True
-        own_batch = self._fixed_batch()
-        if self._dynamic_batch is True:
-            return (self._freed(own_batch), True) if own_batch else (self._with_free_batch(), False)
-        if own_batch and self._dynamic_batch == "auto" and self._may_have_rows(own_batch):
-            is_pinned = any(size == own_batch for size in asked.values())
-            if not is_pinned:
-                return self._freed(own_batch), False
-        planned = InputShapes(self._shapes, batch_symbol=self._symbol)
-        # A size for one input's free batch is a size for all that share it.
-        pinned = [size for name, size in asked.items() if isinstance(size, int) and not isinstance(own.get(name), int)]
-        return InputShapes(planned.with_batch(pinned[0])) if pinned else planned, False
-
-    def _at_another_batch(self, own_batch: int, wanted: Dimension) -> InputShapes:
-        if any(size != wanted for name, size in self._asked.items() if self._own.get(name) == own_batch):
-            message = "`inputs` gives different batch sizes to inputs that share one."
-            raise ModelkilnError("invalid_options", message, "Give them all the same batch size.")
-        new_batch = wanted if isinstance(wanted, int) and self._dynamic_batch is not True else None
-        return replace(self._freed(own_batch), new_batch=new_batch, batch_symbol=self._symbol)
-
-    def _with_free_batch(self) -> InputShapes:
-        free = InputShapes(self._with_batch_in(list(self._asked)), batch_symbol=self._symbol)
-        if not free.batched:
-            message = f"No input has a batch to free: their shapes are {listed(map(str, self._shapes.values()))}."
-            raise ModelkilnError("invalid_options", message, "Leave `dynamic_batch` out.")
-        return free
-
-    def _fixed_batch(self) -> int | None:
-        """That of the input with the most dimensions, unless some input's batch is free already."""
-        if not self._own or any(not isinstance(size, int) for size in self._own.values()):
-            return None
-        main = max(self._own, key=lambda name: len(self._shapes[name]))
-        size = self._own[main]
-        return size if isinstance(size, int) and len(self._shapes[main]) > 1 else None
-
-    def _may_have_rows(self, own_batch: int) -> bool:
-        shapes = [spec.shape for spec in self._outputs]
-        return any(
-            shape is None or any(not isinstance(size, int) or size % own_batch == 0 for size in shape)
-            for shape in shapes
-        )
-
-    def _freed(self, own_batch: int) -> InputShapes:
-        return InputShapes(
-            self._with_batch_in([name for name, size in self._own.items() if size == own_batch]), own_batch
-        )
-
-    def _with_batch_in(self, names: list[str]) -> dict[str, list[int | str]]:
-        return {
-            name: [BATCH if name in names and axis == self._axes[name] else size for axis, size in enumerate(shape)]
-            for name, shape in self._shapes.items()
-        }
-
-
-def _batch_symbol(inputs: list[TensorSpec], asked: list[Dimension], own: list[Dimension]) -> str:
-    """The caller's word for the batch, else the model's own."""
-    named = [BATCH] if any(BATCH in (spec.shape or ()) for spec in inputs) else own
-    return next((size for size in (*asked, *named) if isinstance(size, str)), BATCH)
-
-
-def _merged(spec: TensorSpec, asked: InputOption | None, batch_at: int, batch_symbol: str) -> list[int | str]:
-    if asked and asked.dtype and normal_dtype(asked.dtype) != spec.dtype:
-        message = f"{spec.name} is {spec.dtype}, and cannot become {asked.dtype}."
-        raise ModelkilnError("invalid_options", message, "Leave `dtype` out, and cast the data before feeding it.")
-    shape = asked.shape if asked and asked.shape is not None else spec.shape
-    if shape is None:
-        raise ModelkilnError(
-            "needs_options",
-            f"The files do not say what shape the input {spec.name} has.",
-            f'Give it, with -1 for a free dimension: {{"inputs": [{{"name": "{spec.name}", "shape": [-1, 28, 28]}}]}}.',
-        )
-    own = spec.shape if spec.shape is not None else shape
-    if len(own) != len(shape):
-        raise cannot_become(spec.name, own, shape, "the number of dimensions cannot change")
-    sizes = [size if axis == batch_at else size or own[axis] for axis, size in enumerate(shape)]
-    stem = re.sub(r"\W+", "_", spec.name.removesuffix(":0"))
-    named = [BATCH if size == batch_symbol else size or f"{stem}_dim{axis}" for axis, size in enumerate(sizes)]
-    is_one_image = len(sizes) == 3 and sizes[2] == 3 and not any(isinstance(size, int) for size in sizes[:2])
-    if sizes[batch_at : batch_at + 1] == [None] and not is_one_image:
-        named[batch_at] = BATCH
-    return named
 
 
 def cannot_become(name: str, own: Sequence[Dimension], asked: Sequence[Dimension], why: str) -> ModelkilnError:

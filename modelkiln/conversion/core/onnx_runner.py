@@ -11,7 +11,8 @@ import numpy as np
 import onnxruntime
 
 from modelkiln.contract.errors import gist
-from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, RunTimeout, Tensors
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory, RunTimeout
+from modelkiln.conversion.core.tensors import Tensors
 
 _FATAL_ONLY = 4
 _ALLOCATION_FAILED = re.compile("Failed to allocate|bad_alloc")
@@ -40,7 +41,7 @@ def open_session(path: Path, settings: onnxruntime.SessionOptions) -> onnxruntim
 
 
 class OnnxRunner:
-    """The session has ONNX Runtime's default optimisations, as users will run it, unless it is to be `literal`."""
+    """A runner for an ONNX file. It has ONNX Runtime's optimisations, as users will run it, unless `literal`."""
 
     def __init__(self, path: Path, seconds: float, *, literal: bool = False) -> None:
         settings = session_settings()
@@ -51,6 +52,9 @@ class OnnxRunner:
             settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._seconds, self._has_run = seconds, False
         self._session = open_session(path, settings)
+
+    def reset(self) -> None:
+        """An ONNX graph keeps nothing between calls."""
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         control = onnxruntime.RunOptions()

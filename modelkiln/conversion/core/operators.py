@@ -1,15 +1,16 @@
-"""Facts about ONNX nodes that several passes need."""
+"""Facts about ONNX nodes that several layers need."""
 
 from collections.abc import Iterable
 
 import onnx
 import onnx_ir as ir
 
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 
 RECURRENT = {"GRU", "LSTM", "RNN"}
 LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", *RECURRENT}
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_PLUGIN_DOMAINS = ("", "trt", "trt.plugins", "tensorrt")
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
@@ -23,12 +24,18 @@ def input_at(node: ir.Node, position: int) -> ir.Value | None:
 
 
 def label(node: ir.Node) -> str:
-    """Nodes need no name, so one without goes by what it makes."""
+    """A node's name for messages. One without a name goes by its first output."""
     return node.name or str(node.outputs[0].name)
 
 
 def is_standard(node: ir.Node) -> bool:
     return node.domain in _STANDARD_DOMAINS and onnx.defs.has(node.op_type, node.domain)
+
+
+def may_be_a_plugin(node: ir.Node) -> bool:
+    """Whether it looks like a TensorRT plugin. TensorRT looks for one whenever it does not know an operator."""
+    is_marked = node.op_type.endswith(("_TRT", "Plugin")) or "plugin_version" in node.attributes
+    return not is_standard(node) and (is_marked or node.domain.lower() in _PLUGIN_DOMAINS)
 
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:

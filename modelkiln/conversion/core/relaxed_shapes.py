@@ -8,7 +8,7 @@ from modelkiln.conversion.core.input_shapes import batch_axis
 
 
 class RelaxedShapes:
-    """The inputs with those sizes left open. The source makes its original take them, and trials show if it can."""
+    """The inputs with those sizes left open. The original is made to take them, and the trials show whether it can."""
 
     def __init__(self, inputs: list[TensorSpec], options: Options, batch_axes: Mapping[str, int] | None = None) -> None:
         asked = {entry.name.removesuffix(":0"): entry for entry in options.inputs}

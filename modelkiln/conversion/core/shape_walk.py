@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from modelkiln.conversion.core.operators import bodies_of, is_random, is_standard, operands_of
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 
 Sizes = tuple[int | None, ...]
 _LARGEST_EVALUATED = 64  # Enough for any shape, and its arithmetic.
@@ -24,7 +24,7 @@ class _Known:
 
 
 class ShapeWalk:
-    """Small tensors that are computed from constants and shapes are evaluated, since they decide other shapes."""
+    """Shape inference that goes one node at a time. It evaluates small tensors, since they decide other shapes."""
 
     def __init__(self, model: ir.Model, inputs: Mapping[str, Sequence[int]]) -> None:
         self._opsets = dict(model.opset_imports)

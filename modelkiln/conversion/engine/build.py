@@ -1,4 +1,8 @@
-"""Build an engine. TensorRT and TensorRT-RTX share this path: the module is passed in."""
+"""Build an engine. TensorRT and TensorRT-RTX share this path: the module is passed in.
+
+Polygraphy's CreateConfig would set the few flags below too. But it picks one of the two builders for the whole process
+when it is imported, does not come with the `tensorrt-rtx` extra, and reports failures only as text in its own log.
+"""
 
 import contextlib
 import gc
@@ -13,7 +17,7 @@ import numpy as np
 
 from modelkiln.contract.options import Profile, TensorRTOptions
 from modelkiln.contract.report import Obstacle, TensorSpec
-from modelkiln.conversion.sources.interface import Tensors
+from modelkiln.conversion.core.tensors import Tensors
 
 _WITHOUT_A_DRIVER = re.compile(r"cudaError 35|CUDA driver|CUDA initialization", re.IGNORECASE)
 _SOURCE_PLACE = re.compile(r"Assertion failed: \S+ |\s*\(?In \w+ at \S+:\d+\)?|^\S+\.cpp:\d+:? (In function \w+:)?\s*")
@@ -22,12 +26,16 @@ _log = logging.getLogger(__name__)
 
 
 class Refused(Exception):
+    """The builder does not take the model, because of these obstacles."""
+
     def __init__(self, obstacles: list[Obstacle]) -> None:
         self.obstacles = obstacles
 
 
 @dataclass
 class Built:
+    """A serialised engine, with its inputs and outputs as the builder saw them."""
+
     plan: Any
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
@@ -37,7 +45,7 @@ class Built:
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """A collection inside our logger may destroy a TensorRT object, which waits for a lock that the caller holds."""
+    """Pause the collector. Inside our logger it may destroy a TensorRT object, which waits for the caller's lock."""
     gc.disable()
     try:
         yield
@@ -47,6 +55,8 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @dataclass
 class Build:
+    """One run of a builder, with its settings and its log."""
+
     trt: Any
     name: str  # The builder, with its version.
     options: TensorRTOptions
@@ -141,7 +151,7 @@ def _tidied(message: str) -> str:
 
 
 def _attach_cache(config: Any, content: bytes) -> Any:
-    """It has to stay alive through the build. One that TensorRT refuses is replaced."""
+    """Attach a timing cache, which has to stay alive through the build. One that TensorRT refuses is replaced."""
     for start in (content, b""):
         cache = config.create_timing_cache(start)
         if cache is not None and config.set_timing_cache(cache, False):

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options, Profile, TensorRTOptions
-from modelkiln.contract.report import Engine, OutputCheck
-from modelkiln.conversion.build.builder import Result
-from modelkiln.conversion.check.comparison import Comparer
-from modelkiln.conversion.check.reference import Reference, Trial
+from modelkiln.contract.report import Engine, Findings
+from modelkiln.conversion.build.validation import ValidatedModel, tolerance_for
+from modelkiln.conversion.check.comparison import check
+from modelkiln.conversion.check.reference import Reference
+from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.core.original import Original, Rounding
+from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.engine.profiles import Profiler
 from modelkiln.conversion.engine.trtexec import trtexec_line
-from modelkiln.conversion.sources.interface import Source, Traits
 
 
 @dataclass(frozen=True)
@@ -25,70 +27,48 @@ class EnginePlan:
     def trials(self) -> list[Trial]:
         return [trial for own in self.trials_by_profile for trial in own]
 
-    def as_reported(self, built_from: str, first_trial: int, traits: Traits, options: TensorRTOptions) -> Engine:
-        """`first_trial` is the number in validation.npz from which the trials are stored."""
+    def as_reported(self, built_from: str, first_trial: int, rounding: Rounding, options: TensorRTOptions) -> Engine:
+        """The plan as the report has it. Its trials are stored in validation.npz from number `first_trial` on."""
         numbers = iter(range(first_trial, first_trial + len(self.trials)))
         return Engine(
             built_from=built_from,
             profiles=self.profiles,
             trials=[[next(numbers) for _ in own] for own in self.trials_by_profile],
-            rounding_step=traits.resolution,
-            output_steps=traits.output_steps,
+            rounding_step=rounding.resolution,
+            output_steps=dict(rounding.output_steps),
             trtexec=trtexec_line(built_from, self.profiles, options),
         )
 
 
 def plan_engine(
-    source: Source, result: Result, options: Options, samples: Samples | None, seconds: float
+    original: Original, result: ValidatedModel, options: Options, samples: Samples | None, findings: Findings
 ) -> EnginePlan:
     """Choose the profiles and check the model at their shapes. If it differs there, its verdict becomes `failed`."""
     assert options.engine
-    profiler = Profiler(source, result, samples)
+    reference = Reference(original, result.shapes, result.candidate.layouts)
+    profiler = Profiler(reference, result, samples)
     planned = profiler.plan(options.engine.profiles)
-    result.decisions.extend(dict.fromkeys(profiler.decisions))
-    result.warnings.extend(profiler.warnings)
-    is_checked = result.verdict.validation.verdict == "passed"
-    plan = EnginePlan([profile for profile, _ in planned], [trials for _, trials in planned if is_checked])
-    if is_checked:
-        _check_at_the_profiles(source, result, options, plan.trials, seconds)
+    findings.decisions += dict.fromkeys(profiler.decisions)
+    findings.warnings += profiler.warnings
+    plan = EnginePlan([profile for profile, _ in planned], [trials for _, trials in planned if result.has_passed])
+    if result.has_passed:
+        _check_at_the_profiles(
+            reference, result, plan.trials, tolerance_for(original, result.file.model, options.validation)
+        )
     return plan
 
 
 def _check_at_the_profiles(
-    source: Source, result: Result, options: Options, trials: list[Trial], seconds: float
+    reference: Reference, result: ValidatedModel, trials: list[Trial], tolerance: Tolerance
 ) -> None:
-    verdict, validation = result.verdict, result.verdict.validation
-    assert verdict.runner
-    reference = Reference(source, result.shapes, verdict.candidate.layouts)
-    comparison = Comparer(
-        verdict.runner, verdict.candidate, verdict.finished, reference, source.traits, options.validation, seconds
-    ).run(trials)
-    validation.trials += len(trials)
-    validation.outputs = _worst_of(validation.outputs, comparison.outputs)
-    validation.inner_tensors = _worst_of(validation.inner_tensors, comparison.inner_tensors)
-    if mismatch := comparison.mismatch:
-        sizes = listed(f"{name} {list(array.shape)}" for name, array in mismatch.trial.feed.items())
-        validation.verdict = "failed"
-        validation.reason = f"{mismatch.tensor} {mismatch.description}, on {mismatch.trial.description} ({sizes})."
-        verdict.trials = [*verdict.trials, *trials]  # So that the fault can be reproduced from validation.npz.
+    assert result.runner and result.comparison
+    result.comparison += check(reference, result.runner, trials, tolerance)
+    result.comparison.write_into(result.validation)
+    result.validation.trials += len(trials)
+    if mismatch := result.comparison.mismatch:
+        result.trials += trials  # So that the fault can be reproduced from validation.npz.
         hint = (
             "Do not use this model.onnx at such shapes. Narrow `tensorrt.profiles`, and report the fault with job.log."
         )
-        message = f"The ONNX model does not match the original. {validation.reason}"
+        message = f"The ONNX model does not match the original. {mismatch}"
         raise ModelkilnError("validation_failed", message, hint, tensor=mismatch.tensor)
-
-
-def _worst_of(first: list[OutputCheck], second: list[OutputCheck]) -> list[OutputCheck]:
-    def larger(one: float | None, other: float | None) -> float | None:
-        return None if one is None or other is None else max(one, other)
-
-    merged = {check.name: check for check in first}
-    for check in second:
-        earlier = merged.get(check.name, check)
-        merged[check.name] = OutputCheck(
-            name=check.name,
-            max_abs_error=larger(earlier.max_abs_error, check.max_abs_error),
-            tolerance_used=larger(earlier.tolerance_used, check.tolerance_used),
-            passed=earlier.passed and check.passed,
-        )
-    return list(merged.values())

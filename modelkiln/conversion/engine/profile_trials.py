@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.check.reference import FROM_SAMPLES, Reference, Trial
+from modelkiln.conversion.check.reference import Reference
 from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.check.trials.input_usage import Usage
-from modelkiln.conversion.core.input_shapes import InputShapes
-from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, Tensors
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
+from modelkiln.conversion.core.tensors import Array, Tensors
+from modelkiln.conversion.core.trial import Call, Trial
 
 _FIRST_STYLES = (values.UNIT, values.PADDED_POSITIVE, *values.CAUTIOUS)
 _FURTHER_STYLES = (values.SIGNED, values.WIDE)
@@ -29,11 +29,11 @@ class Point:
 
 @dataclass(frozen=True)
 class ProfileTrials:
-    inputs: list[TensorSpec]
-    shapes: InputShapes
-    usages: dict[str, Usage]
+    """A maker of trials at given shapes, from the caller's samples or else from generated values."""
+
     reference: Reference
-    samples: Sequence[Trial]  # The validation's trials that came from samples, the fullest first.
+    usages: dict[str, Usage]
+    samples: Sequence[Call]  # The validation's calls that came from samples, the fullest first.
 
     def first(self, point: Point) -> Trial:
         """The first trial that the original takes and gives real numbers for. Raises `RunError` if it takes none."""
@@ -66,33 +66,35 @@ class ProfileTrials:
                 yield trial
 
     def _batch(self, point: Point) -> int:
-        return next((point.sizes[name][axis] for name, axis in self.shapes.batch_axes.items()), 1)
+        return next((point.sizes[name][axis] for name, axis in self.reference.shapes.batch_axes.items()), 1)
 
     def _feeds(
-        self, point: Point, samples: Sequence[Trial], styles: Sequence[values.Style]
+        self, point: Point, samples: Sequence[Call], styles: Sequence[values.Style]
     ) -> Iterator[tuple[str, Tensors]]:
-        axes, batch = self.shapes.batch_axes, self._batch(point)
+        axes, batch = self.reference.shapes.batch_axes, self._batch(point)
         spare = self.reference.rows_needed(batch) - batch
         sizes = {
             name: [size + spare * (axis == axes.get(name)) for axis, size in enumerate(shape)]
             for name, shape in point.sizes.items()
         }
-        for trial in samples:
-            yield FROM_SAMPLES, {name: _tiled(array, sizes[name]) for name, array in trial.whole_feed.items()}
+        for padded in (self.reference.padded(call.original_feed) for call in samples):
+            yield "your samples", {name: _tiled(array, sizes[name]) for name, array in padded.items()}
         for seed, style in enumerate(() if self.samples else styles):
-            yield style.name, values.generate(self.inputs, sizes, self.usages, style, seed)
+            yield style.name, values.generate(self.reference.original.signature.inputs, sizes, self.usages, style, seed)
 
     def _trial(self, point: Point, origin: str, feed: Tensors) -> Trial:
         for name, given in point.contents.items():
             feed[name] = np.reshape(np.array(given, feed[name].dtype), feed[name].shape)
-        trial = self.reference.trial(f"{origin} at the profile's {point.name}", self._batch(point), feed)
-        if {name: list(array.shape) for name, array in trial.feed.items()} != point.sizes:
+        trial = self.reference.record(
+            f"{origin} at the profile's {point.name}", self._batch(point), feed, is_from_samples=bool(self.samples)
+        )
+        if trial.first.input_sizes != point.sizes:
             raise RunError("its inputs share one batch size")
         return trial
 
 
 def _is_finite(trial: Trial) -> bool:
-    return all(np.isfinite(array).all() for array in trial.expected.values() if array.dtype.kind == "f")
+    return all(np.isfinite(array).all() for array in trial.first.expected.values() if array.dtype.kind == "f")
 
 
 def _tiled(array: Array, shape: Sequence[int]) -> Array:

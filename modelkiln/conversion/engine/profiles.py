@@ -10,36 +10,36 @@ import numpy as np
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Profile, ShapeRange
-from modelkiln.conversion.build.builder import Result
-from modelkiln.conversion.check.reference import Reference, Trial
+from modelkiln.conversion.build.validation import ValidatedModel
+from modelkiln.conversion.check.reference import Reference
 from modelkiln.conversion.check.row_independence import rows_are_independent
 from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
+from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.core.tensors import BATCH
+from modelkiln.conversion.core.trial import Trial, calls_of
 from modelkiln.conversion.engine.profile_trials import Point, ProfileTrials, Sizes
 from modelkiln.conversion.engine.shape_inputs import shape_inputs
-from modelkiln.conversion.engine.usual_sizes import SHAPE_VALUE, UsualSizes, has_an_area, symbols_in
-from modelkiln.conversion.passes.shape_inference import BATCH
-from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, Source
+from modelkiln.conversion.engine.usual_sizes import SHAPE_VALUE, UsualSizes, has_an_area
 
 _POINTS = ("min", "opt", "max")
 _MOST_DERIVED_VALUES = 2  # A length, or a height and a width. Usual sizes for more would not fit in memory.
 
 
 class Profiler:
-    def __init__(self, source: Source, result: Result, samples: Samples | None) -> None:
-        verdict, shapes = result.verdict, result.shapes
-        self._source, self._shapes, self._samples = source, shapes, samples
-        self._inputs = shapes.with_batch(shapes.new_batch or BATCH)
-        self._runner, self._seen = verdict.runner, verdict.trials
-        self._shape_inputs = shape_inputs(verdict.finished.model)
-        from_samples = [trial for trial in verdict.trials if trial.is_from_samples]
-        self._trials = ProfileTrials(
-            source.inputs,
-            shapes,
-            verdict.candidate.usages(),
-            Reference(source, shapes, verdict.candidate.layouts),
-            sorted(from_samples, key=lambda trial: -(trial.batch or 1)),
-        )
+    """It completes the caller's profiles, or derives one, and records the original's outputs at their shapes."""
+
+    def __init__(self, reference: Reference, result: ValidatedModel, samples: Samples | None) -> None:
+        shapes = self._shapes = result.shapes
+        self._signature, self._samples = reference.original.signature, samples
+        self._declared = InputShapes(shapes.with_batch(shapes.new_batch or BATCH))
+        self._inputs = self._declared.shapes
+        self._runner, self._seen = result.runner, result.trials
+        self._shape_inputs = shape_inputs(result.file.model)
+        from_samples = calls_of(trial for trial in result.trials if trial.is_from_samples)
+        fullest_first = sorted(from_samples, key=lambda call: -(call.batch or 1))
+        self._trials = ProfileTrials(reference, result.candidate.usages(), fullest_first)
         self.decisions: list[str] = []
         self.warnings: list[str] = []
 
@@ -78,8 +78,8 @@ class Profiler:
         return profile, [*(trial for name in _POINTS if (trial := trials[name])), *further]
 
     def _gives_values(self, name: str, span: ShapeRange) -> bool:
-        """For a short list of integers that decides a shape, a profile has its values."""
-        shape, dtype = self._inputs[name], next(spec.dtype for spec in self._source.inputs if spec.name == name)
+        """Whether a range is of an input's values and not of its shape, as for integers that decide a shape."""
+        shape, dtype = self._inputs[name], next(spec.dtype for spec in self._signature.inputs if spec.name == name)
         is_its_shape = span.min == span.max == shape and name not in self._shape_inputs
         return dtype.startswith("int") and (shape or [1]) == [len(span.min)] and not is_its_shape
 
@@ -117,7 +117,7 @@ class Profiler:
     def _usual_sizes(self, given: Profile) -> UsualSizes:
         batches, is_area = {BATCH}, has_an_area(self._inputs)
         for name in (name for name in self._inputs if name not in given and self._may_be_one_picture(name)):
-            first, feeds = str(self._inputs[name][0]), [trial.feed for trial in self._seen]
+            first, feeds = str(self._inputs[name][0]), [call.feed for call in calls_of(self._seen)]
             sharing = [other for other, shape in self._inputs.items() if shape[:1] == [first]]
             if self._runner and rows_are_independent(self._runner, feeds, sharing):
                 batches, reading = batches | {first}, "a batch of series, since each row is computed by itself"
@@ -125,7 +125,7 @@ class Profiler:
                 batches, is_area = batches - {first}, True
                 reading = "one picture, since its rows were not shown to be computed each by itself"
             self.decisions.append(f"For the engine's profile, {name} is taken for {reading}.")
-        seen = [symbols_in(self._inputs, {name: array.shape for name, array in t.feed.items()}) for t in self._seen]
+        seen = [self._declared.axis_sizes(call.input_sizes) for call in calls_of(self._seen)]
         own = seen[0] if self._seen and self._seen[0].is_from_samples else self._shapes.saved_sizes
         return UsualSizes(self._inputs, batches, is_area, own, seen)
 
@@ -137,18 +137,14 @@ class Profiler:
 
     def _candidates(self, pinned: Point, usual: UsualSizes, best: Point | None) -> Iterator[Point]:
         """Points that have what is pinned, and that lie on their own side of opt."""
-        known, derived = symbols_in(self._inputs, pinned.sizes), self._shape_inputs.keys() - pinned.contents.keys()
-        bound, limit = symbols_in(self._inputs, best.sizes if best else {}), min if pinned.name == "min" else max
+        known, derived = self._declared.axis_sizes(pinned.sizes), self._shape_inputs.keys() - pinned.contents.keys()
+        bound, limit = self._declared.axis_sizes(best.sizes if best else {}), min if pinned.name == "min" else max
         if best and derived:
             bound[SHAPE_VALUE] = best.contents[min(derived)][0]
         for guess in (*usual.guesses(pinned.name), *([bound] if best else [])):
             symbols = {symbol: limit(size, bound.get(symbol, size)) for symbol, size in guess.items()} | known
-            sizes = {
-                name: [symbols[at] if isinstance(at, str) else at for at in shape]
-                for name, shape in self._inputs.items()
-            }
             contents = {name: [symbols[SHAPE_VALUE]] * self._value_count(name) for name in derived}
-            yield Point(pinned.name, sizes | pinned.sizes, contents | pinned.contents)
+            yield Point(pinned.name, self._declared.at(symbols) | pinned.sizes, contents | pinned.contents)
 
     def _first_that_runs(self, candidates: Iterator[Point], has_to_ask: list[str]) -> tuple[Point, Trial | None]:
         """The first point at which both models run; or, if only the original runs at any, the first of those."""
@@ -163,12 +159,12 @@ class Profiler:
             trial = None
             try:
                 trial = self._trials.first(point)
-                self._runner.run(trial.feed, list(trial.expected))
+                self._runner.run(trial.first.feed, list(trial.first.expected))
             except RunOutOfMemory:
                 raise
             except RunError as error:
                 refusal = refusal or str(error)
-                if trial and any(array.size for array in trial.expected.values()):
+                if trial and any(array.size for array in trial.first.expected.values()):
                     only_the_original = only_the_original or (point, trial)
                 continue
             if only_the_original:

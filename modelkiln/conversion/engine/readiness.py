@@ -9,10 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract.report import Obstacle, Readiness
-from modelkiln.conversion.core.operators import bodies_of, constant, input_at, is_standard, label
+from modelkiln.conversion.core.operators import bodies_of, constant, input_at, is_standard, label, may_be_a_plugin
 from modelkiln.conversion.engine.operator_limits import exceeded_limits, reduces
 from modelkiln.conversion.passes.single_precision import has_doubles
-from modelkiln.conversion.sources.onnx.custom_operators import may_be_a_plugin
 
 TENSORRT = "TensorRT 11.4"
 RTX = "TensorRT-RTX 1.7"

@@ -10,9 +10,10 @@ from polygraphy.backend.trt import TrtRunner
 from polygraphy.exception import PolygraphyException
 
 from modelkiln.contract.errors import gist
+from modelkiln.conversion.core.errors import RunError
+from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.engine import cuda
 from modelkiln.conversion.engine.build import Build
-from modelkiln.conversion.sources.interface import RunError, Tensors
 
 
 class EngineRunner:
@@ -21,12 +22,14 @@ class EngineRunner:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
 
+    def reset(self) -> None:
+        """An engine keeps nothing between calls."""
+
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         results = self._runner.infer(feed, check_inputs=False)
         return {name: np.array(results[name]) for name in names}  # The runner uses its buffers again.
 
     def gpu_latency_ms(self, runs: int) -> float:
-        """The median time on the GPU's own clock, for the inputs that the last run left there."""
         stream = self._runner.stream.ptr
 
         def enqueue() -> None:

@@ -9,12 +9,13 @@ from modelkiln.contract.report import Obstacle, Report, Validation
 from modelkiln.contract.steps import ENGINE, TIMING_CACHE, TRIALS, StageStarted, StepRequest, Workspace
 from modelkiln.conversion.check.approximation import approximated_outputs
 from modelkiln.conversion.core import onnx_files, trial_files
+from modelkiln.conversion.core.errors import RunError
+from modelkiln.conversion.core.tensors import Tensors
+from modelkiln.conversion.core.trial import Trial, calls_of
 from modelkiln.conversion.engine import cuda
 from modelkiln.conversion.engine.build import Build, Built, Refused, range_of_values
 from modelkiln.conversion.engine.readiness import ONLY_RTX_LACKS, TENSORRT
-from modelkiln.conversion.engine.verification import verify, weak_checks
-from modelkiln.conversion.serving import backends
-from modelkiln.conversion.sources.interface import RunError, Tensors
+from modelkiln.conversion.engine.verification import verify
 
 _ONNX_IS_KEPT = "The validated ONNX model is among the job's artifacts."
 
@@ -28,7 +29,7 @@ def build_engine(
     build = _builder(request, announce)
     engine.builder, engine.built = build.name, False
     trials = [trial_files.read(workspace.upload / TRIALS, numbers) for numbers in engine.trials]
-    feeds = [[trial.feed for trial in own] for own in trials] or [[] for _ in engine.profiles]
+    feeds = [[call.feed for call in calls_of(own)] for own in trials] or [[] for _ in engine.profiles]
     cache, started = workspace.upload / TIMING_CACHE, time.monotonic()
     try:
         timings = None if options.check else cache.read_bytes() if cache.exists() else b""
@@ -83,7 +84,7 @@ def _report_unplanned_ranges(shape_inputs: list[str], feeds: list[list[Tensors]]
 
 
 def _record_refusal(obstacles: list[Obstacle], builder: str, is_a_trial: bool, report: Report) -> None:
-    """Raises, unless a trial build was stopped only by what TensorRT itself has."""
+    """Record the obstacles and raise, unless a trial build was stopped only by what TensorRT itself has."""
     assert report.readiness
     known = report.readiness.obstacles
     only_for_rtx = {obstacle.node for obstacle in known if TENSORRT not in obstacle.stops}
@@ -112,7 +113,7 @@ def _verify_and_deliver(
     request: StepRequest,
     build: Build,
     built: Built,
-    trials: list[list[trial_files.StoredTrial]],
+    trials: list[list[Trial]],
     report: Report,
     workspace: Workspace,
 ) -> None:
@@ -130,11 +131,10 @@ def _verify_and_deliver(
     engine.shape_outputs = [spec.name for spec in engine.outputs if loaded.is_shape_tensor(spec.name)]
     if trials:
         approximated = approximated_outputs(onnx_files.load(workspace.upload / engine.built_from))
-        engine.validation = verify(engine, trials, request.options, approximated, loaded.runner)
-        report.warnings += weak_checks([trial for own in trials for trial in own])
+        report.warnings += verify(engine, trials, request.options, approximated, loaded.runner)
     else:
         engine.validation = Validation(verdict="not_run", reason=report.validation.reason)
-    if engine.validation.verdict == "failed":
+    if engine.validation and engine.validation.verdict == "failed":
         hint = f"Try a higher `precision`, or allow the error with `validation.atol`. {_ONNX_IS_KEPT}"
         raise ModelkilnError(
             "validation_failed", f"The engine does not match the original. {engine.validation.reason}", hint
@@ -142,4 +142,3 @@ def _verify_and_deliver(
     draft = folder / "draft"
     draft.write_bytes(built.plan)
     draft.rename(folder / ENGINE)
-    backends.write_for_engine(folder, request.options, report)

@@ -1,10 +1,9 @@
 """The sizes to try for a model's free dimensions, where the caller gave no profile."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from modelkiln.conversion.passes.shape_inference import BATCH
-from modelkiln.conversion.sources.interface import Shapes
+from modelkiln.conversion.core.tensors import BATCH, Shapes
 
 SHAPE_VALUE = "(the values of shape inputs)"  # It is sized like a symbol.
 
@@ -18,6 +17,8 @@ Symbols = dict[str, int]
 
 @dataclass(frozen=True)
 class UsualSizes:
+    """What is known about one model's free axes, from which sizes for a profile are guessed."""
+
     shapes: Shapes
     batches: set[str]  # The symbols that count examples.
     is_area: bool
@@ -41,12 +42,6 @@ class UsualSizes:
         for sizes in sorted(self.seen, key=lambda seen: sum(seen[at] for at in others), reverse=point != "min"):
             for batches in (*readings, set[str]()):
                 yield usual[-1] | sizes | dict.fromkeys(batches, _BATCHES[point])
-
-
-def symbols_in(shapes: Shapes, sizes: Mapping[str, Sequence[int]]) -> Symbols:
-    """The size that each symbol has, when inputs have these sizes."""
-    pairs = (pair for name, shape in sizes.items() for pair in zip(shapes[name], shape, strict=True))
-    return {symbol: size for symbol, size in pairs if isinstance(symbol, str)}
 
 
 def has_an_area(shapes: Shapes) -> bool:

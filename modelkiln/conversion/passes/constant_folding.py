@@ -1,24 +1,18 @@
-"""Fold constants and batch norms, cancel transposes, and drop what is repeated or unused.
-
-Most of the work is done by ONNX Runtime's basic level, the only one that keeps to standard operators.
-"""
+"""Fold constants and batch norms, and cancel transposes."""
 
 import logging
 from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime
-from onnx_ir.passes import common as passes
 
 from modelkiln.contract.steps import data_file
 from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.errors import RunError
+from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.onnx_runner import open_session, session_settings
 from modelkiln.conversion.core.operators import is_standard
-from modelkiln.conversion.passes import tidy
-from modelkiln.conversion.passes.pool_padding import fuse
-from modelkiln.conversion.passes.shape_inference import infer_shapes
-from modelkiln.conversion.passes.trip_count import count_trips
-from modelkiln.conversion.sources.interface import RunError
+from modelkiln.conversion.passes.node_rewrite import NodeRewritePass
 
 _MOST_GROWTH = 0.1
 _SMALL_RESULT_BYTES = 128  # A shape or a list of axes, which takes less room than the node that makes it.
@@ -28,21 +22,33 @@ _FOR_QUANTISED_KERNELS = ("DoubleQDQPairsRemover", "QDQPropagationTransformer", 
 _log = logging.getLogger(__name__)
 
 
-def optimised(model: ir.Model) -> ir.Model:
-    result = _folded_within_the_size_limit(model) or model.clone()
-    passes.IdentityEliminationPass()(result)
-    infer_shapes(result, {})
-    fuse(result)
-    count_trips(result)
-    passes.DeduplicateInitializersPass()(result)
-    passes.CommonSubexpressionEliminationPass()(result)
-    tidy.prune(result)
-    tidy.lower_ir_version(result)
-    return result
+class ConstantFoldingPass(ir.passes.FunctionalPass):
+    """Run ONNX Runtime's basic optimiser, the only level that keeps to standard operators.
+
+    onnxscript's optimiser folds too, but does not move and cancel transposes, which channels-last models are full of.
+    """
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        folded = _folded_within_the_size_limit(model)
+        return ir.passes.PassResult(folded or model.clone(), modified=folded is not None)
+
+
+class CastLikeToCastPass(NodeRewritePass):
+    """Replace CastLike with Cast. A constant that is cast like an input would count as depending on that input."""
+
+    operators = ("CastLike",)
+    enters_subgraphs = True
+
+    def rewrite(self, node: ir.Node, editor: GraphEditor) -> bool:
+        if (like := node.inputs[1]) is None or not like.dtype:
+            return False
+        node.op_type = "Cast"
+        node.attributes.add(ir.AttrInt64("to", like.dtype))
+        node.resize_inputs(1)
+        return True
 
 
 def _folded_within_the_size_limit(model: ir.Model) -> ir.Model | None:
-    _name_the_types_of_casts(model)
     saved = onnx_files.save_draft(model)
     weights, room = onnx_files.weight_bytes(model), int(_MOST_GROWTH * onnx_files.size_of(saved))
     skipped = [*_FOR_QUANTISED_KERNELS, *(["MatMulAddFusion"] if _has_stacked_products(model) else [])]
@@ -79,21 +85,12 @@ def _folded(saved: Path, skipped: list[str], largest_result: int | None) -> ir.M
     return onnx_files.load(path)
 
 
-def _name_the_types_of_casts(model: ir.Model) -> None:
-    """A constant that is cast like an input would count as depending on that input."""
-    for node in model.graph.all_nodes():
-        if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype:
-            node.op_type = "Cast"
-            node.attributes.add(ir.AttrInt64("to", like.dtype))
-            node.resize_inputs(1)
-
-
 def _has_stacked_products(model: ir.Model) -> bool:
-    """Fusing one of these with its bias would wrap a Gemm in two reshapes."""
+    """Whether a MatMul has more than two axes. Fusing it with its bias would wrap a Gemm in two reshapes."""
     operands = (node.inputs[0] for node in model.graph.all_nodes() if node.op_type == "MatMul")
     return any(value is None or value.shape is None or len(value.shape) > 2 for value in operands)
 
 
 def _is_portable(node: ir.Node) -> bool:
-    """ONNX Runtime wraps casts round each half-precision node that it has no kernel for."""
+    """Whether any runtime wants the node. ONNX Runtime adds casts round half-precision nodes that it cannot run."""
     return is_standard(node) and not str(node.name).startswith("InsertedPrecisionFreeCast")

@@ -1,4 +1,4 @@
-"""TensorRT takes uint8 only at a model's ends, so an image that is rearranged and then cast is cast first."""
+"""Cast a uint8 image before it is rearranged."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,35 +7,31 @@ from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.operators import constant
 
 _MOVES = {
-    *(
-        "Concat",
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherND",
-        "Identity",
-        "Pad",
-        "Reshape",
-        "ReverseSequence",
-    ),
-    *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+    *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherND", "Identity", "Pad", "Reshape"),
+    *("ReverseSequence", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 _ENDS = {"Cast", "Shape", "Size"}
 
 
-def cast_images_first(model: ir.Model) -> list[str]:
-    """Returns what was changed. Every uint8 value is exact in float32, so no result changes."""
-    changes = []
-    for image in (value for value in model.graph.inputs if value.dtype == ir.DataType.UINT8):
-        if moves := _moves_before_the_casts(image):
-            _widen(model, image, moves)
-            changes.append(f"Cast {image.name} to float32 before it is rearranged, since TensorRT cannot move uint8.")
-    return changes
+class CastImagesFirstPass(ir.passes.InPlacePass):
+    """Move the Cast of a uint8 input before whatever only rearranges it, since TensorRT cannot move uint8.
+
+    Every uint8 value is exact in float32, so no result changes.
+    """
+
+    def __init__(self) -> None:
+        self.images: list[str] = []  # Once it has run: the inputs that it changed.
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        for image in (value for value in model.graph.inputs if value.dtype == ir.DataType.UINT8):
+            if moves := _moves_before_the_casts(image):
+                _widen(model, image, moves)
+                self.images.append(str(image.name))
+        return ir.passes.PassResult(model, modified=bool(self.images))
 
 
 def _moves_before_the_casts(image: ir.Value) -> list[ir.Node]:
-    """Empty unless moving and casting is all that is done with it."""
+    """The nodes that rearrange the image, or none unless that and casting is all that is done with it."""
     assert image.graph is not None
     reached, moves = {image}, []
     for node in image.graph:

@@ -5,53 +5,18 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from modelkiln.conversion.core.graph_editor import GraphEditor
-from modelkiln.conversion.core.operators import LAYERS, RECURRENT, bodies_of, computed_from, is_standard
-from modelkiln.conversion.passes import tidy
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.operators import is_standard
+from modelkiln.conversion.core.tensors import Array
 
 FLOAT = ir.DataType.FLOAT
 BFLOAT16_OPSET = 22  # The first with Conv in bfloat16.
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-# What leads to these stands for a whole number or a position, which rounding would change outright.
-_NEED_EXACT_INPUTS = {"Ceil", "Equal", "Floor", "Mod", "OneHot", "Range", "Round"}
-_NOT_BUILT_IN_BFLOAT16 = {
-    *("BlackmanWindow", "ConvTranspose", "DeformConv", "GlobalLpPool", "GridSample", "HammingWindow", "HannWindow"),
-    *("HardSwish", "LpNormalization", "LpPool", "MeanVarianceNormalization", "Mish", "RoiAlign", *RECURRENT),
-}
-_NEVER_NARROWED = {
-    *("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Shape", "Size", *_NEED_EXACT_INPUTS),
-    *("Celu", "STFT"),  # TensorRT builds these in float32 alone.
-}
 
 
-def narrowable(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
-    """The main graph's float32 nodes that compute from the inputs, and that ONNX defines for `dtype`."""
-    from_inputs, exact = computed_from(model.graph, model.graph.inputs, by_value=True), _must_be_exact(model)
-    return [
-        node
-        for node in model.graph
-        if node.outputs[0] in from_inputs
-        and node not in exact
-        and node.op_type not in _NEVER_NARROWED
-        and not (dtype == ir.DataType.BFLOAT16 and node.op_type in _NOT_BUILT_IN_BFLOAT16)
-        and not bodies_of(node)
-        and _narrow_inputs(node, model, dtype)
-    ]
-
-
-def _must_be_exact(model: ir.Model) -> set[ir.Node]:
-    exact: set[ir.Node] = set()
-    for node in reversed(model.graph):
-        is_to_integer = node.op_type == "Cast" and (node.outputs[0].dtype or FLOAT).is_integer()
-        if node in exact or node.op_type in _NEED_EXACT_INPUTS or is_to_integer:
-            producers = (value.producer() for value in node.inputs if value is not None and value.dtype == FLOAT)
-            exact.update(producer for producer in producers if producer and producer.op_type not in LAYERS)
-    return exact
-
-
-def _narrow_inputs(node: ir.Node, model: ir.Model, dtype: ir.DataType) -> list[int]:
+def narrow_inputs(node: ir.Node, model: ir.Model, dtype: ir.DataType) -> list[int]:
     """The positions of the inputs that decide the type of its float32 results, if they may have `dtype`."""
     if not is_standard(node) or any(value.dtype is None for value in node.outputs if value.name):
         return []
@@ -69,56 +34,63 @@ def _narrow_inputs(node: ir.Node, model: ir.Model, dtype: ir.DataType) -> list[i
     return positions if allowed and is_decided else []
 
 
-def narrowed(model: ir.Model, dtype: ir.DataType, results: Collection[str]) -> ir.Model:
-    """A copy in which the nodes that make these results compute in `dtype`. Its ends keep their types."""
-    model = model.clone()
-    editor, narrow = GraphEditor(model, dtype.name.lower()), dict[ir.Value, ir.Value]()
-    for node in [node for node in model.graph if node.outputs[0].name in results]:
-        for position in _narrow_inputs(node, model, dtype):
-            value = node.inputs[position]
-            assert value is not None
-            if value not in narrow and value.const_value is not None:
-                narrow[value] = editor.constant(_rounded(value.const_value, dtype))
-            elif value not in narrow:
-                narrow[value] = _typed(editor.before(node, "Cast", value, to=dtype), dtype, value)
-            node.replace_input_with(position, narrow[value])
-        for value in [value for value in node.outputs if value.dtype == FLOAT and value.name]:
-            narrow[_cast_after(editor, value, FLOAT)] = _typed(value, dtype, value)
-    tidy.prune(model)
-    return model
+class NarrowPrecisionPass(ir.passes.FunctionalPass):
+    """Make the nodes with these `results` compute in `dtype`. The model's inputs and outputs keep their types."""
+
+    def __init__(self, dtype: ir.DataType, results: Collection[str]) -> None:
+        self._dtype, self._results = dtype, results
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        model, dtype = model.clone(), self._dtype
+        editor, narrow = GraphEditor(model, dtype.name.lower()), dict[ir.Value, ir.Value]()
+        for node in [node for node in model.graph if node.outputs[0].name in self._results]:
+            for position in narrow_inputs(node, model, dtype):
+                value = node.inputs[position]
+                assert value is not None
+                if value not in narrow and value.const_value is not None:
+                    narrow[value] = editor.constant(_rounded(value.const_value, dtype))
+                elif value not in narrow:
+                    narrow[value] = _typed(editor.before(node, "Cast", value, to=dtype), dtype, value)
+                node.replace_input_with(position, narrow[value])
+            for value in [value for value in node.outputs if value.dtype == FLOAT and value.name]:
+                narrow[_cast_after(editor, value, FLOAT)] = _typed(value, dtype, value)
+        RemoveUnusedNodesPass()(model)
+        return ir.passes.PassResult(model, modified=True)
 
 
-def twin(model: ir.Model) -> ir.Model:
-    """A float32 copy that rounds each narrow tensor.
+class RoundingTwinPass(ir.passes.FunctionalPass):
+    """Make a narrowed model's twin: a float32 copy that rounds each narrow tensor.
 
     ONNX Runtime cannot run bfloat16 on a CPU, and runs float16 in float32, which hides overflow.
     """
-    model = model.clone()
-    # This opset adds nothing but bfloat16 to its operators, and ONNX Runtime lacks some of them in it, like RoiAlign.
-    if model.opset_imports[""] == BFLOAT16_OPSET:
-        model.opset_imports[""] -= 1
-    editor, graph = GraphEditor(model, "twin"), model.graph
-    narrow_outputs = {str(value.name): value.dtype for value in graph.outputs if value.dtype in _NARROW}
-    for value in graph.initializers.values():
-        if value.const_value is not None and value.const_value.dtype in _NARROW:
-            value.const_value = ir.tensor(value.const_value.numpy().astype(np.float32), name=value.name)
-            value.type = ir.TensorType(FLOAT)
-    nodes = list(graph)
-    for value in [value for value in graph.inputs if value.dtype in _NARROW]:
-        users, wide = value.uses(), editor.before(nodes[0], "Cast", value, to=FLOAT)
-        for user, position in users:
-            user.replace_input_with(position, wide)
-    for node in nodes:
-        for value in [value for value in node.outputs if value.dtype in _NARROW]:
-            dtype = value.dtype or FLOAT
-            rounded = _cast_after(editor, value, dtype)
-            if node.op_type not in ("Cast", "ConstantOfShape", "DequantizeLinear"):
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        model = model.clone()
+        # This opset adds only bfloat16 to its operators, and ONNX Runtime lacks some of them in it, such as RoiAlign.
+        if model.opset_imports[""] == BFLOAT16_OPSET:
+            model.opset_imports[""] -= 1
+        editor, graph = GraphEditor(model, "twin"), model.graph
+        narrow_outputs = {str(value.name): value.dtype for value in graph.outputs if value.dtype in _NARROW}
+        for value in graph.initializers.values():
+            if value.const_value is not None and value.const_value.dtype in _NARROW:
+                value.const_value = ir.tensor(value.const_value.numpy().astype(np.float32), name=value.name)
                 value.type = ir.TensorType(FLOAT)
-            _cast_after(editor, rounded, FLOAT)
-    for value in list(graph.outputs):
-        if back := narrow_outputs.get(str(value.name)):
-            editor.cast_output(value, back)
-    return model
+        nodes = list(graph)
+        for value in [value for value in graph.inputs if value.dtype in _NARROW]:
+            users, wide = value.uses(), editor.before(nodes[0], "Cast", value, to=FLOAT)
+            for user, position in users:
+                user.replace_input_with(position, wide)
+        for node in nodes:
+            for value in [value for value in node.outputs if value.dtype in _NARROW]:
+                dtype = value.dtype or FLOAT
+                rounded = _cast_after(editor, value, dtype)
+                if node.op_type not in ("Cast", "ConstantOfShape", "DequantizeLinear"):
+                    value.type = ir.TensorType(FLOAT)
+                _cast_after(editor, rounded, FLOAT)
+        for value in list(graph.outputs):
+            if back := narrow_outputs.get(str(value.name)):
+                editor.cast_output(value, back)
+        return ir.passes.PassResult(model, modified=True)
 
 
 def _rounded(tensor: ir.TensorProtocol, dtype: ir.DataType) -> Array:
@@ -132,7 +104,7 @@ def _typed(value: ir.Value, dtype: ir.DataType, like: ir.Value) -> ir.Value:
 
 
 def _cast_after(editor: GraphEditor, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """The cast's result takes over the name and the users of `value`."""
+    """Add a Cast after `value`, whose result takes over its name and its users."""
     producer, cast = value.producer(), editor.node("Cast", value, to=dtype)
     assert producer is not None
     producer.append(cast)

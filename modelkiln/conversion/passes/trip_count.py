@@ -1,22 +1,29 @@
-"""Give a loop that counts its steps a trip count. TensorRT cannot stack a loop's results without one."""
+"""Give a loop that counts its steps a trip count."""
 
 import onnx_ir as ir
 
 from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.operators import constant
+from modelkiln.conversion.passes.node_rewrite import NodeRewritePass
 
 _FIRST_STATE = 2  # Among a loop's inputs and its body's, after the count and the condition.
 
 
-def count_trips(model: ir.Model) -> None:
-    editor = GraphEditor(model, "loop")
-    for loop in [node for node in model.graph.all_nodes() if node.op_type == "Loop" and node.inputs[0] is None]:
-        body = loop.attributes["body"].as_graph()
-        if (limit := _limit_of(loop, body)) is not None:
-            loop.replace_input_with(0, editor.before(loop, "Cast", limit, to=ir.DataType.INT64))
-            body.append(go_on := editor.node("Identity", body.inputs[1]))
-            go_on.outputs[0].type, go_on.outputs[0].shape = body.outputs[0].type, body.outputs[0].shape
-            body.outputs[0] = go_on.outputs[0]
+class LoopTripCountPass(NodeRewritePass):
+    """Replace the condition `counter < limit` with a trip count, without which TensorRT cannot stack results."""
+
+    operators = ("Loop",)
+    enters_subgraphs = True
+
+    def rewrite(self, node: ir.Node, editor: GraphEditor) -> bool:
+        body = node.attributes["body"].as_graph()
+        if node.inputs[0] is not None or (limit := _limit_of(node, body)) is None:
+            return False
+        node.replace_input_with(0, editor.before(node, "Cast", limit, to=ir.DataType.INT64))
+        body.append(go_on := editor.node("Identity", body.inputs[1]))
+        go_on.outputs[0].type, go_on.outputs[0].shape = body.outputs[0].type, body.outputs[0].shape
+        body.outputs[0] = go_on.outputs[0]
+        return True
 
 
 def _origin(value: ir.Value | None) -> ir.Value | None:
@@ -26,7 +33,7 @@ def _origin(value: ir.Value | None) -> ir.Value | None:
 
 
 def _limit_of(loop: ir.Node, body: ir.Graph) -> ir.Value | None:
-    """As the graph around the loop has it, if the condition is `counter + 1 < limit` and the counter starts at 0."""
+    """The limit in the graph around the loop, if the condition is `counter + 1 < limit` and counting starts at 0."""
     condition = _origin(body.outputs[0])
     test = condition.producer() if condition else None
     if test is None or test.op_type != "Less":

@@ -6,32 +6,36 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract.report import KeptNode
-from modelkiln.conversion.check.accuracy import relative_error
+from modelkiln.conversion.check.loss_budget import relative_error
 from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import label
-from modelkiln.conversion.passes.narrowing import FLOAT, narrowable, narrowed, twin
-from modelkiln.conversion.sources.interface import Array, RunError, Tensors
+from modelkiln.conversion.core.tensors import Tensors
+from modelkiln.conversion.passes import NarrowPrecisionPass, RoundingTwinPass
+from modelkiln.conversion.passes.narrowing import FLOAT
+from modelkiln.conversion.precision.narrowable import narrowable
 
 # A quarter of float16's largest number, since the inputs in use will not be exactly those that were tried.
 _SAFE_IN_FLOAT16 = 2**14
 
-# Runs a twin on the trials. Gives the feed that it is worst on, or None if it is close enough on all.
+# It checks a narrowed model, and gives the feed that it is worst on, or None if it is close enough on all.
 WorstFeed = Callable[[ir.Model], Tensors | None]
 
 
-def halved(
+def in_half_precision(
     model: ir.Model, dtype: ir.DataType, feeds: Sequence[Tensors], worst_feed: WorstFeed, seconds: float
 ) -> tuple[ir.Model, list[KeptNode]]:
+    """The model with as many nodes in `dtype` as keep its results, and the nodes that stay in float32."""
     nodes = {str(node.outputs[0].name): node for node in narrowable(model, dtype)}
     overflowing = _overflowing(model, nodes, feeds, seconds) if dtype == ir.DataType.FLOAT16 and feeds else []
     kept = {name: KeptNode(node=label(nodes[name]), reason="overflow") for name in overflowing}
     count = 1
     while True:
         reduced = [name for name in nodes if name not in kept]
-        result = narrowed(model, dtype, set(reduced))
-        feed = worst_feed(twin(result)) if reduced and feeds else None
+        result = NarrowPrecisionPass(dtype, set(reduced))(model).model
+        feed = worst_feed(result) if reduced and feeds else None
         if feed is None:
             return result, [kept[name] for name in nodes if name in kept]
         # An error that grows at a node often comes from the rounding of its inputs, as in a difference.
@@ -40,6 +44,11 @@ def halved(
                 if (key := str(node.outputs[0].name)) in nodes:
                     kept.setdefault(key, KeptNode(node=label(node), reason="accuracy"))
         count *= 2
+
+
+def twin_runner(model: ir.Model, seconds: float) -> OnnxRunner:
+    """A runner that rounds as the model's narrow types would. Raises `RunError`."""
+    return OnnxRunner(onnx_files.save_draft(RoundingTwinPass()(model).model), seconds, literal=True)
 
 
 def _floats_of(node: ir.Node) -> list[ir.Value]:
@@ -76,13 +85,11 @@ def _by_harm(model: ir.Model, dtype: ir.DataType, nodes: list[ir.Node], feed: Te
     made = [value for node in exposed.graph for value in node.outputs if value.name and value.dtype == FLOAT]
     exposed.graph.outputs[:] = made
 
-    def run(each: ir.Model) -> dict[str, Array]:
-        return OnnxRunner(onnx_files.save_draft(each), seconds, literal=True).run(
-            feed, [str(value.name) for value in made]
-        )
+    def run(each: ir.Model) -> Tensors:
+        return twin_runner(each, seconds).run(feed, [str(value.name) for value in made])
 
     try:
-        exact, rounded = run(twin(exposed)), run(twin(narrowed(exposed, dtype, set(names))))
+        exact, rounded = run(exposed), run(NarrowPrecisionPass(dtype, set(names))(exposed).model)
     except RunError:
         return names[::-1]
     errors = {name: min(relative_error(exact[name], rounded[name]), 1e9) for name in exact}

@@ -1,6 +1,7 @@
 """Make the reduced model, and hold it to the original."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -8,22 +9,22 @@ import onnx_ir as ir
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import Options, Precision, ValidationOptions
-from modelkiln.contract.report import OutputCheck, Reduction, Validation
+from modelkiln.contract.report import Reduction, Validation
 from modelkiln.contract.steps import reduced_model
-from modelkiln.conversion.build.builder import Result
-from modelkiln.conversion.check.accuracy import check_outputs, validation_from
-from modelkiln.conversion.check.approximation import approximated_outputs
-from modelkiln.conversion.check.reference import Trial
+from modelkiln.conversion.build.validation import ValidatedModel
+from modelkiln.conversion.check.comparison import check
+from modelkiln.conversion.check.results import Comparison
+from modelkiln.conversion.check.tolerance import LOSS_LIMITS, Tolerance
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.core import onnx_files
-from modelkiln.conversion.core.onnx_runner import OnnxRunner
+from modelkiln.conversion.core.errors import ExportError, RunError
 from modelkiln.conversion.core.operators import LAYERS
-from modelkiln.conversion.passes import tidy
-from modelkiln.conversion.passes.int8 import quantised
-from modelkiln.conversion.passes.narrowing import BFLOAT16_OPSET, twin
-from modelkiln.conversion.passes.opset import at_opset, opset_of
-from modelkiln.conversion.precision.half_precision import halved
-from modelkiln.conversion.sources.interface import ExportError, RunError, Tensors
+from modelkiln.conversion.core.tensors import Tensors
+from modelkiln.conversion.core.trial import Trial, calls_of
+from modelkiln.conversion.passes import ChangeOpsetPass, LowerIrVersionPass, QuantisePass, SinglePrecisionPass
+from modelkiln.conversion.passes.narrowing import BFLOAT16_OPSET
+from modelkiln.conversion.passes.opset import opset_of
+from modelkiln.conversion.precision.half_precision import in_half_precision, twin_runner
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _MOST_CALIBRATION_EXAMPLES = 512
@@ -39,20 +40,26 @@ def require_samples(options: Options, has_samples: bool) -> None:
 
 
 class Reducer:
+    """It makes one reduced copy of a validated model, and checks it on that model's trials."""
+
     def __init__(
-        self, result: Result, at_profiles: list[Trial], options: Options, samples: Samples | None, seconds: float
+        self,
+        result: ValidatedModel,
+        at_profiles: list[Trial],
+        tolerance: Tolerance,
+        options: Options,
+        samples: Samples | None,
+        seconds: float,
     ) -> None:
-        self._at_profiles = at_profiles
-        self._approximated = approximated_outputs(result.verdict.finished.model)
-        self._shapes = result.shapes
-        self._checked = result.verdict.validation
-        self._trials = result.verdict.trials if self._checked.verdict == "passed" else []
+        self._shapes, self._checked = result.shapes, result.validation
+        self._trials, self._at_profiles = result.trials if result.has_passed else [], at_profiles
+        self._tolerance = replace(tolerance, loss=LOSS_LIMITS[options.precision])
         self._options, self._samples, self._seconds = options, samples, seconds
         self.warnings: list[str] = []
 
     def reduce(self, model: ir.Model) -> tuple[ir.Model, Path, Reduction]:
-        """`model` is the result, with no float64 left in it. For fp32 it is only checked."""
-        precision = self._options.precision
+        """The reduced model, its file and its report. For fp32, only float64 is reduced."""
+        precision, model = self._options.precision, SinglePrecisionPass()(model).model
         reduction = Reduction(
             precision=precision, artifact=reduced_model(precision), validation=Validation(verdict="not_run")
         )
@@ -64,15 +71,17 @@ class Reducer:
             samples = self._samples.as_rows(shapes.shapes, shapes.batched)
             reduction.calibration_examples = min(samples.count(shapes.shapes), _MOST_CALIBRATION_EXAMPLES)
             starts = range(0, reduction.calibration_examples, shapes.new_batch or 1)
-            model = quantised(model, (samples.feed(shapes.shapes, starts.step, start) for start in starts))
+            model = QuantisePass(samples.feed(shapes.shapes, starts.step, start) for start in starts)(model).model
         elif precision != "fp32":
             if precision == "bf16" and not self._options.opset:
                 with contextlib.suppress(ExportError):  # Fewer of its nodes can then be reduced.
-                    model = at_opset(model, max(opset_of(model), BFLOAT16_OPSET))
-            feeds = [trial.feed for trial in (*self._trials, *self._at_profiles)]
-            model, reduction.kept_in_fp32 = halved(model, _TYPES[precision], feeds, self._worst_feed, self._seconds)
+                    model = ChangeOpsetPass(max(opset_of(model), BFLOAT16_OPSET))(model).model
+            feeds = [call.feed for call in calls_of([*self._trials, *self._at_profiles])]
+            model, reduction.kept_in_fp32 = in_half_precision(
+                model, _TYPES[precision], feeds, self._worst_feed, self._seconds
+            )
             self._warn_if_little_is_reduced(model, _TYPES[precision])
-        tidy.lower_ir_version(model)
+        LowerIrVersionPass()(model)
         path = onnx_files.save_for_delivery(model, reduction.artifact)
         reduction.validation = self._validation(path)
         return model, path, reduction
@@ -85,53 +94,45 @@ class Reducer:
                 f"{wide} of the {len(layers)} layers stay in float32, so the gain will be small.{advice}"
             )
 
-    def _results(self, model: ir.Model, trials: list[Trial]) -> list[Tensors]:
-        runner = OnnxRunner(onnx_files.save_draft(model), self._seconds, literal=True)
-        return [runner.run(trial.feed, list(trial.expected)) for trial in trials]
-
-    def _worst_feed(self, rounding: ir.Model) -> Tensors | None:
-        """The feed to trace the error on, or None if the twin is close enough on every trial.
+    def _worst_feed(self, narrowed: ir.Model) -> Tensors | None:
+        """The feed to trace the error on, or None if the model is close enough on every trial.
 
         The profiles' trials are large, so they are run last, and an error is never traced on one of them.
         """
         try:
-            actual = self._results(rounding, self._trials)
-            if self._is_close(self._trials, actual) and (
-                not self._at_profiles or self._is_close(self._at_profiles, self._results(rounding, self._at_profiles))
-            ):
-                return None
+            runner = twin_runner(narrowed, self._seconds)
         except RunError:
-            return self._trials[0].feed
-        pairs = zip(self._trials, actual, strict=True)
-        return max(pairs, key=lambda pair: self._share_used([pair[0]], [pair[1]], ValidationOptions()))[0].feed
+            return self._trials[0].first.feed
+        ours = replace(self._tolerance, options=ValidationOptions())
 
-    def _is_close(self, trials: list[Trial], actual: list[Tensors]) -> bool:
-        # A tolerance of the caller's that is tighter than ours is to be failed, not met by reducing nothing.
-        tolerances = (ValidationOptions(), self._options.validation)
-        return any(self._share_used(trials, actual, each) <= _SHARE_TO_AIM_FOR for each in tolerances)
+        def is_close(trials: list[Trial], by_ours: Comparison) -> bool:
+            # A tolerance of the caller's that is tighter than ours is to be failed, not met by reducing nothing.
+            if by_ours.tolerance_used <= _SHARE_TO_AIM_FOR or ours == self._tolerance:
+                return by_ours.tolerance_used <= _SHARE_TO_AIM_FOR
+            return check(None, runner, trials, self._tolerance).tolerance_used <= _SHARE_TO_AIM_FOR
 
-    def _share_used(self, trials: list[Trial], actual: list[Tensors], validation: ValidationOptions) -> float:
-        checks = self._checks(trials, actual, validation)
-        return max(1e9 if check.tolerance_used is None else check.tolerance_used for check in checks)
-
-    def _checks(self, trials: list[Trial], actual: list[Tensors], validation: ValidationOptions) -> list[OutputCheck]:
-        expected = [trial.expected for trial in trials]
-        return check_outputs(expected, actual, self._options.precision, validation, self._approximated)
+        usual, large = check(None, runner, self._trials, ours), self._at_profiles
+        if is_close(self._trials, usual) and (not large or is_close(large, check(None, runner, large, ours))):
+            return None
+        return usual.worst_call.feed
 
     def _validation(self, path: Path) -> Validation:
         if not self._trials:
             return Validation(verdict="not_run", reason=self._checked.reason)
-        trials = [*self._trials, *self._at_profiles]
         try:
             onnx.checker.check_model(path, full_check=True)
-            actual = self._results(twin(onnx_files.load(path)), trials)
+            runner = twin_runner(onnx_files.load(path), self._seconds)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RunError) as error:
             return Validation(verdict="failed", reason=f"It does not run: {gist(error)}")
-        checks = self._checks(trials, actual, self._options.validation)
-        return validation_from(checks, self._checked.model_copy(update={"trials": len(actual), "inner_tensors": []}))
+        trials = [*self._trials, *self._at_profiles]
+        comparison = check(None, runner, trials, self._tolerance)
+        validation = self._checked.model_copy(update={"trials": len(trials)})
+        comparison.write_into(validation)
+        self.warnings += comparison.warnings(path.name)
+        return validation
 
 
-def failure_of(reduction: Reduction) -> ModelkilnError | None:
+def reduction_failure(reduction: Reduction) -> ModelkilnError | None:
     if reduction.validation.verdict != "failed":
         return None
     hints: dict[Precision, str] = {

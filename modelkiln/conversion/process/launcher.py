@@ -32,13 +32,13 @@ def serve(parent: socket.socket, *, with_tensorflow: bool) -> None:
             channel, lifeline, log = descriptors
             if os.fork() == 0:
                 os.dup2(os.open(os.devnull, os.O_RDONLY), parent.fileno())
-                _exit_after(_keep, socket.socket(fileno=lifeline), channel, log, job.main)
+                _exit_after(_supervise, socket.socket(fileno=lifeline), channel, log, job.main)
             for descriptor in descriptors:
                 os.close(descriptor)
 
 
-def _keep(lifeline: socket.socket, channel: int, log: int, work: Callable[[int, int], None]) -> None:
-    """Stays outside the sandbox, kills the step's processes when the lifeline closes, and reports how they ended."""
+def _supervise(lifeline: socket.socket, channel: int, log: int, work: Callable[[int, int], None]) -> None:
+    """Supervise a step from outside its sandbox: kill it when the lifeline closes, and report how it ended."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     pid = os.fork()
     if pid == 0:

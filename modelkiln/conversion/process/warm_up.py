@@ -22,7 +22,7 @@ _TENSORFLOW = (
 
 
 def import_libraries(*, with_tensorflow: bool) -> None:
-    """Nothing here may run TensorFlow or ONNX Runtime: their thread pools would be missing from a fork."""
+    """Import what jobs need. Nothing may run TensorFlow or ONNX Runtime, whose thread pools a fork would lack."""
     with warnings.catch_warnings(action="ignore"):
         for module in (*_ALWAYS, *(_TENSORFLOW if with_tensorflow else ())):
             import_module(module)

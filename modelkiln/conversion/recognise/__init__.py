@@ -12,4 +12,4 @@ __all__ = ["FoundModel", "recognise"]
 
 def recognise(workspace: Workspace, options: Options, limits: StepLimits, findings: Findings) -> FoundModel:
     files = unpack(workspace.upload, workspace.scratch / "unpacked", limits)
-    return choose_model(files, options, findings.decisions)
+    return choose_model(files, options, findings)

@@ -4,7 +4,9 @@ import re
 from collections import defaultdict
 from pathlib import PurePosixPath, PureWindowsPath
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.report import Findings
 from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.recognise.found import Checkpoint, File, Kind, natural_order
 
@@ -24,7 +26,7 @@ def find_checkpoints(files: list[File]) -> list[Checkpoint]:
 
 
 def choose_checkpoint(
-    checkpoints: list[Checkpoint], files: list[File], asked: str | None, decisions: list[str]
+    checkpoints: list[Checkpoint], files: list[File], asked: str | None, findings: Findings
 ) -> Checkpoint:
     if asked:
         return require_whole(_named(checkpoints, asked))
@@ -44,7 +46,8 @@ def choose_checkpoint(
         )
     chosen = contenders[-1]
     why = "the `checkpoint` file names it" if pointed else "it has the highest step of those that are whole"
-    decisions.append(f"Took {chosen.prefix} of {len(checkpoints)} checkpoints: {why}. `checkpoint` chooses another.")
+    summary = f"Took {chosen.prefix} of {len(checkpoints)} checkpoints: {why}. `checkpoint` chooses another."
+    findings.record(Edit.inferred("checkpoint_choice", summary, f"{why.capitalize()}.", [chosen.prefix]))
     return chosen
 
 
@@ -58,7 +61,7 @@ def _named(checkpoints: list[Checkpoint], asked: str) -> Checkpoint:
 
 
 def _latest_by_state_file(files: list[File]) -> set[str]:
-    """Only base names count: the paths in a `checkpoint` file are those of the machine that trained the model."""
+    """The base names that `checkpoint` files call the latest. Their paths are those of the training machine."""
     states = [file for file in files if PurePosixPath(file.name).stem.lower() == "checkpoint"]
     texts = [file.path.read_text(errors="replace") for file in states if file.path.stat().st_size < 2**20]
     return {PureWindowsPath(path).name for text in texts for path in _LATEST.findall(text)}

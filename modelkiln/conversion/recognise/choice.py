@@ -4,8 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Options
+from modelkiln.contract.report import Findings
 from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.recognise.checkpoints import choose_checkpoint, find_checkpoints, require_whole
 from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind, natural_order
@@ -27,7 +29,7 @@ _PREFERENCE = (
 _CHECKPOINT_GRAPHS = (Kind.META_GRAPH, Kind.BARE_GRAPH)
 
 
-def choose_model(files: list[File], options: Options, decisions: list[str]) -> FoundModel:
+def choose_model(files: list[File], options: Options, findings: Findings) -> FoundModel:
     models = [file for kinds in _PREFERENCE for file in files if file.kind in kinds]
     if not models:
         raise no_model(files)
@@ -38,15 +40,14 @@ def choose_model(files: list[File], options: Options, decisions: list[str]) -> F
         best = next(kinds for kinds in _PREFERENCE if eligible[0].kind in kinds)
         contenders = [file for file in eligible if file.kind in best]
 
-    found = _gather(contenders, files, options, decisions)
+    found = _gather(contenders, files, options, findings)
     passed_over = [file.name for file in models if file not in contenders and file.kind is not Kind.BARE_GRAPH]
     if passed_over and not options.model:
-        decisions.append(
-            f"Converted {found.main.name}, {found.main.kind.value}, and not {listed(passed_over)}. "
-            "`model` chooses another."
+        summary = f"Converted {found.main.name}, {found.main.kind.value}, and not {listed(passed_over)}."
+        evidence = "Of these kinds of file, it is the likeliest to be what the author exported for serving."
+        findings.record(
+            Edit.inferred("model_choice", f"{summary} `model` chooses another.", evidence, [found.main.name])
         )
-    if options.checkpoint and found.format != "tf_checkpoint":
-        raise unknown_name(options.checkpoint, [], "checkpoint")
     refuse_pointers(found.files)
     return replace(found, others=[file for file in files if file not in found.files])
 
@@ -60,10 +61,10 @@ def _named(asked: str, models: list[File]) -> File:
     return matches[0]
 
 
-def _gather(contenders: list[File], files: list[File], options: Options, decisions: list[str]) -> FoundModel:
+def _gather(contenders: list[File], files: list[File], options: Options, findings: Findings) -> FoundModel:
     if contenders[0].kind in _CHECKPOINT_GRAPHS:
-        return _with_checkpoint(contenders, files, options, decisions)
-    main = _one_of(contenders, decisions)
+        return _with_checkpoint(contenders, files, options, findings)
+    main = _one_of(contenders, findings)
     match main.kind:
         case Kind.SAVED_MODEL:
             return FoundModel("tf_saved_model", main, _variables_of(main, files))
@@ -83,13 +84,15 @@ def _gather(contenders: list[File], files: list[File], options: Options, decisio
             return FoundModel("keras", main)
 
 
-def _one_of(contenders: list[File], decisions: list[str]) -> File:
+def _one_of(contenders: list[File], findings: Findings) -> File:
     if len(contenders) == 1:
         return contenders[0]
     names = sorted((file.name for file in contenders), key=natural_order)
     are_versions = len({re.sub(r"(^|/)[0-9]+/", "/", name) for name in names}) == 1
     if contenders[0].kind is Kind.SAVED_MODEL and are_versions:
-        decisions.append(f"Took {names[-1]}, the highest of {len(names)} versions. `model` chooses another.")
+        summary = f"Took {names[-1]}, the highest of {len(names)} versions. `model` chooses another."
+        evidence = "The paths differ only in a version folder, and TensorFlow Serving takes the highest."
+        findings.record(Edit.inferred("model_choice", summary, evidence, names[-1:]))
         return next(file for file in contenders if file.name == names[-1])
     raise ModelkilnError(
         "needs_options",
@@ -99,7 +102,7 @@ def _one_of(contenders: list[File], decisions: list[str]) -> File:
     )
 
 
-def _with_checkpoint(graphs: list[File], files: list[File], options: Options, decisions: list[str]) -> FoundModel:
+def _with_checkpoint(graphs: list[File], files: list[File], options: Options, findings: Findings) -> FoundModel:
     checkpoints = find_checkpoints(files)
     if not checkpoints:
         raise ModelkilnError(
@@ -107,16 +110,16 @@ def _with_checkpoint(graphs: list[File], files: list[File], options: Options, de
             f"{graphs[0].name} is a graph whose weights are in a checkpoint, and the upload has none.",
             "Add the checkpoint's .index and .data-* files, or upload a frozen graph.",
         )
-    checkpoint = choose_checkpoint(checkpoints, files, options.checkpoint, decisions)
+    checkpoint = choose_checkpoint(checkpoints, files, options.checkpoint, findings)
     own = [graph for graph in graphs if graph.name.lower() == f"{checkpoint.prefix}.meta".lower()]
     # A run may write its graph only with the first of its checkpoints.
     same_run = len({re.sub(r"[0-9]+", "", graph.name) for graph in graphs}) == 1
     latest = [max(graphs, key=lambda graph: natural_order(graph.name))] if same_run else graphs
-    return FoundModel("tf_checkpoint", _one_of(own or latest, decisions), checkpoint)
+    return FoundModel("tf_checkpoint", _one_of(own or latest, findings), checkpoint)
 
 
 def _variables_of(saved_model: File, files: list[File]) -> Checkpoint | None:
-    """Where they belong, or else anywhere: a browser's file picker flattens folders."""
+    """A SavedModel's variables: where they belong, or else anywhere, since a browser's picker flattens folders."""
     checkpoints = [
         entry for entry in find_checkpoints(files) if PurePosixPath(entry.prefix).name.lower() == "variables"
     ]
@@ -140,7 +143,7 @@ def _weights_for(architecture: File, files: list[File]) -> File:
 
 
 def _paddle_weights_for(program: File, files: list[File]) -> File | None:
-    """Only the program can say whether it needs any."""
+    """The program's weights, if the upload has any. Only the program can say whether it needs them."""
     weights = [file for file in files if file.kind is Kind.PADDLE_WEIGHTS]
     if not weights:
         refuse_pointers(files)

@@ -41,6 +41,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class File:
+    """One uploaded file, or one member of an uploaded archive."""
+
     name: str  # As the user knows it. An archive's members are named as if they had been uploaded loose.
     path: Path
     kind: Kind
@@ -59,12 +61,16 @@ class File:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The files of one TensorFlow checkpoint."""
+
     prefix: str
     parts: dict[str, File]  # By the ending that TensorFlow expects after the prefix.
 
 
 @dataclass(frozen=True)
 class FoundModel:
+    """The model to convert: its format and its files."""
+
     format: Format
     main: File
     checkpoint: Checkpoint | None = None

@@ -43,12 +43,12 @@ class _Unpacker:
         try:
             for member, size, content in _zip_members(file) if file.kind is Kind.ZIP else _tar_members(file):
                 member_name = name.parent / _member_path(member, file)
-                yield from self.expand(member_name, self._extract(size, content), depth + 1)
+                yield from self.expand(member_name, self._extract(member_name, size, content), depth + 1)
         except _DAMAGE as error:
             raise file.damaged(gist(error)) from error
 
-    def _extract(self, size: int, content: IO[bytes]) -> Path:
-        """Members are stored under a number, so no name in an archive ever becomes a path."""
+    def _extract(self, name: PurePosixPath, size: int, content: IO[bytes]) -> Path:
+        """Write a member under its own name, which `relative_path` has kept from leaving the folder."""
         self._files += 1
         self._bytes += size
         if self._files > self._limits.max_files or self._bytes > self._limits.max_unpacked_bytes:
@@ -58,11 +58,18 @@ class _Unpacker:
                 f"or {self._limits.max_unpacked_bytes:,} bytes.",
                 "Upload only the model's files, or have MODELKILN_MAX_FILES or MODELKILN_MAX_UNPACKED_BYTES raised.",
             )
-        self._destination.mkdir(parents=True, exist_ok=True)
-        path = self._destination / str(self._files)
-        with path.open("wb") as file:
-            shutil.copyfileobj(content, file)
-        return path
+        try:
+            return _write_new(self._destination / "all" / name, content)
+        except (FileExistsError, NotADirectoryError):  # Archives may hold a name twice, or as a file and a folder.
+            return _write_new(self._destination / str(self._files) / name, content)
+
+
+def _write_new(path: Path, content: IO[bytes]) -> Path:
+    """Write a new file. Only plain files and folders are made, so no link can lead a later member elsewhere."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        shutil.copyfileobj(content, file)
+    return path
 
 
 def _member_path(member: str, archive: File) -> PurePosixPath:

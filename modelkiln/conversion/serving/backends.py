@@ -8,10 +8,10 @@ from modelkiln.contract.options import Options, Profile
 from modelkiln.contract.report import Report, TensorSpec, TritonModel
 from modelkiln.contract.steps import ENGINE, MODEL, TRITON
 from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.serving import repository
 from modelkiln.conversion.serving.batching import leads_with_the_batch, wants_dynamic_batching
-from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory
 
 _ONNX_BATCH_LIMIT = 64
 

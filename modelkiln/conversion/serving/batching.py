@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import TritonOptions
 from modelkiln.contract.report import Report
-from modelkiln.conversion.build.builder import Result
+from modelkiln.conversion.build.validation import ValidatedModel
 from modelkiln.conversion.check.row_independence import rows_are_independent
 from modelkiln.conversion.check.trials import values
-from modelkiln.conversion.sources.interface import Tensors
+from modelkiln.conversion.core.tensors import Tensors
+from modelkiln.conversion.core.trial import calls_of
 
 _GENERATED_ROWS = 3
 
@@ -20,22 +21,21 @@ def leads_with_the_batch(report: Report) -> bool:
     return len(leading) == 1 and isinstance(next(iter(leading)), str) and leading.isdisjoint(elsewhere)
 
 
-def check_rows(result: Result, report: Report) -> bool | None:
+def check_rows(result: ValidatedModel, report: Report) -> bool | None:
     """Whether each example's results are what it would get alone. None if it has no batch, or that cannot be shown."""
-    verdict = result.verdict
-    if not (verdict.runner and verdict.validation.verdict == "passed" and leads_with_the_batch(report)):
+    if not (result.runner and result.has_passed and leads_with_the_batch(report)):
         return None
     if result.shapes.own_batch == 1:  # Its batches were compared with the original's single examples.
         return True
 
     def feeds() -> Iterator[Tensors]:
-        yield from (trial.feed for trial in verdict.trials)
+        yield from (call.feed for call in calls_of(result.trials))
         # One sample makes batches of copies, which would hide any mixing.
-        sizes = {name: [_GENERATED_ROWS, *array.shape[1:]] for name, array in verdict.trials[0].feed.items()}
+        sizes = {name: [_GENERATED_ROWS, *array.shape[1:]] for name, array in result.trials[0].first.feed.items()}
         for style in (values.UNIT, *values.CAUTIOUS):
-            yield values.generate(report.inputs, sizes, verdict.candidate.usages(), style, seed=0)
+            yield values.generate(report.inputs, sizes, result.candidate.usages(), style, seed=0)
 
-    return rows_are_independent(verdict.runner, feeds(), [spec.name for spec in report.inputs])
+    return rows_are_independent(result.runner, feeds(), [spec.name for spec in report.inputs])
 
 
 def wants_dynamic_batching(report: Report, options: TritonOptions, obstacle: str | None = None) -> bool:

@@ -8,13 +8,14 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from modelkiln.conversion.check.reference import FROM_SAMPLES, NotRowByRow, Reference, Trial
+from modelkiln.conversion.check.reference import NotRowByRow, Reference
 from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory, RunTimeout
 from modelkiln.conversion.core.input_shapes import InputShapes
-from modelkiln.conversion.passes.shape_inference import BATCH
-from modelkiln.conversion.sources.interface import RunError, RunOutOfMemory, RunTimeout, Source
+from modelkiln.conversion.core.tensors import BATCH, Tensors
+from modelkiln.conversion.core.trial import Trial
 
 _BATCH_SIZES = (1, 4, 8)
 _STYLES = (values.UNIT, values.SIGNED, values.WIDE)
@@ -49,9 +50,8 @@ def batch_sizes(shapes: InputShapes) -> list[int]:
     return [*_BATCH_SIZES, *beyond]
 
 
-def trials_from_samples(
-    samples: Samples, shapes: InputShapes, reference: Reference, batches: Sequence[int]
-) -> list[Trial]:
+def trials_from_samples(samples: Samples, reference: Reference, batches: Sequence[int]) -> list[Trial]:
+    shapes = reference.shapes
     if shapes.own_batch or len(set(batches)) == 1:  # The batch size is then not the samples' to choose.
         samples = samples.as_rows(shapes.shapes, shapes.batched)
     count = samples.count(shapes.shapes)
@@ -64,7 +64,9 @@ def trials_from_samples(
             break
         feed = samples.feed(shapes.shapes, reference.rows_needed(batch), start)
         try:
-            trials.append(reference.trial(f"{FROM_SAMPLES} from number {start % count}", batch, feed))
+            trials.append(
+                reference.record(f"your samples from number {start % count}", batch, feed, is_from_samples=True)
+            )
         except NotRowByRow:
             raise
         except RunError as error:
@@ -75,9 +77,12 @@ def trials_from_samples(
     return trials
 
 
-class TrialMaker:
-    def __init__(self, source: Source, shapes: InputShapes, usages: dict[str, Usage], reference: Reference) -> None:
-        self._source, self._shapes, self._usages, self._reference = source, shapes, usages, reference
+class TrialGenerator:
+    """A search for generated inputs that the original accepts and gives real numbers for."""
+
+    def __init__(self, reference: Reference, usages: dict[str, Usage]) -> None:
+        self._reference, self._usages = reference, usages
+        self._original, self._shapes = reference.original, reference.shapes
         self._seed = self._timeouts = 0
         self._refusal: RunError | None = None
         self._poor: list[Trial] = []
@@ -93,7 +98,7 @@ class TrialMaker:
             if len(self._free_inputs()) > 1 and not self._shapes.saved_sizes and sizings[0] == _Sizing(sizings[0].free):
                 trials += self._first_good(batches[0], replace(sizings[0], later_ratio=2), [values.UNIT])
         # NaN or empty results are better than none: the check is then reported as weak.
-        by_size = {str([array.shape for array in trial.feed.values()]): trial for trial in self._poor}
+        by_size = {str([array.shape for array in trial.first.feed.values()]): trial for trial in self._poor}
         trials = trials or list(by_size.values())[: len(batches)]
         if not trials:
             raise self._refusal if isinstance(self._refusal, RunOutOfMemory) else NothingRuns(str(self._refusal))
@@ -135,10 +140,10 @@ class TrialMaker:
             if self._timeouts >= _MAX_TIMEOUTS:
                 break
             self._seed += 1
-            feed = values.generate(self._source.inputs, sizes, self._usages, style, self._seed)
+            feed = values.generate(self._original.signature.inputs, sizes, self._usages, style, self._seed)
             _log.info("Trying %s at %s", style.name, sizes)
             try:
-                trial = self._reference.trial(style.name, batch, feed)
+                trial = self._reference.record(style.name, batch, feed)
             except NotRowByRow:
                 raise
             except RunError as error:
@@ -146,17 +151,18 @@ class TrialMaker:
                 self._timeouts += isinstance(error, RunTimeout)
                 self._refusal = self._refusal or error
                 continue
-            if not self._is_poor(trial):
+            if not self._is_poor(trial.first.expected):
                 return [trial]
             self._poor.append(trial)
         return []
 
-    def _is_poor(self, trial: Trial) -> bool:
-        """Runtimes differ in how they pass NaN on, and in whether half precision overflows."""
-        floats = [array for array in trial.expected.values() if array.dtype.kind == "f"]
-        if any((~np.isfinite(array) if self._source.traits.resolution else np.isnan(array)).any() for array in floats):
+    def _is_poor(self, outputs: Tensors) -> bool:
+        """Whether the outputs are empty or hold NaN. Runtimes differ in how they pass it on, and in what overflows."""
+        floats = [array for array in outputs.values() if array.dtype.kind == "f"]
+        may_overflow = self._original.rounding.resolution > 0
+        if any((~np.isfinite(array) if may_overflow else np.isnan(array)).any() for array in floats):
             return True
-        return all(array.size == 0 for array in trial.expected.values())
+        return all(array.size == 0 for array in outputs.values())
 
     def _sizes(self, rows: int, sizing: _Sizing) -> dict[str, list[int]]:
         free_inputs = self._free_inputs()
@@ -166,10 +172,7 @@ class TrialMaker:
             ratio = sizing.first_ratio if [name] == free_inputs[:1] else sizing.later_ratio
             for axis, size in zip(_free_axes(shape), cycle(sizing.free), strict=False):
                 symbols.setdefault(str(shape[axis]), size * ratio)
-        return {
-            name: [size if isinstance(size, int) else symbols[size] for size in shape]
-            for name, shape in self._shapes.shapes.items()
-        }
+        return self._shapes.at(symbols)
 
 
 def _free_axes(shape: Sequence[int | str]) -> list[int]:

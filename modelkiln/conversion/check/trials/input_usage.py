@@ -23,6 +23,8 @@ _Use = tuple[ir.Node, int]
 
 @dataclass(frozen=True)
 class Usage:
+    """What a graph does with one input, which says what values are valid for it."""
+
     table_rows: int | None = None  # It holds ids into a table this long.
     keys: tuple[int | str, ...] = ()  # It is looked up among these.
     is_length: bool = False

@@ -10,15 +10,14 @@ import numpy as np
 
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.passes.shape_inference import BATCH
-from modelkiln.conversion.sources.interface import Array, Shapes, Tensors
+from modelkiln.conversion.core.tensors import BATCH, Array, Shapes, Tensors
 
 _HOW = "Save one array for each input, with examples along its first axis: np.savez('samples.npz', **{name: array})."
 
 
 @dataclass(frozen=True)
 class Samples:
-    """An array has either its input's rank, with a row for each example, or one more, with a whole input for each."""
+    """The caller's arrays. One with its input's rank has a row for each example; one with more holds whole inputs."""
 
     arrays: Tensors
 
@@ -35,7 +34,7 @@ class Samples:
         return max(_examples_in(array, shapes[name]) for name, array in self.arrays.items())
 
     def as_rows(self, shapes: Shapes, names: Collection[str]) -> "Samples":
-        """With the whole batches that were given for these inputs joined into one array of rows."""
+        """The samples, with the whole batches that were given for these inputs joined into one array of rows."""
         stacked = [name for name in names if self.arrays[name].ndim > len(shapes[name])]
         return Samples(
             self.arrays | {name: np.concatenate(self.arrays[name], shapes[name].index(BATCH)) for name in stacked}

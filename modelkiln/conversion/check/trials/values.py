@@ -6,7 +6,7 @@ import numpy as np
 
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.check.trials.input_usage import Usage
-from modelkiln.conversion.sources.interface import Array, Tensors
+from modelkiln.conversion.core.tensors import Array, Tensors
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _WORDS = ("the", "kiln", "Model 42", "naïve", "")

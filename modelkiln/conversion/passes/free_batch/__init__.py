@@ -10,44 +10,48 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from modelkiln.conversion.core.batch_axes import Layouts
+from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.operators import RECURRENT, computed_from, label, operands_of
 from modelkiln.conversion.passes.free_batch import operands, row_numbers, targets
-from modelkiln.conversion.passes.free_batch.tracker import BatchAxis, BatchTracker
-from modelkiln.conversion.passes.shape_inference import BATCH
-from modelkiln.conversion.sources.interface import Shapes
+from modelkiln.conversion.passes.free_batch.tracker import BatchTracker
 
-_MOST_SECOND_THOUGHTS = 8
+_MOST_RETRIES = 8
 
-# Where each output has the batch. None is an output that is the same for every example.
-Layouts = dict[str, BatchAxis | None]
+
+class FreeBatchPass(ir.passes.FunctionalPass):
+    """Make a graph that has its batch size baked in take any. `shapes` has BATCH where the inputs had that size."""
+
+    def __init__(self, shapes: InputShapes) -> None:
+        self._shapes = shapes
+        self.layouts: Layouts = {}  # Once it has run: where the outputs have the batch.
+        self.obstacle: str | None = None  # Likewise: the first node that seems unable to take another batch size.
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        choices: dict[str, int] = {}
+        best = latest = _free(model.clone(), self._shapes, choices)
+        for _ in range(_MOST_RETRIES):
+            if not latest.obstacle or not latest.doubtful_reshape:
+                break
+            choices[latest.doubtful_reshape] = choices.get(latest.doubtful_reshape, 0) + 1
+            latest = _free(model.clone(), self._shapes, choices)
+            best = latest if latest.progress > best.progress else best
+        self.layouts, self.obstacle = best.layouts, best.obstacle
+        return ir.passes.PassResult(best.model, modified=True)
 
 
 @dataclass
-class Freed:
+class _Attempt:
     model: ir.Model
     layouts: Layouts = field(default_factory=dict)
-    obstacle: str | None = None  # The first node that seems unable to take another batch size.
-    progress: int = 0  # How many nodes come before it.
+    obstacle: str | None = None
+    progress: int = 0  # How many nodes come before the obstacle.
     doubtful_reshape: str | None = None  # The last reshape before it that could put the batch elsewhere.
 
 
-def free_batch(model: ir.Model, shapes: Shapes, own_batch: int, free_sizes: Mapping[str, int]) -> Freed:
-    """`shapes` has `BATCH` wherever the inputs held `own_batch`; `free_sizes` has a size for each other symbol."""
-    choices: dict[str, int] = {}
-    best = latest = _free(model.clone(), shapes, own_batch, free_sizes, choices)
-    for _ in range(_MOST_SECOND_THOUGHTS):
-        if not latest.obstacle or not latest.doubtful_reshape:
-            break
-        choices[latest.doubtful_reshape] = choices.get(latest.doubtful_reshape, 0) + 1
-        latest = _free(model.clone(), shapes, own_batch, free_sizes, choices)
-        best = latest if latest.progress > best.progress else best
-    return best
-
-
-def _free(
-    model: ir.Model, shapes: Shapes, own_batch: int, free_sizes: Mapping[str, int], choices: Mapping[str, int]
-) -> Freed:
-    tracker, freed = BatchTracker(model, shapes, own_batch, free_sizes), Freed(model)
+def _free(model: ir.Model, shapes: InputShapes, choices: Mapping[str, int]) -> _Attempt:
+    """Rewrite the graph once. `choices` says, for reshapes that could put the batch in several axes, which to take."""
+    tracker, freed = BatchTracker(model, shapes), _Attempt(model)
     doubtful: list[ir.Node] = []
 
     def choose(reshape: ir.Node, axes: list[int]) -> int:
@@ -71,7 +75,7 @@ def _free(
             freed.doubtful_reshape = next((str(cause.outputs[0].name) for cause in causes), None)
     freed.progress += not freed.obstacle
 
-    batched = (value for value in model.graph.inputs if BATCH in shapes[str(value.name)])
+    batched = (value for value in model.graph.inputs if value.name in shapes.batched)
     from_the_batch = computed_from(model.graph, batched)
     for value in model.graph.outputs:
         if (axis := tracker.axis_of(value)) or value not in from_the_batch:

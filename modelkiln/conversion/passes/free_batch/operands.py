@@ -7,9 +7,10 @@ validation finds out if they differ.
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln.conversion.core.batch_axes import BatchAxis
 from modelkiln.conversion.core.operators import RECURRENT, constant, operands_of
-from modelkiln.conversion.passes.free_batch.tracker import BatchAxis, BatchTracker
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.passes.free_batch.tracker import BatchTracker
 
 _BROADCASTING = {
     *("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "MatMul", "Max", "Mean", "Min"),

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln.conversion.core.batch_axes import BatchAxis
 from modelkiln.conversion.core.operators import input_at
-from modelkiln.conversion.passes.free_batch.tracker import BatchAxis, BatchTracker
+from modelkiln.conversion.passes.free_batch.tracker import BatchTracker
 
 POSITION = {"Reshape": 1, "Expand": 1, "Resize": 3, "Slice": 2}
 _COPY, _INFER = 0, -1  # What these sizes mean to Reshape.

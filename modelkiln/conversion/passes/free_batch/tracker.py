@@ -1,42 +1,29 @@
 """Where the batch is in each tensor, and the nodes that a rewrite adds."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
+from modelkiln.conversion.core.batch_axes import BatchAxis
 from modelkiln.conversion.core.graph_editor import GraphEditor, Operand
+from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.operators import computed_from, operands_of
 from modelkiln.conversion.core.shape_walk import ShapeWalk
-from modelkiln.conversion.passes.shape_inference import BATCH
-from modelkiln.conversion.sources.interface import Shapes
+from modelkiln.conversion.core.tensors import BATCH
 
 _PROBE_BATCH = 7919  # A prime that no real dimension is likely to share.
 _KEEPS_ELEMENT_ORDER = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 
 
-@dataclass(frozen=True)
-class BatchAxis:
-    index: int
-    size: int  # At the model's own batch size. It is a multiple of that where the batch is merged with another axis.
-    outside: int = 1  # How many of the axis's steps lie outside the batch: [time * batch] has `time`.
-
-
 class BatchTracker:
-    """Walks the graph at its own batch size and at a probe size. A dimension that differs holds the batch."""
+    """A walk of the graph at its own batch size and at a probe size. A dimension that differs holds the batch."""
 
-    def __init__(self, model: ir.Model, shapes: Shapes, own_batch: int, free_sizes: Mapping[str, int]) -> None:
-        def walk(batch: int) -> ShapeWalk:
-            sizes = {**free_sizes, BATCH: batch}
-            return ShapeWalk(
-                model,
-                {name: [sizes[at] if isinstance(at, str) else at for at in shape] for name, shape in shapes.items()},
-            )
-
-        self.own_batch = own_batch
-        self.own, self.probe = walk(own_batch), walk(_PROBE_BATCH)
+    def __init__(self, model: ir.Model, inputs: InputShapes) -> None:
+        assert inputs.own_batch
+        shapes, free_sizes, self.own_batch = inputs.shapes, inputs.free_sizes, inputs.own_batch
+        self.own = ShapeWalk(model, inputs.at(free_sizes | {BATCH: self.own_batch}))
+        self.probe = ShapeWalk(model, inputs.at(free_sizes | {BATCH: _PROBE_BATCH}))
         self.has_other_free_sizes = bool(free_sizes)
         self.editor = GraphEditor(model, "batch")
         self._from_inputs = computed_from(model.graph, model.graph.inputs)

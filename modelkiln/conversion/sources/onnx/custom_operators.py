@@ -6,14 +6,13 @@ import onnx_ir as ir
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Options
-from modelkiln.conversion.core.operators import is_standard, label
+from modelkiln.conversion.core.operators import is_standard, label, may_be_a_plugin
 
-_PLUGIN_DOMAINS = ("", "trt", "trt.plugins", "tensorrt")
 _TO_AN_ENGINE = '{"tensorrt": true, "validation": {"required": false}}'
 
 
 def why_it_cannot_run(model: ir.Model, options: Options) -> str | None:
-    """Raises, unless they may be TensorRT plugins and the caller wants an engine, checked or not."""
+    """A sentence on the model's plugin operators, if the caller wants an unchecked engine. Other operators raise."""
     custom = [node for node in model.graph.all_nodes() if not is_standard(node)]
     if not custom:
         return None
@@ -33,9 +32,3 @@ def why_it_cannot_run(model: ir.Model, options: Options) -> str | None:
     raise ModelkilnError(
         "unsupported_op", f"The model has operators outside standard ONNX: {named}.", hint, operators=places
     )
-
-
-def may_be_a_plugin(node: ir.Node) -> bool:
-    """TensorRT looks any operator that it does not know up among its plugins."""
-    is_marked = node.op_type.endswith(("_TRT", "Plugin")) or "plugin_version" in node.attributes
-    return not is_standard(node) and (is_marked or node.domain.lower() in _PLUGIN_DOMAINS)

@@ -1,14 +1,15 @@
-"""What validation has to know about an ONNX graph: its precision, its randomness, and what lies under its outputs."""
+"""What the check has to know about an ONNX graph: how it rounds, and which tensors lie upstream of its outputs."""
 
 from collections import deque
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.conversion.core.operators import LAYERS, computed_from, constant, random_nodes
-from modelkiln.conversion.sources.interface import Intermediate, Traits
+from modelkiln.conversion.core.operators import LAYERS, computed_from, constant
+from modelkiln.conversion.core.original import EIGHT_BIT_RESOLUTION, Rounding
+from modelkiln.conversion.core.runner import Intermediate
 
-EIGHT_BIT_RESOLUTION = 2**-9  # Half a step of the range.
 _RESOLUTIONS = {ir.DataType.FLOAT16: 2**-10, ir.DataType.BFLOAT16: 2**-7}
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
 _DECISIONS = {
@@ -21,28 +22,28 @@ _MAX_DECISIONS = 32
 _MAX_SQUASHES = 4
 
 
-def traits_of(model: ir.Model) -> Traits:
-    exposable = exposable_tensors(model)
-    steps = {str(value.name): _step(value) for value in model.graph.outputs}
-    resolution = resolution_of(model)
-    quantised = (value for value in model.graph.inputs if value.dtype in (ir.DataType.INT8, ir.DataType.UINT8))
-    return Traits(
-        random_operators=random_nodes(model),
-        resolution=resolution,
-        quantised_inputs={str(value.name) for value in quantised} if resolution == EIGHT_BIT_RESOLUTION else None,
-        output_steps={name: step for name, step in steps.items() if step},
-        beneath={str(value.name): _beneath(value, exposable) for value in model.graph.outputs},
+def rounding_of(model: ir.Model) -> Rounding:
+    steps, resolution = {str(value.name): _step(value) for value in model.graph.outputs}, _resolution_of(model)
+    quantised = (
+        str(value.name) for value in model.graph.inputs if value.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+    )
+    return Rounding(
+        resolution,
+        {name: step for name, step in steps.items() if step},
+        frozenset(quantised) if resolution == EIGHT_BIT_RESOLUTION else None,
     )
 
 
-def exposable_tensors(model: ir.Model) -> list[ir.Value]:
-    """Numeric tensors of the main graph that depend on the inputs, in order."""
-    from_inputs = computed_from(model.graph, model.graph.inputs, by_value=True)
+def exposable_tensors(model: ir.Model, inputs: Collection[str]) -> list[ir.Value]:
+    """Numeric tensors of the main graph that depend on these inputs, in order."""
+    from_inputs = computed_from(
+        model.graph, (value for value in model.graph.inputs if value.name in inputs), by_value=True
+    )
     results = (value for node in model.graph for value in node.outputs if value in from_inputs and value.name)
     return [value for value in results if isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING]
 
 
-def resolution_of(model: ir.Model) -> float:
+def _resolution_of(model: ir.Model) -> float:
     from_inputs = computed_from(model.graph, model.graph.inputs, by_value=True)
     computing = [node for node in model.graph if node.outputs[0] in from_inputs]
     if any(node.op_type in _QUANTISERS for node in computing):
@@ -60,8 +61,8 @@ def _step(output: ir.Value | None) -> float:
     return 0
 
 
-def _beneath(output: ir.Value, exposable: list[ir.Value]) -> list[Intermediate]:
-    """Walks back from an output to the last layers, noting what each ranking, threshold or squashing takes in."""
+def upstream_tensors(output: ir.Value, exposable: list[ir.Value]) -> list[Intermediate]:
+    """What each ranking, threshold or squashing activation takes in, between the last layers and an output."""
     real = {value for value in exposable if value.dtype and value.dtype.is_floating_point()}
     decisions: dict[ir.Value, None] = {}
     squashed: dict[ir.Value, None] = {}

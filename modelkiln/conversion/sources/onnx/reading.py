@@ -10,12 +10,11 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
-from onnx_ir.passes import common as passes
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.filenames import relative_path
 from modelkiln.conversion.core import onnx_files
-from modelkiln.conversion.passes import tidy
+from modelkiln.conversion.passes import InlinePass, LiftConstantsPass
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.refusals import refuse_pointers
 
@@ -26,7 +25,7 @@ def invalid(found: FoundModel, error: BaseException) -> ModelkilnError:
 
 
 def read_model(found: FoundModel, scratch: Path) -> ir.Model:
-    """With its functions inlined and its nodes in order."""
+    """The upload, with its functions inlined and its nodes in order. Its arithmetic is untouched."""
     try:
         proto = onnx.load_from_string(found.main.path.read_bytes())
     except DecodeError as error:
@@ -37,8 +36,8 @@ def read_model(found: FoundModel, scratch: Path) -> ir.Model:
         _densify(proto.graph)
         model = ir.from_proto(proto)
         ir.external_data.set_base_dir(model.graph, folder)
-        passes.InlinePass()(model)
-        tidy.lift_constants(model)
+        InlinePass()(model)
+        LiftConstantsPass()(model)
         onnx_files.read_small_tensors(model)
         model.graph.sort()
     except (ir.serde.SerdeError, ir.passes.PassError, ValueError, IndexError) as error:
@@ -57,7 +56,7 @@ def _comes_from_nowhere(value: ir.Value) -> bool:
 
 
 def _gather_external_data(model: onnx.ModelProto, found: FoundModel, folder: Path) -> None:
-    """Weights are read only from the upload's own files, whatever location the model states."""
+    """Point the weights at the upload's own files. No other is read, whatever location the model states."""
     by_name = {file.name: file for file in found.others}
     for tensor in filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)):
         stated = {entry.key: entry for entry in tensor.external_data}
@@ -80,7 +79,7 @@ def _gather_external_data(model: onnx.ModelProto, found: FoundModel, folder: Pat
 
 
 def _densify(graph: onnx.GraphProto) -> None:
-    """onnx-ir would drop sparse initializers."""
+    """Replace sparse initializers, which onnx-ir would drop, with dense ones."""
     for body in (graph, *_bodies_in(graph)):
         for sparse in body.sparse_initializer:
             values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)

@@ -1,6 +1,7 @@
 """A `.pt2` archive from torch.export.save()."""
 
 import re
+import tempfile
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -15,22 +16,21 @@ from torch.utils import _pytree as pytree
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.report import Dimension, TensorSpec
-from modelkiln.conversion.passes.shape_inference import BATCH
+from modelkiln.conversion.core.tensors import BATCH, Shapes
 from modelkiln.conversion.recognise.found import File
-from modelkiln.conversion.sources.interface import Shapes
 from modelkiln.conversion.sources.pytorch.program import TRAINING_ARGUMENT, dtype_name
-from modelkiln.conversion.sources.pytorch.safety import vet_export
 
 _CONTAINER_TYPE = re.compile(rb'\\"type\\": \\"((?!builtins\.|collections\.)[\w.]+)\\"')
 
 
 class ExportedProgram:
+    """A program from a file that `vet_export` has accepted."""
+
     opset = 18
 
-    def __init__(self, file: File, scratch: Path) -> None:
-        vet_export(file)
+    def __init__(self, file: File) -> None:
         _stand_in_for_containers(file)
-        link = scratch / "model.pt2"  # The loader goes by the name.
+        link = Path(tempfile.mkdtemp()) / "model.pt2"  # The loader goes by the name.
         link.symlink_to(file.path.resolve())
         try:
             self._program = torch.export.load(link)
@@ -42,8 +42,7 @@ class ExportedProgram:
             raise file.damaged(f"PyTorch {torch.__version__} cannot load it: {gist(error)}") from error
         # Guards are Python source, which running or exporting the program would execute.
         self._program._guards_code, self._program._example_inputs = [], None
-        was_training = _switch_training_off(self._program.graph_module)
-        self.changes = ["Put the program in eval mode; it was exported in training mode."] if was_training else []
+        self.was_training = _switch_training_off(self._program.graph_module)
         calls = (node for node in self._program.graph.nodes if node.op == "call_function")
         self.operators = Counter(_operator(node) for node in calls)
         self._user_inputs = [
@@ -54,7 +53,7 @@ class ExportedProgram:
         self.inputs = _specs(tensors)
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """The graph is interpreted with its state given as inputs, so no source is generated from the upload."""
+        """Interpret the graph with its state given as inputs, so that no source is generated from the upload."""
         program, given = self._program, iter(tensors)
         state = program.state_dict | program.constants
 
@@ -86,7 +85,7 @@ def to_onnx(program: torch.export.ExportedProgram, opset: int) -> ir.Model:
 
 
 def _stand_in_for_containers(file: File) -> None:
-    """A library's own output class, such as transformers', is not here. A dictionary takes its fields."""
+    """Register a dictionary in place of each output class of a library that is not here, such as transformers'."""
     with zipfile.ZipFile(file.path) as archive:
         described = [
             archive.read(name) for name in archive.namelist() if re.search(r"(models/.*|program)\.json$", name)
@@ -126,7 +125,7 @@ def _switch_training_off(root: Any) -> bool:
 
 
 def _specs(tensors: dict[str, Any]) -> list[TensorSpec]:
-    """PyTorch numbers its symbols. They are named after the first place where each occurs."""
+    """The inputs' specs. PyTorch numbers its symbols, so each is named after the first place where it occurs."""
     symbols: dict[str, str] = {}
 
     def dimension(name: str, axis: int, size: Any) -> Dimension:

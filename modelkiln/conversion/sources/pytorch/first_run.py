@@ -8,12 +8,9 @@ import torch
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import InputOption, Options
 from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.input_shapes import asked_inputs, normal_dtype
-from modelkiln.conversion.passes.shape_inference import BATCH
-from modelkiln.conversion.sources.interface import (
-    RunError,
-    Tensors,
-)
+from modelkiln.conversion.core.tensors import BATCH, Tensors
 from modelkiln.conversion.sources.pytorch.program import Program, named_results
 
 _EXAMPLE_SIZES = (32, 64, 224, 12, 512)
@@ -30,7 +27,7 @@ def run_program(program: Program, tensors: Sequence[torch.Tensor]) -> Tensors:
 
 
 def with_what_was_asked(inputs: list[TensorSpec], options: Options) -> list[TensorSpec]:
-    """An argument's name is often an accident of the code, so inputs that match none by name go by position."""
+    """The inputs, completed from the options. Names are often accidents of the code, so they may go by position."""
     names = {spec.name for spec in inputs}
     if len(options.inputs) == len(inputs) and names.isdisjoint(entry.name for entry in options.inputs):
         inputs = [
@@ -54,7 +51,7 @@ def _completed(spec: TensorSpec, asked: InputOption) -> TensorSpec:
 
 
 def first_run(program: Program, inputs: list[TensorSpec]) -> tuple[list[TensorSpec], list[torch.Tensor], Tensors]:
-    """Finds types and sizes that the program takes. Only running it shows what it returns."""
+    """Find types and sizes that the program takes. Only running it shows what it returns."""
     refusal = None
     for typed in _typings(inputs):
         for batch, size in itertools.product(_EXAMPLE_BATCHES, _EXAMPLE_SIZES):

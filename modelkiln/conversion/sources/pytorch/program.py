@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.sources.interface import Array, Shapes
+from modelkiln.conversion.core.tensors import Array, Shapes
 
 # Operators that are told whether the model is training, and the name of that argument.
 TRAINING_ARGUMENT = {
@@ -22,9 +22,11 @@ RANDOM = {"bernoulli", "multinomial", "normal", "rand", "rand_like", "randint", 
 
 
 class Program(Protocol):
+    """A PyTorch model that has been opened and put in eval mode."""
+
     inputs: list[TensorSpec]  # A shape or a type is missing where the file does not hold it.
     operators: Counter[str]
-    changes: list[str]  # What it took to put it in inference mode.
+    was_training: bool
     opset: int  # The oldest that its exporter writes well.
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any: ...
@@ -37,7 +39,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def named_results(results: Any) -> dict[str, Array]:
-    """By their keys or fields where they have any, else as `output`, or `output_0`, `output_1`, …"""
+    """A model's results as arrays: by their keys or fields, else as `output`, or `output_0`, `output_1`, …"""
     return {name: np.asarray(tensor.detach().cpu()) for name, tensor in _leaves(results, "")}
 
 

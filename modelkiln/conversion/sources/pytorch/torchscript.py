@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -15,12 +14,11 @@ from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import MIN_OPSET
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.recognise.pickles import HOW_TO_SAVE
-from modelkiln.conversion.sources.interface import Shapes
 from modelkiln.conversion.sources.pytorch.exported_program import to_onnx
 from modelkiln.conversion.sources.pytorch.program import TRAINING_ARGUMENT, dtype_name
-from modelkiln.conversion.sources.pytorch.safety import vet_torchscript
 
 _NEWEST_OPSET = 20
 
@@ -28,13 +26,12 @@ _log = logging.getLogger(__name__)
 
 
 class TorchScript:
+    """A module from a file that `vet_torchscript` has accepted."""
+
     opset = MIN_OPSET
 
     def __init__(self, file: File) -> None:
-        vet_torchscript(file)
-        self._file = file
-        self._module, was_training = _in_eval_mode(file)
-        self.changes = ["Put the module in eval mode; it was saved in training mode."] if was_training else []
+        self._module, self.was_training = _in_eval_mode(file)
         graph = self._module.forward.graph
         kinds = (node.kind() for node in _nodes_in(graph))
         self.operators = Counter(kind.removeprefix("aten::") for kind in kinds if not kind.startswith("prim::"))
@@ -44,21 +41,18 @@ class TorchScript:
         with torch.jit._fuser.optimized_execution(False):  # Otherwise later runs are fused, and round differently.
             return self._module(*tensors)
 
-    @cached_property
-    def _for_export(self) -> Any:
-        """The exporter takes no dictionary, so a copy returns its values."""
-        if next(self._module.forward.graph.outputs()).node().kind() != "prim::DictConstruct":
-            return self._module
-        module, _ = _in_eval_mode(self._file)
-        graph = module.forward.graph
-        values = list(next(graph.outputs()).node().inputs())[1::2]
-        graph.eraseOutput(0)
-        for value in values:
-            graph.registerOutput(value)
-        graph.makeMultiOutputIntoTuple()
-        return module
+    def _return_a_tuple(self) -> None:
+        """Make a module that returns a dictionary return its values, since the exporter takes no dictionary."""
+        graph = self._module.forward.graph
+        if (result := next(graph.outputs()).node()).kind() == "prim::DictConstruct":
+            values = list(result.inputs())[1::2]
+            graph.eraseOutput(0)
+            for value in values:
+                graph.registerOutput(value)
+            graph.makeMultiOutputIntoTuple()
 
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model:
+        self._return_a_tuple()
         free = {
             name: {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
             for name, shape in shapes.items()
@@ -69,7 +63,7 @@ class TorchScript:
             # This exporter loses the ranks behind some reshapes, as in nn.MultiheadAttention. The newer one does not.
             _log.exception("The TorchScript exporter failed")
             try:
-                program = TS2EPConverter(self._for_export, tuple(examples)).convert()
+                program = TS2EPConverter(self._module, tuple(examples)).convert()
                 return to_onnx(program, opset)
             except Exception:
                 _log.exception("So did torch.export")
@@ -78,7 +72,7 @@ class TorchScript:
     def _export(self, examples: Sequence[torch.Tensor], free: dict[str, dict[int, str]], opset: int) -> ir.Model:
         path = onnx_files.new_path()
         torch.onnx.export(
-            self._for_export,
+            self._module,
             tuple(examples),
             str(path),
             input_names=list(free),
@@ -119,7 +113,7 @@ def _nodes_in(block: Any) -> Iterator[Any]:
 
 
 def _switch_training_off(graph: Any) -> bool:
-    """Tracing writes the mode into the graph as constants, where eval() does not reach."""
+    """Clear the training flags that tracing wrote into the graph as constants, where eval() does not reach."""
     changed = False
     for node in list(_nodes_in(graph)):
         argument = TRAINING_ARGUMENT.get(node.kind().removeprefix("aten::"))

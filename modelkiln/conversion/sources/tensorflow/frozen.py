@@ -13,6 +13,8 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 
 @dataclass(frozen=True)
 class Frozen:
+    """A frozen graph, with the names of its inputs and outputs and the content of its tables."""
+
     graph: Graph
     inputs: dict[str, str]  # Placeholders, by the name that the result gives them.
     outputs: dict[str, str]  # Tensors, likewise.
@@ -20,7 +22,7 @@ class Frozen:
 
     @cached_property
     def fits_one_message(self) -> bool:
-        """A protocol buffer holds at most 2 GB."""
+        """Whether the weights fit in the 2 GB that a protocol buffer holds."""
         tensors = (node.attr["value"].tensor for node in self.graph if node.op == "Const")
         sizes = (
             math.prod(size.size for size in tensor.tensor_shape.dim) * _item_bytes(tensor.dtype) for tensor in tensors

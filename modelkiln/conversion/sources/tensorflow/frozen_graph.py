@@ -9,5 +9,4 @@ from modelkiln.conversion.sources.tensorflow.graph_loader import Annotations, lo
 
 
 def load(found: FoundModel, context: Context) -> Source:
-    context.refuse_options("signature")
     return load_graph(graph_from_proto(read_message(found.main, GraphDef())), Annotations(), found, context)

@@ -1,35 +1,42 @@
 """What checkpoints, frozen graphs and SavedModels share: from a graph to a `Source`."""
 
+import logging
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 
-from modelkiln.contract.errors import ModelkilnError, listed
-from modelkiln.contract.report import TensorSpec
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.report import Findings, TensorSpec
+from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.tensorflow.exporter.support import refuse_unknown
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
-from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints, Signature, find_endpoints
-from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import freeze, inference_part
+from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints, SignatureDef, find_endpoints
+from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import drop_side_effects, freeze, inference_part
 from modelkiln.conversion.sources.tensorflow.graph.plan import make_plan
+from modelkiln.conversion.sources.tensorflow.graph.reading.files import GraphFiles
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import mend_references
 from modelkiln.conversion.sources.tensorflow.graph.reading.inlining import inline_calls
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refuse_unsafe
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
-from modelkiln.conversion.sources.tensorflow.graph.running.original import Original
+from modelkiln.conversion.sources.tensorflow.graph.running.original import RestoredGraph
+from modelkiln.conversion.sources.tensorflow.graph.running.session import read_tables
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_placeholder, shape_of
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, make_placeholder, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLACEHOLDERS, TABLES, VARIABLES
-from modelkiln.conversion.sources.tensorflow.source import TensorFlowSource
+from modelkiln.conversion.sources.tensorflow.source import make_source
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Annotations:
     """What a file says about its graph, beyond the nodes."""
 
-    signature: Signature = field(default_factory=Signature)
+    signature: SignatureDef = field(default_factory=SignatureDef)
     restore_op: str = ""
     marked: Collection[str] = ()  # Tensors in the author's own collections.
     assets: Mapping[str, str] = field(default_factory=dict)  # File names, by the tensor that holds each path.
@@ -42,35 +49,66 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
     mend_references(graph)
     weights = Weights(graph, annotations.restore_op, found.checkpoint, context.scratch)
     endpoints = find_endpoints(graph, annotations.signature, annotations.marked, context)
-    plan, planned = make_plan(endpoints, weights, findings)
+    plan, outputs = make_plan(endpoints, weights, findings), list(endpoints.outputs.values())
 
-    inference = inference_part(planned, plan.outputs)
+    inference = inference_part(plan.edited, outputs)
     refuse_unsafe(inference)
     inputs = _inputs(inference, endpoints, context)
-    refuse_unknown(inference, inputs.values(), plan.outputs)
+    refuse_unknown(inference, inputs.values(), outputs)
     variables = [node.name for node in inference if node.op in VARIABLES]
-    shadow_changes = _choose_shadows(weights, variables, context)
-    freeze(inference, weights.read(variables))
+    files = GraphFiles(_choose_weights(weights, variables, context), annotations.assets, found)
+    freeze(inference, files.weights.read(variables))
+    relaxed, placeholders = _relax(inference, inputs, context)
+    inference = _with_placeholders(inference, placeholders)
 
-    relaxed = _loosen(inputs, [inference, endpoints.graph, planned], context)
-    seconds = context.limits.trial_seconds
-    original = Original(endpoints.graph, planned, plan, weights, annotations.assets, found, seconds)
-    tables = {node.name: original.table(node.name) for node in inference if node.op in TABLES}
+    def restore(graph: Graph) -> RestoredGraph:
+        graph = _with_placeholders(graph, placeholders)
+        return RestoredGraph(graph, inputs.values(), outputs, plan.settings, files, context.limits.trial_seconds)
+
+    original = _first_that_loads(restore, endpoints.graph, plan.folded, found, findings)
+    table_names = [node.name for node in inference if node.op in TABLES]
+    tables = read_tables(plan.edited, table_names, files, context.limits.trial_seconds)
     frozen = Frozen(inference, inputs, endpoints.outputs, tables)
-    source = TensorFlowSource(frozen, original, original.changes + shadow_changes, offers_frozen_graph=True)
-    source.traits.saved_shapes = relaxed.saved_shapes
-    return source
+    return make_source(frozen, original, relaxed.saved_shapes, offers_frozen_graph=True)
 
 
-def _loosen(inputs: dict[str, str], graphs: list[Graph], context: Context) -> RelaxedShapes:
-    nodes = {name: graphs[0].nodes[node] for name, node in inputs.items()}
+def _first_that_loads(
+    restore: Callable[[Graph], RestoredGraph], upload: Graph, folded: Graph, found: FoundModel, findings: Findings
+) -> RestoredGraph:
+    """The upload in TensorFlow; or, if its unused branches cannot be imported or need feeding, the folded graph."""
+    try:
+        return restore(upload)
+    except (RunError, ModelkilnError) as error:
+        _log.info("The graph cannot be run with all of its branches: %s", error)
+        summary = (
+            "Branches and assertions that inference does not need were removed from the original too, since "
+            "TensorFlow cannot run the graph with them as it is."
+        )
+        findings.record(Edit.inferred("branch_removed", summary, f"With them, {gist(error)}").on_both_sides())
+    folded = folded.copy()
+    drop_side_effects(folded)
+    try:
+        return restore(folded)
+    except RunError as error:
+        hint = "Save it again with the TensorFlow that made it, as a frozen graph or a SavedModel."
+        raise ModelkilnError("corrupt_model", f"TensorFlow cannot load {found.main.name}: {error}", hint) from error
+
+
+def _relax(inference: Graph, inputs: dict[str, str], context: Context) -> tuple[RelaxedShapes, list[Node]]:
+    """The inputs with the sizes that the caller changes left open, and a placeholder for each such input."""
+    nodes = {name: inference.nodes[node] for name, node in inputs.items()}
     specs = [TensorSpec(name=name, dtype="", shape=shape_of(node.attr["shape"].shape)) for name, node in nodes.items()]
     relaxed = RelaxedShapes(specs, context.options)
-    for spec in relaxed.inputs:
-        for graph in graphs if spec.name in relaxed.saved_shapes else ():
-            graph.put(make_placeholder(inputs[spec.name], nodes[spec.name].attr["dtype"].type, spec.shape))
-            graph.stated_shapes = {}
-    return relaxed
+    changed = (spec for spec in relaxed.inputs if spec.name in relaxed.saved_shapes)
+    return relaxed, [
+        make_placeholder(inputs[each.name], nodes[each.name].attr["dtype"].type, each.shape) for each in changed
+    ]
+
+
+def _with_placeholders(graph: Graph, placeholders: list[Node]) -> Graph:
+    if not placeholders:
+        return graph
+    return replace(graph, nodes=graph.nodes | {node.name: node for node in placeholders}, stated_shapes={})
 
 
 def _inputs(inference: Graph, endpoints: Endpoints, context: Context) -> dict[str, str]:
@@ -86,23 +124,26 @@ def _inputs(inference: Graph, endpoints: Endpoints, context: Context) -> dict[st
         message = f"The outputs ({listed(endpoints.outputs)}) depend on no input."
         raise ModelkilnError("needs_options", message, "Name the tensor where the data comes in with `inputs`.")
     if piped := [names[name] for name in needed if name in endpoints.from_pipeline]:
-        context.findings.decisions.append(f"Replaced the input pipeline with plain inputs: {listed(piped)}.")
+        summary = f"Replaced the input pipeline with plain inputs: {listed(piped)}."
+        evidence = "These tensors come out of a queue, an iterator or a parser of examples."
+        context.findings.record(Edit.inferred("input_pipeline", summary, evidence, piped))
     return {names[name]: name for name in dict.fromkeys([*endpoints.asked_inputs, *needed])}
 
 
-def _choose_shadows(weights: Weights, variables: list[str], context: Context) -> list[str]:
-    """Returns how that changes the reference."""
-    shadowed = weights.with_shadows(variables)
+def _choose_weights(weights: Weights, variables: list[str], context: Context) -> Weights:
+    """The weights that the graph reads, or their moving averages if the caller asks for those."""
+    averaged = weights.having_moving_averages(variables)
     if not context.options.moving_averages:
-        if shadowed:
-            context.findings.decisions.append(
-                f"Used the weights that the graph reads. The checkpoint also has moving averages of {len(shadowed)} of "
+        if averaged:
+            summary = (
+                f"Used the weights that the graph reads. The checkpoint also has moving averages of {len(averaged)} of "
                 'them; {"moving_averages": true} uses those.'
             )
-        return []
-    if not shadowed:
+            context.findings.record(Edit.inferred("weights_choice", summary, "The graph's own saver restores these."))
+        return weights
+    if not averaged:
         message = "The checkpoint has no ExponentialMovingAverage of any weight that the outputs need."
         raise ModelkilnError("invalid_options", message, "Leave `moving_averages` out.")
-    weights.use_shadows(shadowed)
-    context.findings.decisions.append(f"Used the moving averages of {listed(shadowed)}.")
-    return [f"{len(shadowed)} variables are restored from their moving averages, as `moving_averages` asks."]
+    edit = Edit.asked("weights_choice", f"Used the moving averages of {listed(averaged)}.", "moving_averages", averaged)
+    context.findings.record(edit.on_both_sides())
+    return weights.with_moving_averages(averaged)

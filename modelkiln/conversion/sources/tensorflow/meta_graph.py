@@ -5,11 +5,12 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Signature
+from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import SignatureDef
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import graph_from_proto
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import tensor_name
 from modelkiln.conversion.sources.tensorflow.graph_loader import Annotations, load_graph
@@ -32,7 +33,7 @@ def load_meta_graph(meta_graph: Any, found: FoundModel, context: Context) -> Sou
         )
     else:
         name = _choose_signature(signatures, is_tf2, context)
-        signature = _read_signature(meta_graph.signature_def[name]) if name else Signature()
+        signature = _read_signature(meta_graph.signature_def[name]) if name else SignatureDef()
 
     restore_op, assets = meta_graph.saver_def.restore_op_name, _assets(meta_graph)
     marked = [
@@ -50,7 +51,9 @@ def _choose_signature(signatures: list[str], is_needed: bool, context: Context) 
     if _DEFAULT_SIGNATURE in signatures or len(signatures) == 1:
         name = _DEFAULT_SIGNATURE if _DEFAULT_SIGNATURE in signatures else signatures[0]
         others = listed(other for other in signatures if other != name)
-        context.findings.decisions.append(f"Took the signature {name}" + (f", and not {others}." if others else "."))
+        summary = f"Took the signature {name}" + (f", and not {others}." if others else ".")
+        evidence = "It is TensorFlow Serving's default." if others else "It is the only one."
+        context.findings.record(Edit.inferred("signature_choice", summary, evidence))
         return name
     if signatures and (is_needed or not context.options.outputs):
         raise ModelkilnError(
@@ -62,11 +65,11 @@ def _choose_signature(signatures: list[str], is_needed: bool, context: Context) 
     return None
 
 
-def _read_signature(definition: Any) -> Signature:
+def _read_signature(definition: Any) -> SignatureDef:
     if composite := [key for side in (definition.inputs, definition.outputs) for key in side if not side[key].name]:
         message = f"An ONNX model cannot have the signature's sparse or ragged tensors: {listed(sorted(composite))}."
         raise ModelkilnError("unsupported_op", message, "Save the model with a signature of dense tensors.")
-    return Signature(
+    return SignatureDef(
         inputs={key: tensor_name(definition.inputs[key].name) for key in sorted(definition.inputs)},
         outputs={key: tensor_name(definition.outputs[key].name) for key in sorted(definition.outputs)},
     )

@@ -1,20 +1,19 @@
-"""What validation has to know about a frozen graph: its precision, its randomness, and what lies under its outputs."""
+"""What the check has to know about a frozen graph: how it rounds, and which tensors lie upstream of its outputs."""
 
 from collections import deque
 
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.conversion.sources.interface import Intermediate, Traits
+from modelkiln.conversion.core.original import Rounding
+from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, port
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
     LAYERS,
     PASS_THROUGH,
-    RANDOM,
     SHAPE_ONLY,
-    WHILES,
 )
 
 _RESOLUTIONS = {tf.float16.as_datatype_enum: 2**-10, tf.bfloat16.as_datatype_enum: 2**-7}
@@ -40,20 +39,12 @@ _MAX_DECISIONS = 32
 _MAX_SQUASHES = 4
 
 
-def traits_of(frozen: Frozen) -> Traits:
+def rounding_of(frozen: Frozen) -> Rounding:
     graph = frozen.graph
     from_inputs = graph.descendants(frozen.inputs.values(), by_value=True)
     computing = [inner for node in graph if node.name in from_inputs for inner in graph.within(node)]
-    exposable = exposable_tensors(frozen)
     steps = {name: _step(graph, tensor) for name, tensor in frozen.outputs.items()}
-    return Traits(
-        # A loop could run for the whole time limit on inputs that were only guessed at.
-        runs_beside_its_export=not any(node.op in ("LoopCond", *WHILES) for node in graph.all_nodes()),
-        random_operators=[f"{node.op} at {node.name}" for node in graph.all_nodes() if node.op in RANDOM],
-        resolution=max(map(_resolution, computing), default=0),
-        output_steps={name: step for name, step in steps.items() if step},
-        beneath={name: _beneath(graph, tensor, exposable) for name, tensor in frozen.outputs.items()},
-    )
+    return Rounding(max(map(_resolution, computing), default=0), {name: step for name, step in steps.items() if step})
 
 
 def exposable_tensors(frozen: Frozen) -> dict[str, str]:
@@ -91,8 +82,8 @@ def _step(graph: Graph, output: str) -> float | None:
     return None if low is None or high is None else float(np.max(high - low) / (2 ** node.attr["num_bits"].i - 2))
 
 
-def _beneath(graph: Graph, output: str, exposable: dict[str, str]) -> list[Intermediate]:
-    """Walks back from an output to the last layers, noting what each ranking, threshold or squashing takes in."""
+def upstream_tensors(graph: Graph, output: str, exposable: dict[str, str]) -> list[Intermediate]:
+    """What each ranking, threshold or squashing activation takes in, between the last layers and an output."""
     decisions: dict[str, None] = {}
     squashed: dict[str, None] = {}
     pending, seen = deque([graph.origin(output)]), set()

@@ -2,6 +2,7 @@
 
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.recognise import FoundModel
@@ -23,5 +24,7 @@ def load(found: FoundModel, context: Context) -> Source:
     )
     if len(meta_graphs) > 1:
         tags = listed(chosen.meta_info_def.tags)
-        context.findings.decisions.append(f"Of the SavedModel's {len(meta_graphs)} graphs, took the one tagged {tags}.")
+        summary = f"Of the SavedModel's {len(meta_graphs)} graphs, took the one tagged {tags}."
+        evidence = "The graph for serving with the fewest tags needs no special hardware."
+        context.findings.record(Edit.inferred("model_choice", summary, evidence))
     return load_meta_graph(chosen, found, context)

@@ -6,10 +6,11 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.saved_model import nested_structure_coder
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.sources.interface import Context
-from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Signature
+from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import SignatureDef
 from modelkiln.conversion.sources.tensorflow.graph.reading.inlining import inline_calls
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import saver_locations
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
@@ -23,8 +24,8 @@ _SAVE_WITH_A_SIGNATURE = (
 _KERAS_INTERNALS = ("call_and_return_all_conditional_losses", "_default_save_signature")
 
 
-def call_traced_function(graph: Graph, objects: Any, restore_op: str, context: Context) -> Signature:
-    """Adds a call of the function to the graph."""
+def call_traced_function(graph: Graph, objects: Any, restore_op: str, context: Context) -> SignatureDef:
+    """Add a call of the function to the graph, and return the call's inputs and outputs."""
     traces = dict(_traces(objects))
     context.findings.signatures = list(traces)
     if not traces:
@@ -39,7 +40,12 @@ def call_traced_function(graph: Graph, objects: Any, restore_op: str, context: C
             suggested_options=[{"signature": name} for name in traces],
         )
     name = match_name(context.options.signature or next(iter(traces)), traces, "traced function")
-    context.findings.decisions.append(f"The SavedModel has no signature; took its traced function {name}.")
+    summary = f"The SavedModel has no signature; took its traced function {name}."
+    context.findings.record(
+        Edit.asked("signature_choice", summary, "signature")
+        if context.options.signature
+        else Edit.inferred("signature_choice", summary, "It is the only one that was not traced for training.")
+    )
     trace, function = objects.concrete_functions[traces[name]], graph.functions[traces[name]].signature
 
     specs = [
@@ -74,7 +80,7 @@ def call_traced_function(graph: Graph, objects: Any, restore_op: str, context: C
     results = _decoded(trace.output_signature)
     is_named = isinstance(results, dict) and len(results) == len(function.output_arg)
     names = sorted(results) if is_named else [f"output_{number}" for number in range(len(function.output_arg))]
-    return Signature(inputs, {name: f"{call.name}:{number}" for number, name in enumerate(names)})
+    return SignatureDef(inputs, {name: f"{call.name}:{number}" for number, name in enumerate(names)})
 
 
 def _decoded(structure: Any) -> Any:

@@ -1,7 +1,7 @@
 """Export a frozen graph with tf2onnx."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -10,13 +10,16 @@ from google.protobuf.message import EncodeError
 from tf2onnx import optimizer, tf_loader, tfonnx
 
 from modelkiln.contract.errors import gist, listed
+from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.operators import RECURRENT, bodies_of
-from modelkiln.conversion.passes.opset import at_opset, attach_weights
-from modelkiln.conversion.sources.exported import name_ends, refuse_leftovers
-from modelkiln.conversion.sources.interface import Effort, Export, ExportError, Shapes, probe_name
+from modelkiln.conversion.core.tensors import Shapes, probe_name
+from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
+from modelkiln.conversion.passes.opset import attach_weights
+from modelkiln.conversion.sources.interface import Export, Exporter
+from modelkiln.conversion.sources.leftovers import refuse_leftovers
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfloat16, control_flow
-from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
+from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET, CutName, choose_opset
 from modelkiln.conversion.sources.tensorflow.exporter.weights import set_aside
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import too_large
@@ -25,6 +28,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, make_placeholder
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import WHILES
 
+OPTIMISER, FUSION = "tf2onnx's optimiser", "tf2onnx's operator fusion"
 CUT_IT_OFF = "Try another `opset`, or leave that part out with `inputs` or `outputs`."
 _QUICK_TO_OPTIMISE = 150  # Nodes.
 _BETTER_WITH_TF2ONNX = {"DequantizeLinear", "Einsum", "ReduceProd", *RECURRENT}
@@ -32,18 +36,39 @@ _BETTER_WITH_TF2ONNX = {"DequantizeLinear", "Einsum", "ReduceProd", *RECURRENT}
 _log = logging.getLogger(__name__)
 
 
-def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: Sequence[str]) -> Export:
+class FrozenGraphExporter(Exporter):
+    """The exporter for every TensorFlow format but TFLite."""
+
+    optimisations, fusions = (OPTIMISER,), (FUSION,)
+
+    def __init__(self, frozen: Frozen, cut_name: CutName, *, offers_frozen_graph: bool) -> None:
+        self._frozen, self._cut_name, self._offers_frozen_graph = frozen, cut_name, offers_frozen_graph
+
+    def choose_opset(self, asked: int | None) -> int:
+        return choose_opset(self._frozen, asked, self._cut_name)
+
+    def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
+        return _export(self._frozen, shapes, opset, steps, exposed)
+
+    def frozen_graph(self) -> bytes | None:
+        if not self._offers_frozen_graph or not self._frozen.fits_one_message:
+            return None
+        content: bytes = self._frozen.standalone().to_proto().SerializeToString(deterministic=True)
+        return content
+
+
+def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str]) -> Export:
     graph = frozen.graph.copy()
     for name, node in frozen.inputs.items():
         graph.put(make_placeholder(node, graph.nodes[node].attr["dtype"].type, shapes[name]))
-    # Ends of our own give each result a tensor to itself, even where two names stand for one.
+    # Identities of our own give each result a tensor to itself, even where two names stand for one.
     results = {}
     for number, (name, tensor) in enumerate([*frozen.outputs.items(), *((probe_name(t), t) for t in exposed)]):
         end = make_node(graph.unused_name(f"result_{number}"), "Identity", [tensor], T=graph.dtype(tensor) or 0)
         graph.put(end)
         results[f"{end.name}:0"] = name
     # Only the optimiser folds the transposes that are then left on the weights.
-    weights = set_aside(graph) if effort is Effort.OPTIMISED or not frozen.fits_one_message else {}
+    weights = set_aside(graph) if OPTIMISER in steps or not frozen.fits_one_message else {}
     inputs = [*(f"{node}:0" for node in frozen.inputs.values()), *weights]
 
     try:
@@ -62,20 +87,20 @@ def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: 
     def finish(model: ir.Model) -> ir.Model:
         attach_weights(model, weights)
         refuse_leftovers(model, CUT_IT_OFF)
-        name_ends(model, list(frozen.inputs), list(results.values()))
-        return at_opset(model, opset)
+        RenameIoPass(list(frozen.inputs), list(results.values()))(model)
+        return ChangeOpsetPass(opset)(model).model
 
     def convert(plain_arrays: bool) -> Export:
         try:
             prepared = arrays.as_plain_tensors(simplified) if plain_arrays else simplified
-            converted = _convert(prepared, inputs, list(results), frozen, min(opset, NEWEST_OPSET), effort)
+            converted = _convert(prepared, inputs, list(results), frozen, min(opset, NEWEST_OPSET), steps)
         except Exception as error:  # tf2onnx raises whatever it trips over.
             raise _refusal(error, simplified) from error
         return converted.finished_with(finish)
 
     if not arrays.has_arrays(simplified):
         return convert(plain_arrays=False)
-    if effort is not Effort.LITERAL:
+    if FUSION in steps:
         try:  # tf2onnx's own way with arrays gives the better graph, where it works.
             return convert(plain_arrays=False)
         except ExportError as error:
@@ -83,23 +108,25 @@ def export(frozen: Frozen, shapes: Shapes, opset: int, effort: Effort, exposed: 
     return convert(plain_arrays=True)
 
 
-def _convert(graph: Graph, inputs: list[str], outputs: list[str], frozen: Frozen, opset: int, effort: Effort) -> Export:
-    with tf.Graph().as_default() as imported, repairs.applied(effort, frozen.tables):
+def _convert(
+    graph: Graph, inputs: list[str], outputs: list[str], frozen: Frozen, opset: int, steps: Collection[str]
+) -> Export:
+    with tf.Graph().as_default() as imported, repairs.applied(frozen.tables, with_fusion=FUSION in steps):
         tf.graph_util.import_graph_def(graph.pruned([*inputs, *outputs]).to_proto(), name="")
         converted = tfonnx.process_tf_graph(imported, opset=opset, input_names=inputs, output_names=outputs)
-        return as_export(converted, effort)
+        return as_export(converted, steps)
 
 
-def as_export(converted: Any, effort: Effort) -> Export:
+def as_export(converted: Any, steps: Collection[str]) -> Export:
     plain = ir.from_proto(converted.make_model(""))
-    if effort is not Effort.OPTIMISED or _is_left_to_our_optimiser(plain):
+    if OPTIMISER not in steps or _is_left_to_our_optimiser(plain):
         return Export(plain)
     # Catching errors would copy the graph before each pass. A retry costs less.
     return Export(ir.from_proto(optimizer.optimize_graph(converted, catch_errors=False).make_model("")), plain)
 
 
 def _is_left_to_our_optimiser(model: ir.Model) -> bool:
-    """tf2onnx's takes seconds on a deep network, and adds something only for loops, shapes and narrow types."""
+    """Whether to skip tf2onnx's optimiser, which is slow and helps only with loops, shapes and narrow types."""
     nodes = list(model.graph)
     is_plain = all(not bodies_of(node) and node.op_type not in _BETTER_WITH_TF2ONNX for node in nodes)
     is_float32 = not any(value.dtype == ir.DataType.FLOAT16 for node in nodes for value in node.outputs)

@@ -42,7 +42,7 @@ def choose_opset(frozen: Frozen, asked: int | None, cut_name: CutName) -> int:
 
 
 def refuse_unknown(graph: Graph, inputs: Collection[str], outputs: Collection[str]) -> None:
-    """An operator that TensorFlow itself lacks stops the original from loading, so it is refused first."""
+    """Refuse operators that TensorFlow itself lacks, which would stop the original from loading."""
     unknown = {node.op for node in graph.all_nodes() if definition(node.op) is None} - graph.functions.keys()
     if unknown:
         exportable = _exportable(NEWEST_OPSET) - unknown | {"ReadVariableOp", "ResourceGather", "RefEnter", "RefSwitch"}

@@ -1,78 +1,76 @@
-"""The plan: every choice that turns a graph into an inference graph. The export and the reference both follow it."""
+"""Decide what turns a graph into an inference graph, record each edit, and apply them to the exporter's copy."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.report import Findings
-from modelkiln.conversion.sources.interface import Array
-from modelkiln.conversion.sources.tensorflow.graph.analysis import batch_norm, dropout
+from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.sources.tensorflow.graph.analysis.batch_norm import find_batch_statistics, was_trained
+from modelkiln.conversion.sources.tensorflow.graph.analysis.dropout import find_dropouts, keep_probability
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints
 from modelkiln.conversion.sources.tensorflow.graph.analysis.state import refuse_state
 from modelkiln.conversion.sources.tensorflow.graph.analysis.switches import choose_settings
+from modelkiln.conversion.sources.tensorflow.graph.edits.batch_norm import use_moving_statistics
 from modelkiln.conversion.sources.tensorflow.graph.edits.branches import with_values
+from modelkiln.conversion.sources.tensorflow.graph.edits.dropout import bypass_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import BatchStatistic, InferenceSettings
+from modelkiln.conversion.sources.tensorflow.graph.structure.variable_access import drop_updates
 
 
 @dataclass(frozen=True)
 class Plan:
-    outputs: list[str]
-    values: dict[str, Array]  # Switches and the caller's constants, by node.
-    dropouts: list[dropout.Dropout]
-    batch_norms: list[batch_norm.BatchStatistic]  # Those that change to their moving statistics.
-    statistics: dict[str, Array]  # The values of those.
-    unwritten: set[str]  # Moving averages, which inference must not update.
+    """The settings for inference, and the whole graph at two stages of following them."""
 
-    @property
-    def edited_nodes(self) -> set[str]:
-        return {entry.node for entry in self.dropouts} | {entry.node for entry in self.batch_norms}
-
-    def edit(self, graph: Graph) -> None:
-        """Make the changes that feeding values cannot."""
-        dropout.bypass(graph, self.dropouts)
-        batch_norm.drop_updates(graph, self.unwritten)
-        batch_norm.use_moving_statistics(graph, self.batch_norms, self.statistics)
-
-    def reference_changes(self) -> list[str]:
-        changes = {
-            "Dropout is bypassed at": [entry.node for entry in self.dropouts],
-            "Moving statistics replace the batch's own at": [entry.node for entry in self.batch_norms],
-        }
-        return [f"{change} {listed(nodes)}." for change, nodes in changes.items() if nodes]
+    settings: InferenceSettings
+    folded: Graph  # With its switches fixed, and without the branches that then never run.
+    edited: Graph  # Also without dropout, batch statistics and defaults.
 
 
-def make_plan(endpoints: Endpoints, weights: Weights, findings: Findings) -> tuple[Plan, Graph]:
-    """The plan, and the whole graph with the plan carried out."""
+def make_plan(endpoints: Endpoints, weights: Weights, findings: Findings) -> Plan:
     outputs = list(endpoints.outputs.values())
     graph = _folded(endpoints.graph, endpoints.constants, outputs)
-    settings = choose_settings(graph, outputs, left_to_caller=endpoints.asked_inputs)
-    for name, setting in settings.items():
-        note = f"Fixed {endpoints.input_names.get(name, f'{name}:0')} at {setting.value}: {setting.reason}."
-        (findings.warnings if setting.is_a_guess else findings.decisions).append(note)
-    values = {name: setting.value for name, setting in settings.items()}
-    graph = _folded(graph, values, outputs)
+    values = _choose_switches(graph, endpoints, findings)
+    folded = _folded(graph, values, outputs)
 
-    needed = graph.ancestors(outputs)
-    dropouts = [entry for entry in dropout.find_dropouts(graph) if entry.node in needed]
-    if dropouts:
-        findings.decisions.append(f"Removed dropout at {listed(entry.node for entry in dropouts)}.")
-    norms = batch_norm.find_batch_statistics(graph, outputs, endpoints.input_names)
+    needed = folded.ancestors(outputs)
+    dropouts = {entry: keep_probability(folded, entry) for entry in find_dropouts(folded) if entry.node in needed}
+    norms = find_batch_statistics(folded, outputs, endpoints.input_names)
     averages = {name for norm in norms for name in norm.variables}
     statistics = weights.read([name for name in sorted(averages) if weights.has(weights.location(name).key)])
     trained = [norm for norm in norms if _has_trained_averages(norm, statistics)]
-    _note_batch_norms(trained, [norm for norm in norms if norm not in trained], findings)
+    settings = InferenceSettings(endpoints.constants | values, dropouts, trained, averages)
+    findings.record(*_training_edits(settings, [norm.node for norm in norms if norm not in trained]))
 
-    plan = Plan(outputs, endpoints.constants | values, dropouts, trained, statistics, averages)
-    plan.edit(graph)
+    graph = folded.copy()
+    bypass_dropouts(graph, dropouts)
+    drop_updates(graph, averages)
+    use_moving_statistics(graph, trained, statistics)
     _use_defaults(graph, outputs, findings)
-    idle = needed - graph.ancestors(outputs)
-    if idle_inputs := [
-        public for name, public in endpoints.input_names.items() if name in idle and name not in plan.values
-    ]:
-        findings.decisions.append(f"Left out {listed(idle_inputs)}, which only dropout used.")
+    idle = needed - graph.ancestors(outputs) - settings.values.keys()
+    if names := [public for name, public in endpoints.input_names.items() if name in idle]:
+        summary = f"Left out {listed(names)}, which only dropout used."
+        findings.record(
+            Edit.inferred("input_removed", summary, "No output depends on them once dropout is gone.", names)
+        )
     refuse_state(graph, outputs, endpoints.input_names)
-    return plan, graph
+    return Plan(settings, folded, graph)
+
+
+def _choose_switches(graph: Graph, endpoints: Endpoints, findings: Findings) -> dict[str, Array]:
+    settings = choose_settings(graph, list(endpoints.outputs.values()), left_to_caller=endpoints.asked_inputs)
+    for name, setting in settings.items():
+        tensor, make = (
+            endpoints.input_names.get(name, f"{name}:0"),
+            Edit.assumed if setting.is_a_guess else Edit.inferred,
+        )
+        summary = f"Fixed {tensor} at {setting.value}: {setting.reason}."
+        findings.record(make("training_switch", summary, f"{setting.reason.capitalize()}.", [tensor]))
+    return {name: setting.value for name, setting in settings.items()}
 
 
 def _folded(graph: Graph, values: dict[str, Array], outputs: list[str]) -> Graph:
@@ -83,25 +81,29 @@ def _folded(graph: Graph, values: dict[str, Array], outputs: list[str]) -> Graph
     return graph
 
 
-def _has_trained_averages(norm: batch_norm.BatchStatistic, statistics: dict[str, Array]) -> bool:
+def _has_trained_averages(norm: BatchStatistic, statistics: dict[str, Array]) -> bool:
     if not norm.variables or not statistics.keys() >= set(norm.variables):
         return False
-    return any(batch_norm.was_trained(statistics[name]) for name in norm.variables)
+    return any(was_trained(statistics[name]) for name in norm.variables)
 
 
-def _note_batch_norms(
-    trained: list[batch_norm.BatchStatistic], untrained: list[batch_norm.BatchStatistic], findings: Findings
-) -> None:
-    if trained:
-        findings.decisions.append(
-            f"Batch normalisation was built only for training at {listed(norm.node for norm in trained)}; "
-            "it now uses its moving statistics."
+def _training_edits(settings: InferenceSettings, untrained_norms: list[str]) -> Iterator[Edit]:
+    if nodes := [dropout.node for dropout in settings.dropouts]:
+        evidence = "Uniform noise makes a mask there, and what it keeps is scaled up."
+        yield Edit.inferred("dropout", f"Removed dropout at {listed(nodes)}.", evidence, nodes).on_both_sides()
+    if nodes := [norm.node for norm in settings.batch_norms]:
+        summary = (
+            f"Batch normalisation was built only for training at {listed(nodes)}; it now uses its moving statistics."
         )
-    if untrained:
-        findings.warnings.append(
-            f"Batch normalisation at {listed(norm.node for norm in untrained)} has no trained moving statistics, so it "
-            "still uses each batch's own. An example's result depends on the others in its batch."
+        evidence = "The graph averages these statistics into variables, which training has moved."
+        yield Edit.inferred("batch_norm", summary, evidence, nodes).on_both_sides()
+    if untrained_norms:
+        summary = (
+            f"Batch normalisation at {listed(untrained_norms)} has no trained moving statistics, so it still uses each "
+            "batch's own. An example's result depends on the others in its batch."
         )
+        evidence = "The checkpoint has no moving averages for it, or only their first values."
+        yield Edit.assumed("batch_norm", summary, evidence, untrained_norms)
 
 
 def _use_defaults(graph: Graph, outputs: list[str], findings: Findings) -> None:
@@ -111,6 +113,7 @@ def _use_defaults(graph: Graph, outputs: list[str], findings: Findings) -> None:
             graph.put(make_node(node.name, "Identity", node.input, T=node.attr["dtype"].type))
             default = graph.constant(node.name)
             shown = f" of {default}" if default is not None and default.size == 1 else ""
-            findings.decisions.append(
+            summary = (
                 f"Kept {node.name}:0 at its default{shown}. `constants` sets another value; `inputs` makes it an input."
             )
+            findings.record(Edit.checked("constant", summary, "The graph gives it a default.", [f"{node.name}:0"]))

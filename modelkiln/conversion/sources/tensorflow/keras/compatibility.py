@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.sources.tensorflow.keras import bytecode, keras1, stand_ins
@@ -21,8 +22,8 @@ _CUDNN_SETTINGS = {
 _BUILT_IN_SINCE = {"swish": (2, 3), "gelu": (2, 4), "mish": (2, 12), "leaky_relu": (3,)}
 
 
-def restore_meaning(model: Config, writer: Writer, findings: Findings) -> list[str]:
-    """Returns the changes that validation cannot check, because the reference gets them too."""
+def make_compatible(model: Config, writer: Writer, findings: Findings) -> None:
+    """Edit the architecture and record each change. Validation cannot check them, since the original gets them too."""
     for entry in list(dictionaries_in(model)):
         if entry.get("class_name") == "Sequential" and isinstance(entry["config"], list):  # Before Keras 2.2.3.
             entry["config"] = {"name": entry.get("name"), "layers": entry["config"]}
@@ -34,17 +35,18 @@ def restore_meaning(model: Config, writer: Writer, findings: Findings) -> list[s
         _warn_of_doubts(layer, writer, findings)
         if change := _restate(layer, writer):
             changed[change].append(name_of(layer))
-    changes = [f"{change}: {listed(names)}." for change, names in changed.items()]
+    changes = {f"{change}: {listed(names)}.": names for change, names in changed.items()}
     if writer.release < (2,):
-        changes.append("The Keras 1 architecture is restated in Keras 2's layers.")
+        changes["The Keras 1 architecture is restated in Keras 2's layers."] = []
     if writer.backend == "theano":
-        changes.append("Convolution kernels are flipped, as Theano flips them.")
-    findings.decisions += changes
-    return changes
+        changes["Convolution kernels are flipped, as Theano flips them."] = []
+    evidence = f"The architecture says so, as Keras {writer.version} wrote it for {writer.backend}."
+    for summary, layers in changes.items():
+        findings.record(Edit.inferred("compatibility", summary, evidence, layers).on_both_sides())
 
 
 def _drop_training_parts(layer: Config) -> None:
-    """They may be the author's own classes, and initialising weights only to overwrite them takes time."""
+    """Drop regularisers, constraints and initialisers. They may be the author's own classes, and they take time."""
     layer.pop("compile_config", None)
     config = layer["config"]
     for key, value in config.items():
@@ -118,7 +120,8 @@ def _warn_of_doubts(layer: Config, writer: Writer, findings: Findings) -> None:
             "TensorFlow 1.13 and 1.14 did not save UpSampling2D's interpolation. It is taken to be nearest, as they "
             "took it on loading; a model that was trained with bilinear needs saving again."
         )
-    findings.warnings += [doubt for doubt in doubts if doubt not in findings.warnings]
+    evidence = f"The file, from Keras {writer.version}, does not say."
+    findings.record(*(Edit.assumed("compatibility", doubt, evidence) for doubt in doubts))
 
 
 def _refuse_theano_padding(layer: Config) -> None:
@@ -136,7 +139,7 @@ def _refuse_theano_padding(layer: Config) -> None:
 
 
 def flip_theano_kernels(model: Any) -> None:
-    """Theano convolves, where TensorFlow correlates."""
+    """Flip each convolution's kernel, since Theano convolves where TensorFlow correlates."""
     for layer in model.submodules:
         if type(layer).__name__ in _CONVOLUTIONS:
             for kernel in (weight for weight in layer.weights if len(weight.shape) > 2):

@@ -41,7 +41,7 @@ def cut(model: Any, keras: Any, options: Options) -> tuple[Any, list[TensorSpec]
 
 
 def _named(tensors: Sequence[Any]) -> dict[str, Any]:
-    """By the name of the layer that makes each; a layer's further results get a number."""
+    """The tensors by the name of the layer that makes each. A layer's further results get a number."""
     named: dict[str, Any] = {}
     for tensor in tensors:
         layer = tensor._keras_history[0].name
@@ -51,7 +51,7 @@ def _named(tensors: Sequence[Any]) -> dict[str, Any]:
 
 
 def _last_result(layer: Any) -> Any:
-    """A nested model's first call is its own construction, so the call that counts is the last."""
+    """The result of a layer's last call. A nested model's first call is its own construction."""
     return tf.nest.flatten(layer._inbound_nodes[-1].output_tensors)[0]
 
 

@@ -45,6 +45,8 @@ class Writer:
 
 @dataclass(frozen=True)
 class KerasFiles:
+    """A Keras model's architecture and weights, whichever files they came in."""
+
     architecture: Config
     writer: Writer
     weights: Path  # An HDF5 file.

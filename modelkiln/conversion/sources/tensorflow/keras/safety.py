@@ -8,7 +8,7 @@ from typing import Any
 from tensorflow.python.util.tf_export import get_symbol_from_name
 
 from modelkiln.contract.errors import ModelkilnError, listed
-from modelkiln.conversion.sources.tensorflow.graph.analysis.state import stateful_model
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.keras.architecture import MODELS, dictionaries_in, layers_in, name_of
 from modelkiln.conversion.sources.tensorflow.keras.compatibility import activations_of
 from modelkiln.conversion.sources.tensorflow.keras.files import Config, Writer

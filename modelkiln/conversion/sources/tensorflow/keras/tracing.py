@@ -22,11 +22,11 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     node_name,
 )
 
-Call = Callable[[list[Any]], list[Any]]
+ModelCall = Callable[[list[Any]], list[Any]]
 
 
-def trace(call: Call, inputs: list[TensorSpec], output_names: list[str]) -> Frozen:
-    """The batch is traced as free even where the model fixes it, so that Keras bakes it into nothing."""
+def trace(call: ModelCall, inputs: list[TensorSpec], output_names: list[str]) -> Frozen:
+    """Trace and freeze a model. The batch is left free even where the model fixes it, so nothing bakes it in."""
     signature = [
         tf.TensorSpec([None, *(spec.shape or [])[1:]], spec.dtype, f"input_{number}")
         for number, spec in enumerate(inputs)
@@ -61,7 +61,7 @@ def trace(call: Call, inputs: list[TensorSpec], output_names: list[str]) -> Froz
 
 
 def _with_functions_renumbered(proto: Any) -> Any:
-    """Their numbers count all that the process has traced before, and would end up in the result's bytes."""
+    """Number the functions afresh. Their numbers count all earlier traces, and would change the result's bytes."""
     functions = sorted(proto.library.function, key=lambda each: natural_order(each.signature.name.rpartition("_")[2]))
     names = {
         each.signature.name: f"{each.signature.name.rstrip('0123456789')}{number}"

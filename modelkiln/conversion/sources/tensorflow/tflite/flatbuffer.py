@@ -13,6 +13,7 @@ from modelkiln.contract.errors import gist
 from modelkiln.conversion.recognise.found import File
 
 EIGHT_BIT = (schema.TensorType.INT8, schema.TensorType.UINT8)
+FLOATS = (schema.TensorType.FLOAT16, schema.TensorType.FLOAT32, schema.TensorType.FLOAT64)
 _NUMPY_TYPES = {schema.TensorType.FLOAT32: "f4", schema.TensorType.FLOAT16: "f2", schema.TensorType.INT8: "i1"}
 
 
@@ -48,7 +49,7 @@ def name_of(tensor: Any) -> str:
 
 
 def prepare_for_export(model: Any) -> None:
-    """Changes nothing that the model computes, except that activations are no longer rounded as it runs."""
+    """Edit the model for tf2onnx. It computes the same, except that activations are no longer rounded as it runs."""
     _name_tensors_apart(model)
     for subgraph in model.subgraphs:
         for tensor in subgraph.tensors:
@@ -66,7 +67,7 @@ def prepare_for_export(model: Any) -> None:
 
 
 def _name_tensors_apart(model: Any) -> None:
-    """TFLite goes by number and tf2onnx by name, which may be missing or repeated."""
+    """Give each tensor a name of its own. TFLite goes by number, and tf2onnx by name."""
     taken = {b""}
     for number, subgraph in enumerate(model.subgraphs):
         subgraph.name = subgraph.name or f"subgraph_{number}".encode()
@@ -77,7 +78,7 @@ def _name_tensors_apart(model: Any) -> None:
 
 
 def _densify(model: Any, tensor: Any) -> None:
-    """A sparse tensor is stored level by level, each level dense or compressed, with its blocks' axes last."""
+    """Expand a sparse tensor. It is stored level by level, each dense or compressed, with its blocks' axes last."""
     sparsity, shape = tensor.sparsity, list(tensor.shape)
     order, blocked = list(sparsity.traversalOrder), [] if sparsity.blockMap is None else list(sparsity.blockMap)
     positions: Any = np.zeros((1, 0), np.int64)

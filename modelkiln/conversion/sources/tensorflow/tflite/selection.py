@@ -5,6 +5,7 @@ from typing import Any
 
 from tf2onnx import handler, tflite_handlers  # noqa: F401  Importing tflite_handlers registers them.
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.sources.interface import (
@@ -18,7 +19,7 @@ USE_ITS_SOURCE = "Upload the Keras model or SavedModel that it was made from."
 
 
 def keep_one_signature(model: Any, context: Context) -> Any:
-    """Moves the chosen signature's subgraph to the front, where the interpreter and the exporter look."""
+    """Choose a signature, and move its subgraph to the front, where the exporter looks. Returns its definition."""
     signatures = {entry.signatureKey.decode(errors="replace"): entry for entry in model.signatureDefs or ()}
     context.findings.signatures = list(signatures)
     if context.options.signature:
@@ -34,7 +35,12 @@ def keep_one_signature(model: Any, context: Context) -> Any:
         model.subgraphs[entry.subgraphIndex] = model.subgraphs[chosen.subgraphIndex] if chosen else None
     if len(signatures) > 1:
         model.subgraphs = model.subgraphs[:1] if len(model.subgraphs) == len(signatures) else model.subgraphs
-        context.findings.decisions.append(f"Converted the signature {key}. `signature` chooses another.")
+        summary = f"Converted the signature {key}. `signature` chooses another."
+        context.findings.record(
+            Edit.asked("signature_choice", summary, "signature")
+            if context.options.signature
+            else Edit.inferred("signature_choice", summary, "It is TensorFlow Serving's default.")
+        )
     model.signatureDefs = []
     return chosen
 

@@ -10,7 +10,6 @@ from tf2onnx import graph, handler, shape_inference, tfonnx, utils
 from tf2onnx.optimizer import TransposeOptimizer
 
 from modelkiln.contract.errors import gist
-from modelkiln.conversion.sources.interface import Effort
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: F401  Importing them registers their handlers.
     convolution,
     division,
@@ -44,12 +43,12 @@ _FUSIONS = (
 
 
 class NodeError(Exception):
-    """tf2onnx raises a handler's error bare; this says where it happened."""
+    """A handler's error together with its node, which tf2onnx leaves out."""
 
 
 @contextlib.contextmanager
-def applied(effort: Effort, tables: Mapping[str, Table]) -> Iterator[None]:
-    """tf2onnx has no arguments for these changes. Its rewriters go around `custom_op_handlers`."""
+def applied(tables: Mapping[str, Table], *, with_fusion: bool) -> Iterator[None]:
+    """Patch our repairs into tf2onnx. It has no arguments for them, and its rewriters skip `custom_op_handlers`."""
     stock_mapping = handler.tf_op.create_mapping
 
     def mapping(opset: int, extra_opsets: Any) -> dict[str, Any]:
@@ -64,8 +63,7 @@ def applied(effort: Effort, tables: Mapping[str, Table]) -> Iterator[None]:
         # tf2onnx walks sets of nodes. Hashed by address, they give another model on each run.
         return int(node.__dict__.setdefault("_serial", next(serials)))
 
-    is_literal = effort is Effort.LITERAL
-    infer_shape = cautious_about_merges(shape_inference.infer_shape_for_op, in_loops_too=is_literal)
+    infer_shape = cautious_about_merges(shape_inference.infer_shape_for_op, in_loops_too=not with_fusion)
     replacements = [
         (handler.tf_op, "create_mapping", mapping),
         (graph.Node, "__hash__", stable_hash),
@@ -73,7 +71,7 @@ def applied(effort: Effort, tables: Mapping[str, Table]) -> Iterator[None]:
         (TransposeOptimizer, "_add_handler", only_along_channels(TransposeOptimizer._add_handler)),
         (shape_inference, "infer_shape_for_op", infer_shape),
         *((tfonnx, name, innermost_first(getattr(tfonnx, name))) for name in _LOOP_REWRITERS),
-        *((tfonnx, name, _leave_as_it_is) for name in (*_HARMFUL, *(_FUSIONS if is_literal else ()))),
+        *((tfonnx, name, _leave_as_it_is) for name in (*_HARMFUL, *(() if with_fusion else _FUSIONS))),
     ]
     with contextlib.ExitStack() as patches:
         for owner, name, replacement in replacements:

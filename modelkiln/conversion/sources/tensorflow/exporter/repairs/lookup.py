@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
 

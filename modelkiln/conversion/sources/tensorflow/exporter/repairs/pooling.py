@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from tf2onnx import utils
 
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
 
 Repair = Callable[["Site"], None]
@@ -25,6 +25,8 @@ def repairs(*operators: str) -> Callable[[Repair], Repair]:
 
 
 class Site:
+    """One node that a handler is converting, with the means to read it and to build its replacement."""
+
     def __init__(
         self, graph: Any, node: Any, operator: str, stock: Mapping[str, Any], tables: Mapping[str, Table]
     ) -> None:

@@ -5,24 +5,16 @@ x * scale * cast(noise >= rate)           1.13 to 2.12
 where(noise >= rate, x * scale, 0)        since
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from modelkiln.conversion.sources.tensorflow.graph.edits.branches import SELECTS
+from modelkiln.conversion.sources.tensorflow.graph.edits.branches import SELECTS, evaluate
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, make_node
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES
+from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import Dropout
 
 _ADDS = {"Add", "AddV2"}
 _DIVISIONS = {"Div", "RealDiv"}
-
-
-@dataclass(frozen=True)
-class Dropout:
-    node: str  # Its last node.
-    source: str  # The tensor that it is applied to.
-    amount: str  # The tensor that says how much to drop.
-    amount_when_off: float  # 1 for a keep probability, 0 for a drop rate.
 
 
 def find_dropouts(graph: Graph) -> list[Dropout]:
@@ -31,9 +23,12 @@ def find_dropouts(graph: Graph) -> list[Dropout]:
     return [dropout for node in graph if node.op in ("Mul", *SELECTS) for dropout in _ending_at(graph, node)]
 
 
-def bypass(graph: Graph, dropouts: Iterable[Dropout]) -> None:
-    for dropout in dropouts:
-        graph.put(make_node(dropout.node, "Identity", [dropout.source], T=graph.nodes[dropout.node].attr["T"].type))
+def keep_probability(graph: Graph, dropout: Dropout) -> float | None:
+    """The share of values that a dropout keeps, if the graph fixes it."""
+    amount = evaluate(graph, dropout.amount)
+    if amount is None or amount.ndim:
+        return None
+    return (float(amount) if dropout.amount_when_off else 1 - float(amount)) or None
 
 
 def _ending_at(graph: Graph, node: Node) -> Iterator[Dropout]:
@@ -41,7 +36,7 @@ def _ending_at(graph: Graph, node: Node) -> Iterator[Dropout]:
     for mask, scaled in [inputs[:2]] if node.op in SELECTS else (inputs, inputs[::-1]):
         found = _amount_in(graph, mask)
         if found and (source := _unscaled(graph, scaled, found[0])):
-            yield Dropout(node.name, source, *found)
+            yield Dropout(node.name, source, scaled, *found)
 
 
 def _amount_in(graph: Graph, mask: str) -> tuple[str, float] | None:
@@ -56,12 +51,12 @@ def _amount_in(graph: Graph, mask: str) -> tuple[str, float] | None:
 
 
 def _is_noise(graph: Graph, tensor: str) -> bool:
-    """`random_uniform` scales and shifts the raw numbers, even into the range that they already have."""
+    """Whether it is uniform noise. `random_uniform` scales and shifts even into the range that it already has."""
     return bool(graph.producer(graph.origin(tensor, {"Mul", *_ADDS, *GATES})).op == "RandomUniform")
 
 
 def _unscaled(graph: Graph, tensor: str, amount: str) -> str | None:
-    """Only dropout that makes up for what it drops equals its input at inference."""
+    """The tensor before the scaling. Only dropout that makes up for what it drops equals that at inference."""
     node = graph.producer(tensor)
     if node.op not in ("Mul", *_DIVISIONS):
         return None

@@ -8,10 +8,12 @@ from itertools import chain
 import numpy as np
 import tensorflow as tf
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import InputOption
 from modelkiln.conversion.core.names import unknown_name
-from modelkiln.conversion.sources.interface import Array, Context
+from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.analysis import inputs, switches
 from modelkiln.conversion.sources.tensorflow.graph.analysis.predictions import Prediction, find_predictions
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
@@ -28,8 +30,8 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PL
 
 
 @dataclass(frozen=True)
-class Signature:
-    """Tensors by the names that the model's users know."""
+class SignatureDef:
+    """A saved signature: tensors by the names that the model's users know."""
 
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)
@@ -37,6 +39,8 @@ class Signature:
 
 @dataclass(frozen=True)
 class Endpoints:
+    """The inputs and outputs of the inference graph."""
+
     graph: Graph  # Whole, but with a placeholder at every way in.
     input_names: dict[str, str]  # By placeholder.
     asked_inputs: dict[str, InputOption]  # By placeholder.
@@ -45,7 +49,7 @@ class Endpoints:
     outputs: dict[str, str]  # Tensors, by the name that the result gives them.
 
 
-def find_endpoints(graph: Graph, signature: Signature, marked: Collection[str], context: Context) -> Endpoints:
+def find_endpoints(graph: Graph, signature: SignatureDef, marked: Collection[str], context: Context) -> Endpoints:
     options, graph = context.options, graph.copy()
     piped = inputs.pipeline_ends(graph)
     names = {tensor: key for tensor, key in piped.items() if key}
@@ -104,7 +108,7 @@ def _alone(graph: Graph, tensor: str) -> str:
     return data_inputs(node)[port(tensor)] if node.op == "IdentityN" and not control_inputs(node) else tensor
 
 
-def _public(typed: str, tensor: str, signature: Signature) -> str:
+def _public(typed: str, tensor: str, signature: SignatureDef) -> str:
     key = typed.removesuffix(":0")
     return key if key in signature.outputs else tensor
 
@@ -163,7 +167,9 @@ def _choose(
             suggested_options=[{"outputs": tensors} for tensors in (*readings, list(chain.from_iterable(readings)))],
         )
     chosen = list(chain.from_iterable(readings))
-    context.findings.decisions.append(
+    summary = (
         f"Took {listed(chosen)} as output: the end of the network, leaving out anything that serves only training."
     )
+    evidence = "No signature names the outputs, and nothing but training follows these tensors."
+    context.findings.record(Edit.inferred("output_choice", summary, evidence, chosen))
     return chosen

@@ -19,6 +19,8 @@ _SEVERAL_RESULTS = {"IdentityN", "Split", "SplitV", "TopKV2", "Unpack"}
 
 @dataclass(frozen=True)
 class Prediction:
+    """A node that may be one of the model's outputs, with what it is computed from."""
+
     node: str
     tensors: list[str]
     inputs: frozenset[str]
@@ -28,7 +30,7 @@ class Prediction:
 
 
 def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str]) -> list[Prediction]:
-    """`data` are the input nodes that may hold examples; `marked`, the tensors in the author's own collections."""
+    """The likely outputs. `data` are the inputs that may hold examples, `marked` those in the author's collections."""
     training = TrainingGraph(graph, data)
     model = training.computed - training.loss
     in_collections = _last_of(training, model.intersection(map(node_name, marked)))
@@ -58,7 +60,7 @@ def _last_of(training: TrainingGraph, names: set[str]) -> set[str]:
 
 
 def _under_argmax(training: TrainingGraph, ends: set[str]) -> set[str]:
-    """Whoever wants a class often wants its score too."""
+    """The scores under each ArgMax, since whoever wants a class often wants its score too."""
     nodes = (training.graph.nodes[name] for name in ends)
     return {node_name(node.input[0]) for node in nodes if node.op == "ArgMax"}
 
@@ -88,7 +90,7 @@ def _is_by_product(graph: Graph, entry: Prediction, every: list[Prediction], tra
 
 
 def _generator_under(training: TrainingGraph, entry: Prediction, every: list[Prediction]) -> str | None:
-    """In a GAN, the network that judges real examples also judges made ones. What is wanted is what makes them."""
+    """The generator's output, if this is a GAN's discriminator applied to generated examples."""
     graph = training.graph
     judges = (other for other in every if other.weights < entry.weights and other.inputs.isdisjoint(entry.inputs))
     judge = next(judges, None)
@@ -100,7 +102,7 @@ def _generator_under(training: TrainingGraph, entry: Prediction, every: list[Pre
 
 
 def _one_tower(predictions: list[Prediction]) -> list[Prediction]:
-    """Training often builds the same network again, on other inputs or with dropout. One copy is enough."""
+    """One copy of each network. Training often builds it again, on other inputs or with dropout."""
 
     def merit(entry: Prediction) -> tuple[bool, int]:
         return not entry.is_loose, entry.randomness

@@ -1,8 +1,8 @@
 """Refuse a model that carries state from one run to the next: freezing it would make it forget."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
@@ -14,16 +14,8 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
 )
 
 
-def stateful_model(names: Iterable[str]) -> ModelkilnError:
-    return ModelkilnError(
-        "unsupported_op",
-        f"The model is stateful: it carries {listed(names)} from one run to the next, which an ONNX model cannot do.",
-        "Save it with the state as inputs and outputs (in Keras: stateful=False, initial_state=…, return_state=True).",
-    )
-
-
 def refuse_state(graph: Graph, outputs: Collection[str], inputs: Collection[str]) -> None:
-    """`graph` is whole, since the write that keeps the state is often run beside the outputs, not by them."""
+    """Raise if the outputs depend on state. `graph` is whole, since the write is often run beside the outputs."""
     computing, running = graph.ancestors(outputs), graph.ancestors(outputs, control=True)
     carried = []
     for node in graph:

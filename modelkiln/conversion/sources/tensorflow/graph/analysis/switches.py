@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.graph.analysis.batch_norm import uses_batch_statistics
-from modelkiln.conversion.sources.tensorflow.graph.analysis.dropout import bypass, find_dropouts
+from modelkiln.conversion.sources.tensorflow.graph.analysis.dropout import find_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.edits.branches import evaluate, predicate_of, with_values
+from modelkiln.conversion.sources.tensorflow.graph.edits.dropout import bypass_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
@@ -29,6 +30,8 @@ _MEANS_TRAINING = re.compile(r"train|learning_phase|drop", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Setting:
+    """The value that a switch needs for inference, and why."""
+
     value: Array
     reason: str
     is_a_guess: bool = False
@@ -103,7 +106,7 @@ def _setting_by_name(graph: Graph, name: str, outputs: Collection[str]) -> Setti
         return None  # A number that the caller chooses, such as a size or a threshold.
     off, on = _off_and_on(node)
     without_dropout = graph.copy()
-    bypass(without_dropout, find_dropouts(graph))
+    bypass_dropouts(without_dropout, find_dropouts(graph))
     if name not in without_dropout.ancestors(outputs):
         return Setting(off, "it only affects dropout")
     testing, training = _MEANS_TESTING.search(name), _MEANS_TRAINING.search(name)

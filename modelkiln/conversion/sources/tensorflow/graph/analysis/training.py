@@ -34,7 +34,10 @@ _BOOKKEEPING = re.compile(r"\w*Summary\w*|Save\w*|Queue\w+|Assert|NoOp|PrintV2|M
 
 
 class TrainingGraph:
-    """Sets of node names. Data flows by value here: a tensor's shape alone ties nothing to it."""
+    """A training graph, with its layers, labels, losses and bookkeeping as sets of node names.
+
+    Data flows by value here: a tensor's shape alone ties nothing to it.
+    """
 
     def __init__(self, graph: Graph, data: Collection[str]) -> None:
         self.graph = graph
@@ -60,7 +63,7 @@ class TrainingGraph:
         ]
 
     def _bookkeeping(self) -> set[str]:
-        """A frozen graph has no training to take gradients for, so any that it holds are part of the model."""
+        """Summaries, savers, gradients and updates. In a frozen graph, any gradients are part of the model."""
         roots = [node.name for node in self.graph if _BOOKKEEPING.fullmatch(node.op) or is_optimiser_step(node.op)]
         if self.has_variables:
             roots += [
@@ -89,7 +92,7 @@ class TrainingGraph:
         return any(self.graph.producer(name).op in weights for name in origins)
 
     def _is_a_loss(self, node: Node) -> bool:
-        """Sigmoid cross-entropy has no operator of its own, but always a log1p(exp(…)) with no layer after it."""
+        """Whether a node is a loss. Sigmoid cross-entropy has no operator, but a log1p(exp(…)) before no layer."""
         if self.has_variables and node.op == "Log1p" and self.graph.producer(node.input[0]).op == "Exp":
             below = self.downstream([node.name])
             return below.isdisjoint(self.layers) and not below.isdisjoint(self.collapsed)
@@ -129,7 +132,7 @@ class TrainingGraph:
         return {name for name in suspects if self._picks_a_score(meetings[name]) or not feeds_another_comparison(name)}
 
     def _picks_a_score(self, meetings: list[Node]) -> bool:
-        """As an action does in reinforcement learning: by a one-hot product and a sum, or by an index."""
+        """Whether an input only selects a score, as an action does: by a one-hot product and a sum, or an index."""
         return all(
             node.op in ("GatherNd", *LOOKUPS)
             or (node.op == "Mul" and all(user.op == "Sum" for user in self.users(node.name)))

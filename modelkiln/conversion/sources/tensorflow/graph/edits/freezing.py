@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.conversion.sources.interface import Array
-from modelkiln.conversion.sources.tensorflow.graph.analysis.state import stateful_model
+from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.graph.edits.retyping import Retyping
 from modelkiln.conversion.sources.tensorflow.graph.edits.trimming import trim_control_flow
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import mend_references
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     Node,
@@ -26,7 +26,7 @@ LARGEST_MESSAGE = 2**31
 
 
 def inference_part(graph: Graph, outputs: Collection[str]) -> Graph:
-    """Only what computes the outputs' values."""
+    """A copy with only what computes the outputs' values."""
     graph = graph.copy()
     drop_side_effects(graph)
     graph = graph.pruned(outputs)
@@ -44,7 +44,7 @@ def too_large() -> ModelkilnError:
 
 
 def freeze(graph: Graph, values: Mapping[str, Array]) -> None:
-    """`values` has an array for each variable node."""
+    """Replace each variable with its array in `values`."""
     if any(value.nbytes >= LARGEST_MESSAGE for value in values.values()):
         raise too_large()
     handles = {(name, 0): value for name, value in values.items() if graph.nodes[name].op == "VarHandleOp"}

@@ -20,6 +20,8 @@ _CARRIERS = {"Identity", "Switch", "Enter", "Exit", "Merge", "NextIteration"}
 
 
 class Typed(Protocol):
+    """Anything with an element type and a shape."""
+
     @property
     def dtype(self) -> Any: ...
 
@@ -33,12 +35,14 @@ Slot = tuple[str, int]  # A node's name and one of its outputs.
 
 @dataclass(frozen=True)
 class Retyping(Generic[Value]):
+    """A change of type that follows tensors through a graph."""
+
     graph: Graph
     # Rewrites a node that really uses the tensor, and returns those of its outputs that stand for it too.
     on_use: Callable[[Scope, Node, Value], list[int]]
 
     def follow(self, scope: Scope, values: dict[Slot, Value]) -> None:
-        """`values` grows as they are handed on."""
+        """Retype every use of these tensors. `values` grows as they are handed on."""
         done: set[Slot] = set()
         while uses := [
             (node.name, position, values[node_name(reference), port(reference)])

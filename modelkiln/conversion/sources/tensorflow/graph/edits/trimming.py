@@ -11,7 +11,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import IF
 
 
 def trim_control_flow(graph: Graph, outputs: Collection[str]) -> None:
-    """Only for a graph whose side effects no longer matter."""
+    """Drop the unused results of branches and loops, in a graph whose side effects no longer matter."""
     for name in [node.name for node in reversed(graph.ordered()) if node.op in IFS | WHILES]:
         if name not in map(node_name, outputs):
             live = graph.pruned(outputs)

@@ -1,7 +1,7 @@
-"""Operators that would run uploaded code, or touch files or the network."""
+"""Refusals of a graph that would run uploaded code, touch files or the network, or keep state."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
@@ -22,7 +22,7 @@ def _is_unsafe(node: Node) -> bool:
 
 
 def refuse_unsafe(graph: Graph, vetted: Collection[Node] = ()) -> None:
-    """`vetted` are nodes that we have pointed at the upload's own files."""
+    """Raise if a node is unsafe. `vetted` are those that we have pointed at the upload's own files."""
     unsafe = [node for node in graph.all_nodes() if _is_unsafe(node) and not any(node is other for other in vetted)]
     if unsafe:
         raise ModelkilnError(
@@ -33,3 +33,11 @@ def refuse_unsafe(graph: Graph, vetted: Collection[Node] = ()) -> None:
             "Or write that step with TensorFlow operators, and save the model again.",
             operators={node.name: node.op for node in unsafe},
         )
+
+
+def stateful_model(names: Iterable[str]) -> ModelkilnError:
+    return ModelkilnError(
+        "unsupported_op",
+        f"The model is stateful: it carries {listed(names)} from one run to the next, which an ONNX model cannot do.",
+        "Save it with the state as inputs and outputs (in Keras: stateful=False, initial_state=…, return_state=True).",
+    )

@@ -7,8 +7,8 @@ from pathlib import PureWindowsPath
 import numpy as np
 
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.conversion.recognise import FoundModel
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.sources.tensorflow.graph.reading.files import GraphFiles
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     Node,
@@ -27,17 +27,19 @@ _FILLERS = {"InitializeTable", "InitializeTableV2", "LookupTableImport", "Lookup
 
 @dataclass(frozen=True)
 class Table:
+    """The content of a lookup table."""
+
     keys: Array
     values: Array
 
     @classmethod
     def in_key_order(cls, keys: Array, values: Array) -> "Table":
-        """TensorFlow hands them over in hash order, which differs from run to run."""
+        """The table with its keys sorted. TensorFlow hands them over in hash order, which differs on each run."""
         order = np.argsort(keys)
         return cls(keys[order], values[order])
 
 
-def filler_of(graph: Graph, table: str, assets: Mapping[str, str], found: FoundModel) -> Node:
+def filler_of(graph: Graph, table: str, files: GraphFiles) -> Node:
     """The node that fills a table. If it reads a vocabulary file, it is pointed at the uploaded one."""
     fillers = (node for node in graph if node.op in _FILLERS and node_name(graph.origin(node.input[0])) == table)
     filler = next(fillers, None)
@@ -47,12 +49,13 @@ def filler_of(graph: Graph, table: str, assets: Mapping[str, str], found: FoundM
         raise ModelkilnError("missing_files", message, hint)
     inputs = [table, *data_inputs(filler)[1:]]
     if filler.op in FROM_FILE:
-        wanted = _vocabulary_name(graph, inputs[1], assets)
-        file = next((file for file in found.others if PureWindowsPath(file.name).name == wanted), None)
+        wanted = _vocabulary_name(graph, inputs[1], files.assets)
+        file = next((file for file in files.found.others if PureWindowsPath(file.name).name == wanted), None)
         if file is None:
             message = f"The table {table} is filled from the file {wanted}, which is not in the upload."
             raise ModelkilnError("missing_files", message, "Upload it too; in a SavedModel it is under assets/.")
-        found.also_read.append(file)
+        if file not in files.found.also_read:
+            files.found.also_read.append(file)
         inputs[1] = f"{filler.name}/uploaded_file"
         graph.put(make_constant(inputs[1], np.array(bytes(file.path), object)))
     graph.put(edited(filler, inputs))

@@ -1,5 +1,6 @@
 """A graph's variables in a checkpoint, under the keys that the graph's own saver uses."""
 
+import copy
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,24 +9,28 @@ import numpy as np
 import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.recognise.found import Checkpoint
-from modelkiln.conversion.sources.interface import Array
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, port, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLAIN_ASSIGNMENTS, VARIABLES
 
 RESTORES = {"Restore", "RestoreSlice", "RestoreV2"}
-_SHADOW = "/ExponentialMovingAverage"
+_MOVING_AVERAGE = "/ExponentialMovingAverage"
 
 
 @dataclass(frozen=True)
 class Location:
+    """Where a variable is in the checkpoint."""
+
     key: str
     part: str = ""  # For a partitioned variable: the whole shape and this slice, as in "10 4 0,5:-".
     restorer: str | None = None  # The node of the graph's own saver that fills the variable.
 
 
 class Weights:
+    """A reader of one graph's variables from one checkpoint."""
+
     def __init__(self, graph: Graph, restore_op: str, checkpoint: Checkpoint | None, scratch: Path) -> None:
         self._graph, self._checkpoint = graph, checkpoint
         self._locations = saver_locations(graph, restore_op)
@@ -51,13 +56,17 @@ class Weights:
     def has(self, key: str) -> bool:
         return key in self._shapes
 
-    def with_shadows(self, variables: Collection[str]) -> list[str]:
-        return [name for name in variables if self.has(self.location(name).key + _SHADOW)]
+    def having_moving_averages(self, variables: Collection[str]) -> list[str]:
+        return [name for name in variables if self.has(self.location(name).key + _MOVING_AVERAGE)]
 
-    def use_shadows(self, variables: Collection[str]) -> None:
-        for name in variables:
-            location = self.location(name)
-            self._locations[name] = replace(location, key=location.key + _SHADOW, restorer=None)
+    def with_moving_averages(self, variables: Collection[str]) -> "Weights":
+        """A reader that takes these variables from their ExponentialMovingAverage."""
+        averaged = copy.copy(self)
+        averaged._locations = self._locations | {
+            name: replace(self.location(name), key=self.location(name).key + _MOVING_AVERAGE, restorer=None)
+            for name in variables
+        }
+        return averaged
 
     def require(self, variables: Collection[str]) -> None:
         if missing := [self.location(name).key for name in variables if not self.has(self.location(name).key)]:
@@ -105,7 +114,7 @@ class Weights:
 
 
 def _link(checkpoint: Checkpoint, folder: Path) -> str:
-    """TensorFlow finds the parts by exact endings, and takes some characters of a prefix for a pattern."""
+    """Link the parts under a plain prefix. TensorFlow wants exact endings, and takes some characters for a pattern."""
     folder.mkdir()
     for ending, file in checkpoint.parts.items():
         (folder / f"weights{ending}").symlink_to(file.path.resolve())

@@ -13,10 +13,11 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     make_constant,
     make_node,
 )
+from modelkiln.conversion.sources.tensorflow.graph.structure.variable_access import make_assignment
 
 
 def add_restorers(graph: Graph, variables: Collection[str], weights: Weights) -> list[Node]:
-    """Returns the assignments to run. They read the uploaded checkpoint, whatever path the graph holds."""
+    """Add and return assignments that read the uploaded checkpoint, whatever path the graph holds."""
     prefix = make_constant(graph.unused_name("uploaded_checkpoint"), np.array(weights.prefix.encode(), object))
     graph.put(prefix)
     assignments = []
@@ -55,8 +56,4 @@ def _by_key(graph: Graph, variable: str, location: Location, prefix: str) -> Nod
     restore.attr["dtypes"].list.type.append(dtype)
     for added in (key, part, restore):
         graph.put(added)
-    if node.op == "VarHandleOp":
-        return make_node(f"{scope}/assign", "AssignVariableOp", [variable, restore.name], dtype=dtype)
-    assignment = make_node(f"{scope}/assign", "Assign", [variable, restore.name], T=dtype)
-    assignment.attr["validate_shape"].b = False  # Old graphs do not state a variable's shape.
-    return assignment
+    return make_assignment(f"{scope}/assign", node, restore.name)

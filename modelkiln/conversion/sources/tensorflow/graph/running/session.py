@@ -8,8 +8,11 @@ import tensorflow as tf
 from google.protobuf.message import EncodeError
 
 from modelkiln.contract.errors import gist
-from modelkiln.conversion.sources.interface import Array, RunError, RunOutOfMemory, RunTimeout
-from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory, RunTimeout
+from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.sources.tensorflow.graph.reading.files import GraphFiles
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refuse_unsafe
+from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table, filler_of
 from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import to_channels_last
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 
@@ -23,8 +26,10 @@ def as_array(result: Any) -> Array:
 
 
 class Session:
+    """A TensorFlow session for one graph, with a time limit on each run and TensorFlow's optimiser off."""
+
     def __init__(self, graph: Graph, seconds: float) -> None:
-        """Raises `RunError` if TensorFlow refuses the graph."""
+        """Import the graph. Raises `RunError` if TensorFlow refuses it."""
         graph = graph.copy()
         to_channels_last(graph)
         config = tf.compat.v1.ConfigProto()
@@ -63,3 +68,16 @@ class Session:
                 table_handle=node.outputs[0], Tkeys=node.get_attr("key_dtype"), Tvalues=node.get_attr("value_dtype")
             )
         return Table.in_key_order(*self._session.run(list(content)))
+
+
+def read_tables(graph: Graph, names: Sequence[str], files: GraphFiles, seconds: float) -> dict[str, Table]:
+    """The content of these lookup tables, in a session that does nothing but fill them."""
+    if not names:
+        return {}
+    graph = graph.copy()
+    fillers = [filler_of(graph, name, files) for name in names]
+    graph = graph.pruned(node.name for node in fillers)
+    refuse_unsafe(graph, vetted=fillers)
+    session = Session(graph, seconds)
+    session.execute([node.name for node in fillers])
+    return {name: session.table(name) for name in names}

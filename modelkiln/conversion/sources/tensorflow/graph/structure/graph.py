@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     Node,
     Shape,
@@ -49,7 +49,7 @@ class Scope:
         return self.function is not None
 
     def respelled(self, reference: str) -> str:
-        """In a function a tensor goes by the name of its operator's output, which an edit may have changed."""
+        """A reference as a function spells it: by the name of its operator's output, which an edit may change."""
         producer = self.nodes.get(node_name(reference))
         outputs = [output.name for output in getattr(definition(producer.op), "output_arg", ())] if producer else []
         if not outputs or reference.startswith("^") or reference.partition(":")[2].partition(":")[0] in outputs:
@@ -59,7 +59,7 @@ class Scope:
 
 @dataclass
 class Graph:
-    """Copies share their nodes, weights included, so a node is never changed in place: `put` replaces it."""
+    """A graph's nodes and functions by name. Copies share their nodes, so none is changed: `put` replaces it."""
 
     nodes: dict[str, Node]
     functions: dict[str, Any]
@@ -80,7 +80,7 @@ class Graph:
 
     @contextlib.contextmanager
     def editing_function(self, name: str) -> Iterator[Scope]:
-        """Replaces the function with a copy, whose body is what the scope holds in the end."""
+        """Replace the function with a copy, whose body is what the scope holds in the end."""
         function = FunctionDef()
         function.CopyFrom(self.functions[name])
         self.functions[name] = function
@@ -141,7 +141,7 @@ class Graph:
         return value
 
     def consumers(self) -> dict[str, list[Node]]:
-        """By node name; control dependencies do not count."""
+        """The users of each node, by its name. Control dependencies do not count."""
         found = defaultdict(list)
         for node in self:
             for name in dict.fromkeys(map(node_name, data_inputs(node))):
@@ -149,7 +149,7 @@ class Graph:
         return found
 
     def ancestors(self, roots: Iterable[str], *, control: bool = False) -> set[str]:
-        """Node names, the roots' own included."""
+        """The names of the roots and of the nodes that they are computed from."""
 
         def inputs(name: str) -> Iterable[str]:
             return map(node_name, self.nodes[name].input if control else data_inputs(self.nodes[name]))
@@ -157,7 +157,7 @@ class Graph:
         return reach(map(node_name, roots), inputs)
 
     def descendants(self, roots: Iterable[str], *, by_value: bool = False) -> set[str]:
-        """Node names, the roots' own included. `by_value` leaves out what depends only on a shape."""
+        """The names of the roots and of what is computed from them; with `by_value`, not from a shape alone."""
         consumers = self.consumers()
         return reach(
             map(node_name, roots),

@@ -9,7 +9,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework import op_def_registry
 
 from modelkiln.contract.report import Dimension
-from modelkiln.conversion.sources.interface import Array
+from modelkiln.conversion.core.tensors import Array
 
 Node = Any  # A NodeDef. TensorFlow ships no type information.
 Shape = list[Dimension] | None
@@ -20,7 +20,7 @@ def node_name(reference: str) -> str:
 
 
 def port(reference: str) -> int:
-    """Works for `node:1` in a graph, and for `node:output:1` in a function."""
+    """The number of the output, from `node:1` in a graph or from `node:output:1` in a function."""
     return int(reference.rpartition(":")[2]) if ":" in reference else 0
 
 

@@ -1,0 +1,158 @@
+"""What the check finds, and how that goes into the report."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from modelkiln.contract.errors import listed
+from modelkiln.contract.report import OutputCheck, Validation
+from modelkiln.conversion.check.difference import Difference
+from modelkiln.conversion.core.runner import Runner
+from modelkiln.conversion.core.tensors import Array, Tensors
+from modelkiln.conversion.core.trial import Call, Trial
+
+
+@dataclass(frozen=True)
+class CallInTrial:
+    """One of a trial's calls, with the calls that lead up to it."""
+
+    trial: Trial
+    position: int
+
+    @property
+    def call(self) -> Call:
+        return self.trial.calls[self.position]
+
+    def rerun(self, runner: Runner, names: Sequence[str], feed: Tensors) -> Tensors:
+        """Bring a runner to the state that it had before this call, and run it on `feed`."""
+        runner.reset()
+        for earlier in self.trial.calls[: self.position]:
+            runner.run(earlier.feed, list(earlier.expected))
+        return runner.run(feed, names)
+
+    def __str__(self) -> str:
+        sizes = listed(f"{name} {shape}" for name, shape in self.call.input_sizes.items())
+        return f"{f'call {self.position + 1} of ' * (len(self.trial.calls) > 1)}{self.trial.description} ({sizes})"
+
+
+@dataclass(frozen=True)
+class TensorResult:
+    """The comparison of one tensor on one call."""
+
+    name: str
+    difference: Difference
+    place: CallInTrial
+    top1: tuple[int, int] | None = None  # How many examples have the original's best class, and of how many.
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The reason why a check failed."""
+
+    tensor: str | None  # None if the candidate did not run.
+    description: str
+    place: CallInTrial
+
+    def __str__(self) -> str:
+        return f"{self.tensor or 'It'} {self.description.rstrip('.')}, on {self.place}."
+
+
+@dataclass
+class Comparison:
+    """The outcome of a check."""
+
+    output_results: list[TensorResult] = field(default_factory=list)
+    intermediate_results: list[TensorResult] = field(default_factory=list)
+    weak_outputs: dict[str, str] = field(default_factory=dict)  # Those whose agreement shows little, and why.
+    run_failure: Mismatch | None = None
+
+    @property
+    def mismatch(self) -> Mismatch | None:
+        """A run that failed, else the first tensor that is too far off, else one whose errors add up to too much."""
+        if self.run_failure:
+            return self.run_failure
+        results = [*self.output_results, *self.intermediate_results]
+        failed = {name for name, own in _by_name(self.output_results).items() if _share_used(own) > 1}
+        wrong = [each for each in results if not each.difference.acceptable] or [
+            each for each in results if each.name in failed and each.difference.tolerance_used
+        ]
+        return Mismatch(wrong[0].name, wrong[0].difference.description, wrong[0].place) if wrong else None
+
+    @property
+    def tolerance_used(self) -> float:
+        """The worst output's error, as a share of what is allowed."""
+        return math.inf if self.run_failure else max(map(_share_used, _by_name(self.output_results).values()))
+
+    @property
+    def worst_call(self) -> Call:
+        worst = self.run_failure or max(self.output_results, key=lambda each: each.difference.tolerance_used)
+        return worst.place.call
+
+    def __add__(self, other: "Comparison") -> "Comparison":
+        """The outcome of two checks of the same outputs. An output is weak only if it was in both."""
+        return Comparison(
+            self.output_results + other.output_results,
+            self.intermediate_results + other.intermediate_results,
+            {name: why for name, why in self.weak_outputs.items() if name in other.weak_outputs},
+            self.run_failure or other.run_failure,
+        )
+
+    def write_into(self, validation: Validation) -> None:
+        """Set the verdict, its reason and each tensor's figures."""
+        mismatch = self.mismatch
+        validation.verdict, validation.reason = ("failed", str(mismatch)) if mismatch else ("passed", None)
+        validation.outputs = _summaries(self.output_results)
+        validation.inner_tensors = _summaries(self.intermediate_results)
+
+    def warnings(self, artifact: str | None = None) -> list[str]:
+        """A sentence on each weak output. `artifact` names the candidate, unless that is the ONNX model itself."""
+        where, besides = (f" in {artifact}", "") if artifact else ("", ", and no tensor before it showed more")
+        return [
+            f"The check of {name}{where} is weak: it was {why} on every input tried{besides}. "
+            "Send `samples` of real inputs."
+            for name, why in self.weak_outputs.items()
+        ]
+
+
+def top1_agreement(expected: Array, actual: Array) -> tuple[int, int] | None:
+    """The counts for an output that has a score for each class of each example, or the classes themselves."""
+    if expected.shape != actual.shape or not expected.size:
+        return None
+    if expected.dtype.kind == "f" and expected.ndim == 2 and expected.shape[1] > 1:
+        expected, actual = expected.argmax(1), actual.argmax(1)
+    return (
+        (int(np.sum(expected == actual)), len(expected)) if expected.dtype.kind in "iu" and expected.ndim == 1 else None
+    )
+
+
+def _by_name(results: Sequence[TensorResult]) -> dict[str, list[TensorResult]]:
+    grouped = defaultdict(list)
+    for result in results:
+        grouped[result.name].append(result)
+    return grouped
+
+
+def _share_used(results: Sequence[TensorResult]) -> float:
+    shares = [result.difference.tolerance_used for result in results]
+    return sum(shares) if any(result.difference.is_cumulative for result in results) else max(shares)
+
+
+def _summaries(results: Sequence[TensorResult]) -> list[OutputCheck]:
+    summaries = []
+    for name, own in _by_name(results).items():
+        error, used = max(result.difference.max_abs_error for result in own), _share_used(own)
+        counts = [result.top1 for result in own if result.top1]
+        agreeing, examples = np.sum(counts, axis=0) if len(counts) == len(own) else (0, 0)
+        summaries.append(
+            OutputCheck(
+                name=name,
+                max_abs_error=error if math.isfinite(error) else None,
+                tolerance_used=used if math.isfinite(used) else None,
+                passed=used <= 1,
+                top1_agreement=float(agreeing / examples) if examples else None,
+            )
+        )
+    return summaries

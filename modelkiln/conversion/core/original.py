@@ -1,0 +1,50 @@
+"""The uploaded model, as the reference that every result is checked against."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from modelkiln.conversion.core.runner import Intermediate
+from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.tensors import Tensors
+
+EIGHT_BIT_RESOLUTION = 2**-9  # Half a step of the range.
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How coarsely an original computes. The default is float32 or better."""
+
+    resolution: float = 0  # Its relative rounding step.
+    output_steps: Mapping[str, float] = field(default_factory=dict)  # The quantisation step of each such output.
+    # Set if it computes in eight bits: its integer inputs that count quantisation steps.
+    quantised_inputs: frozenset[str] | None = None
+
+
+class Original(ABC):
+    """A runner for the upload in its own framework. It never runs anything that an exporter has changed.
+
+    It may be fed constants, cut at named tensors and put in inference mode. Any other change has to be recorded as
+    an edit with `changes_reference`.
+    """
+
+    signature: Signature
+    rounding = Rounding()
+    random_operators: Sequence[str] = ()
+    may_run_during_export = False  # Whether `run` may be called in one thread while the exporter works in another.
+    why_it_cannot_run: str | None = None
+
+    @abstractmethod
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        """Run it. `names` and `feed` may also hold the tensors of `intermediates`. Raises `RunError`."""
+
+    def reset(self) -> None:  # noqa: B027  Models with state are refused, so by default there is none to forget.
+        """Forget whatever state earlier calls have left."""
+
+    def intermediates(self) -> Mapping[str, str]:
+        """Every inner tensor that it can fetch, in the order computed, with the operator that makes it."""
+        return {}
+
+    def upstream_of(self, output: str) -> Sequence[Intermediate]:
+        """The tensors before an output's last rankings, thresholds and activations, in the order computed."""
+        return ()

@@ -1,0 +1,25 @@
+"""A model's inputs and outputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from modelkiln.contract.report import Dimension, TensorSpec
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The inputs that an original takes and the outputs that it gives. Axes with the same symbol are one axis."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    batch_axes: Mapping[str, int] = field(default_factory=dict)  # For inputs whose batch is not their first axis.
+    # The shapes in the upload, for inputs that the caller wants at other sizes than it has fixed.
+    saved_shapes: Mapping[str, list[Dimension]] = field(default_factory=dict)
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec.name for spec in self.outputs]

@@ -1,0 +1,107 @@
+"""The original for an ONNX upload: the model as it was read, run node for node in ONNX Runtime."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.contract.edits import Edit
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.onnx_runner import OnnxRunner
+from modelkiln.conversion.core.operators import random_nodes
+from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.runner import Intermediate
+from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.tensors import Tensors
+from modelkiln.conversion.passes import (
+    ChangeOpsetPass,
+    InferShapesPass,
+    LowerIrVersionPass,
+    RemoveUnusedNodesPass,
+    ResetShapesPass,
+)
+from modelkiln.conversion.passes.opset import opset_of
+from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.onnx.custom_operators import why_it_cannot_run
+from modelkiln.conversion.sources.onnx.properties import exposable_tensors, rounding_of, upstream_tensors
+
+_OLDEST_RUNNABLE_OPSET = 7
+
+
+class OnnxOriginal(Original):
+    """The upload between the signature's tensors, in inference mode. The caller's constants are fed to it."""
+
+    def __init__(self, upload: ir.Model, signature: Signature, constants: Tensors, context: Context) -> None:
+        self.signature, self._seconds = signature, context.limits.trial_seconds
+        self._runners: dict[tuple[tuple[str, ...], tuple[str, ...]], OnnxRunner] = {}
+        LowerIrVersionPass()(upload)
+        InferShapesPass()(upload)  # For the types of the tensors that it is cut at.
+        model = _between(upload, [*signature.input_names, *constants], signature.output_names)
+        _switch_to_inference(model)
+        for value, spec in zip(model.graph.inputs, signature.inputs, strict=False):
+            value.type = value.type or ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
+        self.why_it_cannot_run = why_it_cannot_run(model, context.options)
+        if 0 < (opset := opset_of(model)) < _OLDEST_RUNNABLE_OPSET:
+            model = ChangeOpsetPass(_OLDEST_RUNNABLE_OPSET)(model).model
+            summary = f"The original runs at opset {_OLDEST_RUNNABLE_OPSET}."
+            edit = Edit.inferred("opset", summary, f"ONNX Runtime does not have opset {opset}.")
+            context.findings.record(edit.on_both_sides())
+        self._model, self._constants = model, constants
+        self.rounding, self.random_operators = rounding_of(model), random_nodes(model)
+        self._exposable = exposable_tensors(model, signature.input_names)
+        self._upstream = {str(value.name): upstream_tensors(value, self._exposable) for value in model.graph.outputs}
+        if not self.why_it_cannot_run:
+            self._runner([*signature.input_names, *constants], signature.output_names)
+
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        feed = feed | self._constants
+        return self._runner(list(feed), names).run(feed, names)
+
+    def _runner(self, inputs: Sequence[str], outputs: Sequence[str]) -> OnnxRunner:
+        """A session without ONNX Runtime's optimiser, since that is also what makes the result."""
+        key = (tuple(sorted(inputs)), tuple(outputs))
+        if key not in self._runners:
+            model = _between(self._model, inputs, outputs)
+            ResetShapesPass()(model)
+            self._runners[key] = OnnxRunner(onnx_files.save_draft(model), self._seconds, literal=True)
+        return self._runners[key]
+
+    def intermediates(self) -> Mapping[str, str]:
+        return {str(value.name): node.op_type for value in self._exposable if (node := value.producer())}
+
+    def upstream_of(self, output: str) -> Sequence[Intermediate]:
+        return self._upstream[output]
+
+
+def _between(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
+    """A copy that begins and ends at these tensors. Its inputs take any shape.
+
+    `ir.convenience.extract` keeps the producer of a new input if another of its results is needed, and so would give
+    two tensors one name.
+    """
+    model = model.clone()
+    graph, tensors = model.graph, ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    graph.outputs.clear()
+    graph.inputs.clear()
+    for name in inputs:
+        old, new = tensors[name], ir.val(name, type=tensors[name].type)
+        graph.initializers.pop(name, None)
+        old.name = f"{name}_replaced"
+        old.replace_all_uses_with(new)
+        graph.inputs.append(new)
+        tensors[name] = new
+    graph.outputs.extend(tensors[name] for name in outputs)
+    RemoveUnusedNodesPass()(model)
+    return model
+
+
+def _switch_to_inference(model: ir.Model) -> None:
+    """Set each operator's own training flag to false, wherever nothing needs what it makes in training."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Dropout" and len(node.inputs) > 2:
+            node.replace_input_with(2, None)
+        is_needed = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+        if node.op_type == "BatchNormalization" and not is_needed:
+            node.attributes.pop("training_mode", None)
+            node.resize_outputs(1)
+    RemoveUnusedNodesPass()(model)

@@ -1,0 +1,1 @@
+"""A PaddlePaddle inference model: a `.json` or `.pdmodel` program, with its `.pdiparams`."""

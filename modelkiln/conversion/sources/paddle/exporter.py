@@ -1,0 +1,91 @@
+"""Export a Paddle program with paddle2onnx."""
+
+import logging
+import re
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.options import DEFAULT_OPSET, Options
+from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.core.tensors import Shapes
+from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
+from modelkiln.conversion.passes.opset import opset_of
+from modelkiln.conversion.sources.interface import Export, Exporter
+from modelkiln.conversion.sources.leftovers import refuse_leftovers
+
+REPLACE_IT = "Replace those operators in the model's code, and save it again."
+_STRUCTURAL = {"combine", "conditional_block", "data", "feed", "fetch", "if", "select_input", "while", "yield"}
+# The `polygraphy` optimiser would install packages, and `onnxoptimizer` does less than ours.
+_EXPORT = (
+    "import sys, paddle2onnx; "
+    "paddle2onnx.export(*sys.argv[1:4], int(sys.argv[4]), external_file=sys.argv[5], optimize_tool='None')"
+)
+
+_log = logging.getLogger(__name__)
+
+
+class PaddleExporter(Exporter):
+    """It exports once, from the files, and hands out copies."""
+
+    def __init__(
+        self, program: Path, weights: Path, results: list[str], operators: Counter[str], options: Options
+    ) -> None:
+        model = self.model = _exported(program, weights, options.opset or DEFAULT_OPSET, operators)
+        RenameIoPass([str(value.name) for value in model.graph.inputs], results)(model)
+        # paddle2onnx gives each free size a symbol of its own, even the batch.
+        for value in (*model.graph.inputs, *model.graph.outputs):
+            value.shape = value.shape and ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+        outputs = {str(value.name): value for value in model.graph.outputs}
+        asked = dict.fromkeys(match_name(name, outputs, "output") for name in options.outputs)
+        model.graph.outputs[:] = [outputs[name] for name in asked or outputs]
+
+    def choose_opset(self, asked: int | None) -> int:
+        self.model = ChangeOpsetPass(asked or max(DEFAULT_OPSET, opset_of(self.model)))(self.model).model
+        return opset_of(self.model)
+
+    def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
+        return Export(self.model.clone())
+
+
+def _exported(program: Path, weights: Path, opset: int, operators: Counter[str]) -> ir.Model:
+    """Run paddle2onnx in a process of its own, since it ends its process on an operator that it lacks."""
+    path = onnx_files.new_path()
+    arguments = map(str, (program, weights, path, opset, "weights"))
+    result = subprocess.run(
+        [sys.executable, "-P", "-c", _EXPORT, *arguments],
+        cwd=path.parent,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    _log.info("paddle2onnx says:\n%s", result.stdout)
+    if result.returncode or not path.exists() or not path.stat().st_size:
+        raise _refusal(operators, result.stdout)
+    model = onnx_files.load(path)
+    refuse_leftovers(model, REPLACE_IT)
+    return model
+
+
+def _refusal(operators: Counter[str], log: str) -> ModelkilnError:
+    """The error for a failed export. The log says that an operator is not supported, but not which."""
+    from paddle2onnx import paddle2onnx_cpp2py_export as exporter
+
+    known = {*exporter.get_all_supported_operators(), *exporter.get_all_supported_operators_pir(), *_STRUCTURAL}
+    lacking = [kind for kind in operators if kind not in known and f"{kind}_" not in known]
+    said = " ".join(re.findall(r"\[ERROR\](.*)", log)) or log[-300:]
+    message = (
+        f"paddle2onnx cannot convert {listed(lacking, limit=len(lacking))}."
+        if lacking
+        else f"paddle2onnx cannot convert this model: {gist(Exception(said))}"
+    )
+    return ModelkilnError("unsupported_op", message, REPLACE_IT, operators={kind: [] for kind in lacking})

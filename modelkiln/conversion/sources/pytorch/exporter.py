@@ -1,0 +1,101 @@
+"""Export a PyTorch program with PyTorch's own exporters."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from modelkiln.contract.errors import gist
+from modelkiln.contract.options import DEFAULT_OPSET
+from modelkiln.conversion.core.errors import ExportError
+from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.tensors import Shapes
+from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
+from modelkiln.conversion.sources.interface import Export, Exporter
+from modelkiln.conversion.sources.leftovers import refuse_leftovers
+from modelkiln.conversion.sources.pytorch.program import Program
+
+_REPLACE_IT = "Replace that operator in the model's code and save it again, or try another `opset`."
+_UNSUPPORTED = re.compile(r"operator '?(\w+::\w+)|No ONNX function found for <OpOverload\(op='([\w.]+)'")
+
+_log = logging.getLogger(__name__)
+
+
+class TorchExporter(Exporter):
+    """It has a program of its own, which it traces on inputs like `examples`."""
+
+    def __init__(
+        self,
+        program: Program,
+        signature: Signature,
+        result_names: Sequence[str],
+        examples: Sequence[torch.Tensor],
+        asked_opset: int | None,
+    ) -> None:
+        self._program, self._signature, self._result_names = program, signature, result_names
+        self._examples, self._opset_was_asked = examples, asked_opset is not None
+        self._exports: dict[str, ir.Model] = {}
+
+    def choose_opset(self, asked: int | None) -> int:
+        return asked or max(DEFAULT_OPSET, self._program.opset)
+
+    def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
+        key = repr((shapes, opset))
+        if key not in self._exports:
+            self._exports[key] = self._export(shapes, opset)
+        return Export(self._exports[key].clone())
+
+    def _export(self, shapes: Shapes, opset: int) -> ir.Model:
+        # The exporter runs the examples, and bakes in the sizes that are not free.
+        examples = [
+            torch.zeros(
+                [size if isinstance(size, int) else own for size, own in zip(shape, example.shape, strict=True)],
+                dtype=example.dtype,
+            )
+            for shape, example in zip(shapes.values(), self._examples, strict=True)
+        ]
+        try:
+            model = self._program.export(examples, shapes, max(opset, self._program.opset))
+        except Exception as error:  # The exporters raise whatever they trip over.
+            raise _refusal(error) from error
+        refuse_leftovers(model, _REPLACE_IT)
+        own_names = {spec.name for spec in self._program.inputs} | set(shapes)
+        if len(model.graph.inputs) < len(shapes):  # The exporter drops inputs that the model ignores.
+            kept = {value.name: value for value in model.graph.inputs if value.name in own_names}
+            model.graph.inputs[:] = [
+                kept.get(spec.name) or ir.val(spec.name, ir.DataType.from_numpy(np.dtype(spec.dtype)))
+                for spec in self._signature.inputs
+            ]
+        if len(model.graph.outputs) != len(self._result_names):
+            raise ExportError(
+                "unsupported_op",
+                "The model returns a list or other values than tensors.",
+                "Return a tuple or a dictionary of tensors.",
+            )
+        RenameIoPass(list(shapes), self._result_names)(model)
+        by_name = {value.name: value for value in model.graph.outputs}
+        model.graph.outputs[:] = [by_name[name] for name in self._signature.output_names]
+        try:
+            return ChangeOpsetPass(opset)(model).model
+        except ExportError:
+            if self._opset_was_asked:
+                raise
+            return model
+
+
+def _refusal(error: BaseException) -> ExportError:
+    _log.exception("The PyTorch exporter failed")
+    while error.__cause__:
+        error = error.__cause__
+    if found := _UNSUPPORTED.search(str(error)):
+        operator = found[1] or found[2]
+        return ExportError(
+            "unsupported_op",
+            f"{operator} cannot be converted to ONNX: {gist(error, 200)}",
+            _REPLACE_IT,
+            operators={operator: []},
+        )
+    return ExportError("unsupported_op", f"PyTorch's exporter cannot convert this model: {gist(error)}", _REPLACE_IT)

@@ -1,0 +1,36 @@
+"""Records of the nodes that behave otherwise in training. Analysis finds them, and each side treats them its way."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from modelkiln.conversion.core.tensors import Array
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """One dropout, in any of the forms that TensorFlow has written it."""
+
+    node: str  # Its last node.
+    source: str  # The tensor that it is applied to.
+    scaled: str  # That tensor, scaled up to make up for what is dropped.
+    amount: str  # The tensor that says how much to drop.
+    amount_when_off: float  # 1 for a keep probability, 0 for a drop rate.
+
+
+@dataclass(frozen=True)
+class BatchStatistic:
+    """A fused normalisation with its mean and variance, or one statistic that the graph computes by itself."""
+
+    node: str
+    variables: tuple[str, ...]  # Those that hold its moving averages; none if the graph keeps none.
+    kept_axes: tuple[int, ...] = ()  # The axes that it has been reduced over, if it keeps them with a size of 1.
+
+
+@dataclass(frozen=True)
+class InferenceSettings:
+    """All that distinguishes inference from training in one graph."""
+
+    values: Mapping[str, Array]  # The switches and the caller's constants, by node.
+    dropouts: Mapping[Dropout, float | None]  # With the share that each keeps, where the graph fixes it.
+    batch_norms: Sequence[BatchStatistic]  # Those that change to their moving statistics.
+    moving_averages: Collection[str]  # Variables that inference must not update.

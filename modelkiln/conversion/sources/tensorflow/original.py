@@ -1,0 +1,64 @@
+"""The original for every TensorFlow format but TFLite."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import tensorflow as tf
+
+from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.report import Dimension, TensorSpec
+from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.runner import Intermediate
+from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.tensors import Array, Tensors
+from modelkiln.conversion.sources.tensorflow.frozen import Frozen
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import shape_of
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM, WHILES
+from modelkiln.conversion.sources.tensorflow.properties import exposable_tensors, rounding_of, upstream_tensors
+
+
+class GraphRunner(Protocol):
+    """A restored graph or a Keras model, run by the names that its tensors have in the frozen graph."""
+
+    def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
+        """Fetch these tensors. Raises `RunError`."""
+
+
+class TensorFlowOriginal(Original):
+    """The upload, run by `runner`. The frozen graph gives only names and facts, and none of the results."""
+
+    def __init__(self, runner: GraphRunner, frozen: Frozen, saved_shapes: Mapping[str, list[Dimension]]) -> None:
+        graph, nodes = frozen.graph, frozen.graph.all_nodes()
+        self._runner, self._outputs = runner, frozen.outputs
+        self._inputs = {name: f"{node}:0" for name, node in frozen.inputs.items()}
+        self.signature = Signature(
+            [_spec(graph, name, tensor) for name, tensor in self._inputs.items()],
+            [_spec(graph, name, tensor) for name, tensor in self._outputs.items()],
+            saved_shapes=saved_shapes,
+        )
+        self.rounding = rounding_of(frozen)
+        self.random_operators = [f"{node.op} at {node.name}" for node in nodes if node.op in RANDOM]
+        # A loop could run for the whole time limit on inputs that were only guessed at.
+        self.may_run_during_export = not any(node.op in ("LoopCond", *WHILES) for node in nodes)
+        self._exposable = exposable_tensors(frozen)
+        self._upstream = {name: upstream_tensors(graph, at, self._exposable) for name, at in self._outputs.items()}
+
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        fed = {self._inputs.get(name, name): array for name, array in feed.items()}
+        return dict(zip(names, self._runner.run([self._outputs.get(name, name) for name in names], fed), strict=True))
+
+    def intermediates(self) -> Mapping[str, str]:
+        return self._exposable
+
+    def upstream_of(self, output: str) -> Sequence[Intermediate]:
+        return self._upstream[output]
+
+
+def _spec(graph: Graph, name: str, tensor: str) -> TensorSpec:
+    node, dtype = graph.producer(tensor), tf.as_dtype(graph.dtype(tensor))
+    if dtype in (tf.resource, tf.variant) or dtype.is_quantized:
+        message = f"{name} is a {dtype.name} tensor, which an ONNX model cannot take or give."
+        raise ModelkilnError("invalid_options", message, "Name a tensor of numbers or strings in its place.")
+    shape = shape_of(node.attr["shape"].shape) if node.op == "Placeholder" else graph.stated_shapes.get(tensor)
+    return TensorSpec(name=name, dtype="float32" if dtype == tf.bfloat16 else dtype.name, shape=shape)

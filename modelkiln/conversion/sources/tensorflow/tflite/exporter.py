@@ -1,0 +1,80 @@
+"""Export a TFLite model with tf2onnx."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from tf2onnx import tfonnx
+
+from modelkiln.contract.errors import ModelkilnError, gist
+from modelkiln.contract.options import DEFAULT_OPSET
+from modelkiln.conversion.core.errors import ExportError
+from modelkiln.conversion.core.tensors import Shapes
+from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass, UnsignedWeightsPass
+from modelkiln.conversion.sources.interface import Export, Exporter
+from modelkiln.conversion.sources.leftovers import refuse_leftovers
+from modelkiln.conversion.sources.tensorflow.exporter import repairs
+from modelkiln.conversion.sources.tensorflow.exporter.export import FUSION, OPTIMISER, as_export
+from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
+from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
+from modelkiln.conversion.sources.tensorflow.tflite.rounding import is_quantised
+from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE
+
+_PER_CHANNEL_OPSET = 13
+
+
+class TfliteExporter(Exporter):
+    """It takes over `model`, in whose first subgraph `inputs` and `outputs` number the tensors."""
+
+    optimisations = (OPTIMISER, FUSION)
+
+    def __init__(self, model: Any, inputs: Mapping[str, int], outputs: Mapping[str, int], scratch: Path) -> None:
+        self._model, self._inputs, self._outputs, self._scratch = model, inputs, outputs, scratch
+        self._is_quantised = is_quantised(model)
+        flatbuffer.prepare_for_export(model)
+
+    def open_all_sizes(self) -> None:
+        """Leave every size but the channels open. Stale ones would be baked into pads and reshapes."""
+        for tensor in self._model.subgraphs[0].tensors:
+            if self._model.buffers[tensor.buffer].data is None and tensor.shape is not None and len(tensor.shape) > 1:
+                tensor.shapeSignature = [*[-1] * (len(tensor.shape) - 1), tensor.shape[-1]]
+
+    @cached_property
+    def _path(self) -> Path:
+        return flatbuffer.write(self._model, self._scratch / "prepared.tflite")
+
+    def choose_opset(self, asked: int | None) -> int:
+        if asked and asked < _PER_CHANNEL_OPSET and self._is_quantised:
+            message = f"Opset {asked} is too old for a quantised model."
+            hint = f"Ask for opset {_PER_CHANNEL_OPSET} or later, or leave `opset` out."
+            raise ModelkilnError("invalid_options", message, hint, suggested_options=[{"opset": _PER_CHANNEL_OPSET}])
+        return asked or DEFAULT_OPSET
+
+    def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
+        tensors = self._model.subgraphs[0].tensors
+        inputs, outputs = (
+            [flatbuffer.name_of(tensors[number]) for number in side.values()] for side in (self._inputs, self._outputs)
+        )
+        try:
+            with repairs.applied({}, with_fusion=FUSION in steps):
+                converted = tfonnx.process_tf_graph(
+                    None,
+                    opset=min(opset, NEWEST_OPSET),
+                    input_names=inputs,
+                    output_names=outputs,
+                    tflite_path=str(self._path),
+                )
+                export = as_export(converted, steps)
+        except Exception as error:  # tf2onnx raises whatever it trips over.
+            raise ExportError(
+                "unsupported_op", f"The exporter cannot convert this model: {gist(error)}", USE_ITS_SOURCE
+            ) from error
+        return export.finished_with(lambda model: self._finish(model, opset))
+
+    def _finish(self, model: ir.Model, opset: int) -> ir.Model:
+        refuse_leftovers(model, USE_ITS_SOURCE)
+        RenameIoPass(list(self._inputs), list(self._outputs))(model)
+        UnsignedWeightsPass()(model)
+        return ChangeOpsetPass(opset)(model).model
