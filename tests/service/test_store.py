@@ -1,7 +1,12 @@
+import base64
+import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
@@ -23,7 +28,7 @@ from modelkiln.service.settings import Settings
 from modelkiln.service.storage import Storage
 from modelkiln.service.sweep import Sweep
 from modelkiln.service.tables import Base, UploadRow
-from tests.service.harness import start_service
+from tests.service.harness import start_service, start_worker
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -146,25 +151,125 @@ def as_far_as(stored, shown):
     return {key: as_far_as(value, shown[key]) for key, value in stored.items()} if isinstance(stored, dict) else shown
 
 
-def test_a_data_folder_of_the_first_format_opens_whole(tmp_path):
-    stored = json.loads((Path(__file__).parent / "format_0001.json").read_text())
-    data = tmp_path / "data"
-    for key, text in stored["files"].items():
-        (data / "files" / key).parent.mkdir(parents=True, exist_ok=True)
-        (data / "files" / key).write_text(text)
-    with create_engine(f"sqlite:///{data}/jobs.db").begin() as connection:
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", str(Path(modelkiln.service.__file__).with_name("migrations")))
-        command.upgrade(config, "0001")
-        for table, row in stored["rows"].items():
-            values = tuple(json.dumps(value) if isinstance(value, dict | list) else value for value in row.values())
-            connection.exec_driver_sql(
-                f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", values
-            )
+class StoredFormat:
+    """A data folder as a release wrote it, read from its `format_*.json`."""
+
+    def __init__(self, path):
+        self.name, self._stored = path.stem, json.loads(path.read_text(encoding="utf-8"))
+        self.files = {
+            key: content.encode() if isinstance(content, str) else base64.b64decode(content["base64"])
+            for key, content in self._stored["files"].items()
+        }
+
+    def rows(self, table, **wanted):
+        rows = self._stored["rows"].get(table, [])
+        return [row for row in ([rows] if isinstance(rows, dict) else rows) if wanted.items() <= row.items()]
+
+    def restore(self, data):
+        messages = {name: json.dumps(message).encode() for name, message in self._stored.get("messages", {}).items()}
+        for folder, files in (("files", self.files), ("broker/messages", messages)):
+            for name, content in files.items():
+                (data / folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (data / folder / name).write_bytes(content)
+        engine = create_engine(f"sqlite:///{data}/jobs.db")
+        with engine.begin() as connection:
+            self._create_tables(connection)
+            for table in self._stored["rows"]:
+                for row in self.rows(table):
+                    values = (json.dumps(value) if isinstance(value, dict | list) else value for value in row.values())
+                    connection.exec_driver_sql(
+                        f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", tuple(values)
+                    )
+        engine.dispose()
+
+    def _create_tables(self, connection):
+        """The release's own statements are preferred, since they also catch an edit to one of its migrations."""
+        for statement in self._stored.get("schema", []):
+            connection.exec_driver_sql(statement)
+        if "schema" not in self._stored:
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", str(Path(modelkiln.service.__file__).with_name("migrations")))
+            command.upgrade(config, self.name.removeprefix("format_"))
+
+
+FORMATS = [StoredFormat(path) for path in sorted(Path(__file__).parent.glob("format_*.json"))]
+
+
+def document(row, column):
+    """A JSON column's value. SQLAlchemy stores None there as the text `null`."""
+    return None if row.get(column) == "null" else row.get(column)
+
+
+def assert_shown_as_stored(job, row):
+    assert (job["id"], job["status"], job["options"]) == (row["id"], row["status"], row["options"])
+    assert job["cached"] == bool(row.get("cached"))
+    for column in ("created_at", "started_at", "finished_at"):
+        stored_time = row[column] and datetime.fromisoformat(row[column]).replace(tzinfo=UTC)
+        assert (job[column] and datetime.fromisoformat(job[column])) == stored_time
+    for column in ("report", "inspection", "error"):
+        assert as_far_as(document(row, column), job[column]) == document(row, column)
+
+
+def assert_files_are_served(api, stored, row):
+    artifacts = api.job(row)["artifacts"]
+    assert [artifact["name"] for artifact in artifacts] == [file["name"] for file in row["artifacts"]]
+    for artifact, file in zip(artifacts, row["artifacts"], strict=True):
+        content = api.http.get(artifact["url"]).content
+        assert content == stored.files[file["key"]]
+        assert (artifact["size"], artifact["sha256"]) == (len(content), hashlib.sha256(content).hexdigest())
+    (upload,) = stored.rows("uploads", id=row["upload_id"])
+    for file in upload["files"]:
+        assert api.http.get(f"/v1/jobs/{row['id']}/files/{file['name']}").content == stored.files[file["key"]]
+
+
+def assert_events_are_replayed(api, stored, row):
+    lines = api.http.get(f"/v1/jobs/{row['id']}/events").text.splitlines()
+    sent = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
+    events = sorted(stored.rows("events", job_number=row["number"]), key=lambda event: event["number"])
+    assert sent == [*(event["data"] for event in events), {"status": row["status"]}]
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=lambda stored: stored.name)
+def test_a_data_folder_of_an_earlier_release_opens_whole(tmp_path, stored):
+    stored.restore(tmp_path / "data")
+    rows = sorted(stored.rows("jobs"), key=lambda row: -row["number"])
 
     with start_service(tmp_path, "api") as api:
-        (job,) = api.http.get("/v1/jobs", params={"label": "team=vision"}).json()["items"]
-        row = stored["rows"]["jobs"]
-        assert (job["id"], job["options"], job["created_at"]) == (row["id"], row["options"], "2026-12-25T10:00:00Z")
-        assert as_far_as(row["report"], job["report"]) == row["report"]
-        assert api.http.get(job["artifacts"][0]["url"]).text == "the log\n"
+        for job, row in zip(api.http.get("/v1/jobs").json()["items"], rows, strict=True):
+            assert_shown_as_stored(job, row)
+            assert_files_are_served(api, stored, row)
+            if row["status"] != "queued":
+                assert_events_are_replayed(api, stored, row)
+        for key, value in {(label["key"], label["value"]) for label in stored.rows("labels")}:
+            found = api.http.get("/v1/jobs", params={"label": f"{key}={value}"}).json()["items"]
+            labelled = [row["id"] for row in rows if row["options"]["labels"].get(key) == value]
+            assert [job["id"] for job in found] == labelled != []
+
+
+@pytest.mark.parametrize(
+    "stored", [stored for stored in FORMATS if stored.rows("jobs", status="queued")], ids=lambda stored: stored.name
+)
+def test_a_job_that_an_earlier_release_queued_runs(tmp_path, stored):
+    stored.restore(tmp_path / "data")
+    (row,) = stored.rows("jobs", status="queued")
+    (upload,) = stored.rows("uploads", id=row["upload_id"])
+
+    with start_service(tmp_path, "api") as api, start_worker(tmp_path, api.data):
+        job = api.ended(row)
+        assert job["status"] == "succeeded", job["error"]
+        models = (api.download(job, "model.onnx"), stored.files[upload["files"][0]["key"]])
+
+    assert (job["report"]["opset"], job["report"]["validation"]["inputs"]) == (row["options"]["opset"], "samples")
+    feed = {"x": np.arange(6, dtype=np.float32).reshape(2, 3)}
+    np.testing.assert_array_equal(*(onnxruntime.InferenceSession(model).run(None, feed) for model in models))
+
+
+def test_an_idempotency_key_of_an_earlier_release_still_finds_its_job(tmp_path):
+    stored = StoredFormat(Path(__file__).with_name("format_0002.json"))
+    stored.restore(tmp_path / "data")
+    (row,) = stored.rows("jobs", idempotency_key="first")
+    (upload,) = stored.rows("uploads", id=row["upload_id"])
+    files = {file["name"]: stored.files[file["key"]] for file in upload["files"]}
+
+    with start_service(tmp_path, "api") as api:
+        assert api.submit(files, row["options"], headers={"Idempotency-Key": "first"})["id"] == row["id"]
