@@ -9,19 +9,21 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 pytest.register_assert_rewrite("tests.support")
 
 
+def skip_or_fail(reason):
+    """Skip a test that this machine cannot run. CI sets MODELKILN_TESTS_NEED_PROGRAMS, which fails it instead."""
+    (pytest.fail if os.environ.get("MODELKILN_TESTS_NEED_PROGRAMS") else pytest.skip)(reason)
+
+
 @pytest.fixture(scope="session")
 def find_program():
-    """Skips the test if the program is absent; with MODELKILN_TESTS_NEED_PROGRAMS set, fails it."""
+    """Gives a program's path. The test cannot run without the program."""
+    return lambda name: shutil.which(name) or skip_or_fail(f"{name} is not installed")
 
-    def find(name):
-        path = shutil.which(name)
-        if path is None:
-            (pytest.fail if os.environ.get("MODELKILN_TESTS_NEED_PROGRAMS") else pytest.skip)(
-                f"{name} is not installed"
-            )
-        return path
 
-    return find
+@pytest.fixture(scope="session")
+def cannot_run():
+    """Ends a test that needs something else which this machine lacks."""
+    return skip_or_fail
 
 
 @pytest.fixture

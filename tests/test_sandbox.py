@@ -16,9 +16,15 @@ from modelkiln.isolation.launcher import Launcher
 from tests import onnx_models
 from tests.service.harness import descendants, eventually
 
-pytestmark = pytest.mark.skipif(
-    not (sandbox.available().seccomp and (sandbox.available().landlock_abi or 0) >= 6), reason="the kernel lacks it"
-)
+LEAST_LANDLOCK_ABI = 6  # The first that restricts signals.
+
+
+@pytest.fixture
+def full_sandbox(cannot_run):
+    offered = sandbox.available()
+    if not offered.seccomp or (offered.landlock_abi or 0) < LEAST_LANDLOCK_ABI:
+        cannot_run(f"the sandbox needs seccomp and Landlock ABI {LEAST_LANDLOCK_ABI}, and this machine has {offered}")
+
 
 ATTEMPTS = """
 import json, os, resource, socket, subprocess, sys, threading
@@ -66,6 +72,7 @@ print(json.dumps(worked))
 """
 
 
+@pytest.mark.usefixtures("full_sandbox")
 def test_it_reaches_only_its_own_folder_and_the_libraries(tmp_path):
     workspace, other = Workspace(tmp_path / "job"), tmp_path / "another job's file"
     workspace.create()
@@ -141,6 +148,7 @@ exec "$@"
 
 
 @pytest.mark.parametrize("gpu", ["with", "without"])
+@pytest.mark.usefixtures("full_sandbox")
 def test_only_a_step_with_a_gpu_may_do_what_nvidias_driver_does(tmp_path, find_program, gpu):
     Workspace(tmp_path / "job").create()
     namespace = [find_program("unshare"), "--map-root-user", "--mount", "sh", "-c", WITH_A_DRIVERS_FILES, "sh"]
@@ -153,6 +161,7 @@ def test_only_a_step_with_a_gpu_may_do_what_nvidias_driver_does(tmp_path, find_p
     assert worked == dict.fromkeys(worked, gpu == "with")
 
 
+@pytest.mark.usefixtures("full_sandbox")
 def test_every_thread_of_a_conversion_is_confined_and_it_has_no_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "do-not-pass-on")
     seen = []
