@@ -1,3 +1,15 @@
+"""The route that streams a job's events.
+
+Events are encoded by `fastapi.sse`, but the route does not yield them to an `EventSourceResponse`, for two reasons
+that were measured with FastAPI 0.168:
+
+- It encodes each event again for each client, and passes it through two queues to a write of its own. Every stream
+  starts by replaying its job's events, and 2,000 of them took about 260 ms of the event loop's time. Here they are
+  encoded once for all clients and sent in one write, which took 3 ms.
+- A client that hangs up while events are flowing often makes it raise `BrokenResourceError`, which is logged with a
+  traceback as a fault of the server. The web page hangs up whenever its user leaves a running job.
+"""
+
 import json
 import time
 from collections.abc import AsyncIterator
@@ -6,7 +18,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from fastapi.sse import format_sse_event
+from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
 
 from app.services import Owner, Service, Watching
 from app.watching import Watcher
@@ -49,6 +61,6 @@ async def _events(watcher: Watcher, job: JobRow, sent: int) -> AsyncIterator[byt
                 return
             elif time.monotonic() - quiet_since > _PING_SECONDS:
                 quiet_since = time.monotonic()
-                yield format_sse_event(comment="ping")
+                yield KEEPALIVE_COMMENT
             else:
                 await watch.changed(seconds=1)

@@ -71,6 +71,8 @@ def test_events_give_stages_and_log_lines_and_resume(platform):
     resumed = platform.http.get(f"/v1/jobs/{job['id']}/events", headers={"Last-Event-ID": events[3]["id"]})
     assert events_in(resumed.text) == events[4:]
     assert_problem(platform.http.get(f"/v1/jobs/{job['id']}/events", headers=OTHER), 404, "not_found")
+    unknown = {"Authorization": "Bearer no-such-key"}
+    assert_problem(platform.http.get(f"/v1/jobs/{job['id']}/events", headers=unknown), 401, "unauthorized")
 
 
 def test_the_same_request_is_answered_from_the_cache_but_only_for_the_same_key(platform):
