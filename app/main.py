@@ -16,9 +16,9 @@ from fastapi_offline import FastAPIOffline
 
 import modelkiln
 from app import problems
-from app.prefix import UnderPrefix
-from app.routes import artifacts, events, jobs, metrics, page, system, waiting
-from app.watching import Watcher
+from app.prefix import RootPathMiddleware
+from app.routes import artifacts, events, jobs, metrics, page, synchronous, system
+from app.watcher import Watcher
 from modelkiln.service import logs
 from modelkiln.service.parts import Parts
 from modelkiln.service.settings import Settings
@@ -36,18 +36,18 @@ async def _lifespan(_app: FastAPI) -> AsyncIterator[dict[str, Any]]:
     gc.freeze()  # A full collection would otherwise walk all that was imported, and stall every request.
     watcher = Watcher(parts.jobs)
     _close_when_signalled(watcher)
-    watching = asyncio.create_task(watcher.run())
+    polling = asyncio.create_task(watcher.run())
     yield {"parts": parts, "watcher": watcher}
-    watching.cancel()
+    polling.cancel()
 
 
 def _close_when_signalled(watcher: Watcher) -> None:
     """uvicorn tells the application that it is stopping only once every request has ended."""
     for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
 
-        def handle(received: int, frame: FrameType | None, uvicorns: Any = signal.getsignal(number)) -> None:  # noqa: B008
+        def handle(received: int, frame: FrameType | None, previous: Any = signal.getsignal(number)) -> None:  # noqa: B008
             watcher.close_soon()
-            uvicorns(received, frame)
+            previous(received, frame)
 
         if callable(signal.getsignal(number)):
             signal.signal(number, handle)
@@ -64,7 +64,7 @@ app = FastAPIOffline(
     responses=problems.RESPONSES,
 )
 problems.install(app)
-for router in (jobs.router, waiting.router, events.router, artifacts.router, system.router, metrics.router):
+for router in (jobs.router, synchronous.router, events.router, artifacts.router, system.router, metrics.router):
     app.include_router(router)
 page.install(app)
 if _settings.cors_origins:
@@ -75,4 +75,4 @@ if _settings.cors_origins:
         allow_headers=["*"],
         expose_headers=["Content-Disposition", "Content-Range", "ETag", "Location", "Retry-After"],
     )
-app.add_middleware(UnderPrefix, prefix=_settings.root_path)
+app.add_middleware(RootPathMiddleware, prefix=_settings.root_path)

@@ -17,7 +17,7 @@ from python_multipart.multipart import parse_options_header
 from modelkiln.contract.errors import ModelkilnError, nearest
 from modelkiln.contract.filenames import relative_path
 from modelkiln.contract.options import Options
-from modelkiln.service.references import files_at
+from modelkiln.service.remote_files import files_at
 from modelkiln.service.settings import Settings
 from modelkiln.service.storage import FileWriter, Storage, upload_prefix
 from modelkiln.service.tables import StoredFile, UploadRow
@@ -66,7 +66,7 @@ async def receive(
     request: Request, boundary: bytes, upload_id: str, storage: Storage, settings: Settings
 ) -> Submission:
     """Store the request's files under the upload's prefix."""
-    form = _Form(upload_id, storage, settings)
+    form = _FormReceiver(upload_id, storage, settings)
     try:
         parser = form.parser(boundary)
         batch, received = bytearray(), 0
@@ -99,7 +99,7 @@ def check_options_size(size: int, settings: Settings) -> None:
         raise ModelkilnError("limit_exceeded", message, hint)
 
 
-class _Form:
+class _FormReceiver:
     """Takes the parser's callbacks, and sends each part where it belongs."""
 
     def __init__(self, upload_id: str, storage: Storage, settings: Settings) -> None:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from modelkiln.contract.options import Options
     from modelkiln.contract.report import Report
     from modelkiln.public.client import Client
-    from modelkiln.public.converting import Conversion, convert
+    from modelkiln.public.conversion import Conversion, convert
     from modelkiln.public.errors import ConversionFailed, ServiceUnreachable
 
     __version__: str
@@ -28,13 +28,13 @@ __all__ = [
 ]
 
 # Each is imported on first use, so that `modelkiln --help` stays quick.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "contract.errors": ("Failure", "ModelkilnError"),
     "contract.job": ("Job",),
     "contract.options": ("Options",),
     "contract.report": ("Report",),
     "public.client": ("Client",),
-    "public.converting": ("Conversion", "convert"),
+    "public.conversion": ("Conversion", "convert"),
     "public.errors": ("ConversionFailed", "ServiceUnreachable"),
 }
 
@@ -42,6 +42,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    for module in (module for module, names in _HOMES.items() if name in names):
+    for module in (module for module, names in _NAMES_BY_MODULE.items() if name in names):
         return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,7 @@ from tests.support import noise
 SURVEY = """
 import json
 from modelkiln.isolation import hardware
-found = hardware.survey()
+found = hardware.gpu_inventory()
 print(json.dumps([[gpu.uuid[:12] for gpu in found.gpus], found.faults, hardware.has_tensorrt()]))
 """
 L4, T4, SMALL_MIG, LARGE_MIG = "GPU-a0a0a0a0", "GPU-a0a0e4e4", "MIG-d0d0d0d0", "MIG-d2d2d2d2"

@@ -26,7 +26,7 @@ def engine_of(path, folder, options, samples=None):
 
 
 def test_nvml_names_the_gpus_that_nvidia_smi_lists():
-    listing, found = subprocess.check_output(["nvidia-smi", "--list-gpus"], text=True), hardware.survey()
+    listing, found = subprocess.check_output(["nvidia-smi", "--list-gpus"], text=True), hardware.gpu_inventory()
     assert found.gpus, found.faults
     assert all(gpu.uuid in listing for gpu in found.gpus)
 

@@ -10,12 +10,12 @@ from modelkiln.contract.gpus import Gpu
 from modelkiln.contract.steps import LOG, TIMING_CACHE, TRIALS, Outcome, StepRequest, Workspace, data_file
 from modelkiln.contract.versions import installation_digest
 from modelkiln.isolation.child import Child, Crash, Watch
-from modelkiln.service.cache import maker
+from modelkiln.service.cache import environment_key
 from modelkiln.service.leases import Lease, Result
 from modelkiln.service.settings import Settings
 from modelkiln.service.storage import Storage, attempt_prefix, timing_cache_key
 from modelkiln.service.tables import StoredFile
-from worker.reporting import Reporter
+from worker.reporter import Reporter
 
 _TRANSFERS = 3
 
@@ -26,7 +26,7 @@ class Attempt:
     gpu: Gpu | None
     settings: Settings
     storage: Storage
-    suspect: Callable[[Gpu], None]  # It is told of a GPU that may have been what failed.
+    require_self_test: Callable[[Gpu], None]  # It is told of a GPU that may have been what failed.
 
     @property
     def is_the_last(self) -> bool:
@@ -51,12 +51,12 @@ class Attempt:
                 outcome.error = self._retry_or_give_up(outcome.error)
         finally:
             reporter.step_ended()
-        made_with = maker(installation_digest(), lease.made_with, self.gpu.name if self.gpu else None)
+        made_with = environment_key(installation_digest(), lease.made_with, self.gpu.name if self.gpu else None)
         return Result(outcome, self._store(workspace), made_with, reporter.stage_seconds)
 
     def _retry_or_give_up(self, failure: Failure) -> Failure:
         if self.gpu:
-            self.suspect(self.gpu)
+            self.require_self_test(self.gpu)
         if not self.is_the_last:
             raise Crash(failure)
         message = f"{failure.message} The job was tried {self.settings.max_attempts} times."

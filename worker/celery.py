@@ -15,12 +15,12 @@ from modelkiln.service.parts import Parts
 from modelkiln.service.queues import CPU
 from modelkiln.service.settings import Settings
 from modelkiln.service.workers import WorkerDescription
-from worker.abilities import Abilities
-from worker.children import Children
-from worker.execution import Executor
+from worker.capabilities import WorkerCapabilities
+from worker.child_pool import ChildPool
+from worker.executor import Executor
 from worker.gpu_tests import IDLE, GpuTests, Subscriptions
-from worker.repeating import Repeating
-from worker.upkeep import Upkeep
+from worker.maintenance import Maintenance
+from worker.periodic_tasks import PeriodicTasks
 from worker.webhooks import Webhooks
 
 _WEBHOOK_SENDERS = 4  # A receiver that hangs holds up only one.
@@ -31,21 +31,21 @@ _LEASES_BETWEEN_GPU_TESTS = 4  # For a GPU that has failed one.
 _log = logging.getLogger(__name__)
 _settings = Settings()
 logs.configure(_settings)
-_abilities = Abilities.detect(_settings)
+_capabilities = WorkerCapabilities.detect(_settings)
 _parts = Parts.connect(_settings)
-_children = Children(_settings, converts=CPU in _abilities.queues)
-_executor = Executor(_parts, _abilities, _children)
-_chores = Repeating()
+_children = ChildPool(_settings, converts=CPU in _capabilities.queues)
+_executor = Executor(_parts, _capabilities, _children)
+_periodic_tasks = PeriodicTasks()
 _worker = WorkerDescription(
     id=uuid.uuid4().hex,
     concurrency=_settings.concurrency,
     versions=library_versions(),
-    formats=readable_formats() if CPU in _abilities.queues else [],
+    formats=readable_formats() if CPU in _capabilities.queues else [],
     installation=installation_digest(),
 )
 
 app = create_celery(_settings)
-_first_queues = _abilities.queues or [IDLE]
+_first_queues = _capabilities.queues or [IDLE]
 app.conf.task_queues = [Queue(name, routing_key=name) for name in _first_queues]
 app.conf.task_default_queue = _first_queues[0]
 
@@ -57,10 +57,10 @@ def run_job(job_id: str) -> None:
 def _describe() -> WorkerDescription:
     return _worker.model_copy(
         update={
-            "gpus": [gpu.name for gpu in _abilities.gpus],
-            "gpu_faults": _abilities.gpu_faults,
-            "queues": _abilities.queues,
-            "pending_queues": _abilities.pending_queues,
+            "gpus": [gpu.name for gpu in _capabilities.gpus],
+            "gpu_faults": _capabilities.gpu_faults,
+            "queues": _capabilities.queues,
+            "pending_queues": _capabilities.pending_queues,
         }
     )
 
@@ -82,18 +82,18 @@ def _on_init(**_details: Any) -> None:
 
 def _on_ready(sender: Any, **_details: Any) -> None:
     _worker.concurrency = sender.controller.concurrency
-    upkeep = Upkeep(_parts, _describe, is_busy=lambda: len(state.reserved_requests) >= _worker.concurrency)
-    for chore in (upkeep.announce, upkeep.sweep, upkeep.clear_up, _children.remove_abandoned_folders):
-        _chores.every(_settings.lease_seconds / 6, chore)
-    if "gpu" in _abilities.work:
-        for fault in _abilities.gpu_faults:
+    maintenance = Maintenance(_parts, _describe, is_busy=lambda: len(state.reserved_requests) >= _worker.concurrency)
+    for task in (maintenance.announce, maintenance.sweep, maintenance.clean_up, _children.remove_abandoned_folders):
+        _periodic_tasks.every(_settings.lease_seconds / 6, task)
+    if "gpu" in _capabilities.work:
+        for fault in _capabilities.gpu_faults:
             _log.error("%s", fault)
-        tests = GpuTests(_abilities, _children, _LEASES_BETWEEN_GPU_TESTS * _settings.lease_seconds)
-        for chore in (tests.run_due, Subscriptions(_abilities, sender, upkeep.announce).update):
-            _chores.every(_GPU_POLL_SECONDS, chore)
+        tests = GpuTests(_capabilities, _children, _LEASES_BETWEEN_GPU_TESTS * _settings.lease_seconds)
+        for task in (tests.run_due, Subscriptions(_capabilities, sender, maintenance.announce).update):
+            _periodic_tasks.every(_GPU_POLL_SECONDS, task)
     if secret := _settings.webhook_secret:
         for _ in range(_WEBHOOK_SENDERS):
-            _chores.every(_WEBHOOK_POLL_SECONDS, Webhooks(_parts, secret.get_secret_value()).send_next)
+            _periodic_tasks.every(_WEBHOOK_POLL_SECONDS, Webhooks(_parts, secret.get_secret_value()).send_next)
 
 
 def _on_shutting_down(**_details: Any) -> None:
@@ -101,7 +101,7 @@ def _on_shutting_down(**_details: Any) -> None:
 
 
 def _on_shutdown(**_details: Any) -> None:
-    _chores.stop(patience_seconds=1)
+    _periodic_tasks.stop(timeout_seconds=1)
     _children.close()
     _parts.workers.withdraw(_worker.id)
 

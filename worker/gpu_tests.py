@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from modelkiln.public.self_test import self_test
-from worker.abilities import Abilities
-from worker.children import Children
+from worker.capabilities import WorkerCapabilities
+from worker.child_pool import ChildPool
 
 IDLE = "idle"  # Celery has to consume from something, and nothing is ever sent to this queue.
 
@@ -14,14 +14,14 @@ _log = logging.getLogger(__name__)
 
 
 class GpuTests:
-    def __init__(self, abilities: Abilities, children: Children, retry_seconds: float) -> None:
-        self._abilities, self._children, self._retry_seconds = abilities, children, retry_seconds
+    def __init__(self, capabilities: WorkerCapabilities, children: ChildPool, retry_seconds: float) -> None:
+        self._capabilities, self._children, self._retry_seconds = capabilities, children, retry_seconds
 
     def run_due(self) -> None:
-        for gpu in self._abilities.due_for_a_test():
-            with self._children.one_of([gpu], lambda: None):
+        for gpu in self._capabilities.due_for_a_test():
+            with self._children.lock_gpu([gpu], lambda: None):
                 fault = self_test(gpu, self._children.folder)
-            self._abilities.record_test(gpu, fault, self._retry_seconds)
+            self._capabilities.record_test(gpu, fault, self._retry_seconds)
             if fault:
                 _log.error("%s It takes no jobs, and is tested again in %g seconds.", fault, self._retry_seconds)
             else:
@@ -31,14 +31,14 @@ class GpuTests:
 class Subscriptions:
     """The queues that Celery's consumer listens to. A message that we took and cannot serve would be lost to others."""
 
-    def __init__(self, abilities: Abilities, consumer: Any, on_change: Callable[[], None]) -> None:
-        self._abilities, self._consumer, self._on_change = abilities, consumer, on_change
+    def __init__(self, capabilities: WorkerCapabilities, consumer: Any, on_change: Callable[[], None]) -> None:
+        self._capabilities, self._consumer, self._on_change = capabilities, consumer, on_change
         self._queues = set(consumer.app.amqp.queues.consume_from) - {IDLE}
         self._announced: object = None
 
     def update(self) -> None:
-        abilities, consumer = self._abilities, self._consumer
-        state = (queues := set(abilities.queues), abilities.pending_queues, abilities.gpu_faults)
+        capabilities, consumer = self._capabilities, self._consumer
+        state = (queues := set(capabilities.queues), capabilities.pending_queues, capabilities.gpu_faults)
         for queue in queues - self._queues:
             consumer.call_soon(consumer.add_task_queue, queue, routing_key=queue)
         for queue in self._queues - queues:

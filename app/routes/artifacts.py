@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 
+from app.dependencies import Owner, Service
 from app.downloads import OPENAPI_FILE, artifact_of, send_file
-from app.services import Owner, Service
 from modelkiln.contract.errors import ModelkilnError
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])

@@ -20,8 +20,8 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
 
-from app.services import Owner, Service, Watching
-from app.watching import Watcher
+from app.dependencies import JobWatcher, Owner, Service
+from app.watcher import Watcher
 from modelkiln.service.tables import JobRow
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])
@@ -37,7 +37,7 @@ _PING_SECONDS = 15
 )
 async def stream_events(
     service: Service,
-    watcher: Watching,
+    watcher: JobWatcher,
     owner: Owner,
     job_id: str,
     last_event_id: Annotated[int, Header(alias="Last-Event-ID", ge=0, description="Resume after this event.")] = 0,

@@ -5,9 +5,9 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import StringConstraints
 
 from app import uploads
-from app.job_flow import location, present, present_all, wait_for
-from app.services import Owner, Service, Watching
-from app.submitting import IdempotencyKey, resubmit, submit
+from app.dependencies import JobWatcher, Owner, Service
+from app.job_responses import job_response, job_responses, location, wait_for
+from app.submission import IdempotencyKey, resubmit, submit
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.job import Job, JobPage, Status
 from modelkiln.contract.options import Options
@@ -26,7 +26,7 @@ async def create_job(
     """Queue a conversion, and answer at once."""
     job = await submit(request, service, owner, "convert", idempotency_key)
     response.headers["Location"] = location(request, job)
-    return await present(request, service, job)
+    return await job_response(request, service, job)
 
 
 @router.get("")
@@ -45,21 +45,21 @@ def list_jobs(
     labels = [(key, value) for key, _, value in (entry.partition("=") for entry in label or [])]
     jobs = service.jobs.newest(owner, status=status, labels=labels, before=int(cursor or 0), limit=limit + 1)
     next_cursor = str(jobs[limit - 1].number) if len(jobs) > limit else None
-    return JobPage(items=present_all(request, service, jobs[:limit]), next_cursor=next_cursor)
+    return JobPage(items=job_responses(request, service, jobs[:limit]), next_cursor=next_cursor)
 
 
 @router.get("/{job_id}")
 async def get_job(
     request: Request,
     service: Service,
-    watcher: Watching,
+    watcher: JobWatcher,
     owner: Owner,
     job_id: str,
     wait: Annotated[float, Query(ge=0, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
     """The job, with its report and artifacts once it has ended."""
     job = await run_in_threadpool(service.jobs.get, owner, job_id)
-    return await present(request, service, await wait_for(request, service, watcher, job, wait))
+    return await job_response(request, service, await wait_for(request, service, watcher, job, wait))
 
 
 @router.post("/{job_id}/rerun", status_code=202, openapi_extra=_OPTIONS_BODY)
@@ -79,7 +79,7 @@ async def rerun_job(
         uploads.check_options_size(len(body), service.settings)
     job = await run_in_threadpool(resubmit, service, earlier, Options.parse(bytes(body)), idempotency_key)
     response.headers["Location"] = location(request, job)
-    return await present(request, service, job)
+    return await job_response(request, service, job)
 
 
 @router.post("/{job_id}/cancel")
@@ -88,7 +88,7 @@ def cancel_job(request: Request, service: Service, owner: Owner, job_id: str) ->
     job = service.jobs.cancel(owner, job_id)
     if job.status != "cancelled":
         raise ModelkilnError("conflict", f"Job {job.id} has already {job.status}.", "DELETE removes an ended job.")
-    return present_all(request, service, [job])[0]
+    return job_responses(request, service, [job])[0]
 
 
 @router.delete("/{job_id}", status_code=204)

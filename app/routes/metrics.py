@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from app.services import Service
+from app.dependencies import Service
 from modelkiln.service import counters
 from modelkiln.service.parts import Parts
 from modelkiln.service.queues import CHECK, CPU, GPU
@@ -20,11 +20,11 @@ router = APIRouter(tags=["service"])
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: Service) -> PlainTextResponse:
     """For Prometheus. The figures come from the database, so every API process gives those of the whole deployment."""
-    return PlainTextResponse(generate_latest(_Deployment(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return PlainTextResponse(generate_latest(_DeploymentCollector(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True)
-class _Deployment(Collector):
+class _DeploymentCollector(Collector):
     parts: Parts
 
     def collect(self) -> Iterator[Metric]:

@@ -10,23 +10,26 @@ from fastapi.staticfiles import StaticFiles
 
 from modelkiln.examples import EXAMPLE
 
-_OURS = Path(__file__).parents[1] / "static"
+_STATIC = Path(__file__).parents[1] / "static"
 _NETRON = Path(str(distribution("netron").locate_file("netron")))
-_ONLY_FROM_HERE = "default-src 'self' blob: data:; script-src 'self'; object-src 'none'; frame-ancestors 'self'"
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'self' blob: data:; script-src 'self'; object-src 'none'; frame-ancestors 'self'"
+)
 
 router = APIRouter(include_in_schema=False)
 
 
 def install(app: FastAPI) -> None:
     app.include_router(router)
-    app.mount("/static", StaticFiles(directory=_OURS))
+    app.mount("/static", StaticFiles(directory=_STATIC))
     app.mount("/netron", StaticFiles(directory=_NETRON))
 
 
 @router.get("/")
 async def home() -> FileResponse:
     return FileResponse(
-        _OURS / "index.html", headers={"Content-Security-Policy": _ONLY_FROM_HERE, "Cache-Control": "no-cache"}
+        _STATIC / "index.html",
+        headers={"Content-Security-Policy": _CONTENT_SECURITY_POLICY, "Cache-Control": "no-cache"},
     )
 
 
@@ -42,7 +45,7 @@ def netron(request: Request) -> HTMLResponse:
     page = (_NETRON / "index.html").read_text(encoding="utf-8")
     page = re.sub(r'<meta name="date"[^>]*>', "", re.sub(r'(<meta name="version" content=")[^"]*', r"\g<1>0.0.0", page))
     answer = HTMLResponse(
-        page, headers={"Content-Security-Policy": f"{_ONLY_FROM_HERE}; style-src 'self' 'unsafe-inline'"}
+        page, headers={"Content-Security-Policy": f"{_CONTENT_SECURITY_POLICY}; style-src 'self' 'unsafe-inline'"}
     )
     answer.set_cookie("consent", "0", path=f"{request.scope['root_path']}/netron")
     return answer

@@ -5,7 +5,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 import modelkiln
-from app.services import Owner, Service
+from app.dependencies import Owner, Service
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import DEFAULT_OPSET, MAX_OPSET, MIN_OPSET
 from modelkiln.contract.report import Format

@@ -14,7 +14,7 @@ from modelkiln.contract.versions import library_versions, readable_formats
 from modelkiln.examples import EXAMPLE
 from modelkiln.isolation import hardware
 from modelkiln.isolation.launcher import Launcher
-from modelkiln.public.converting import convert
+from modelkiln.public.conversion import convert
 from modelkiln.public.self_test import self_test
 from modelkiln.service.broker import Dispatcher
 from modelkiln.service.database import open_database
@@ -23,7 +23,7 @@ from modelkiln.service.storage import Storage
 from modelkiln.service.workers import WorkerRegistry
 
 
-class _NotHere(Exception):
+class _Unavailable(Exception):
     """An optional part that this machine does not have."""
 
 
@@ -44,7 +44,7 @@ def run(data: Path | None) -> int:
     for name, (check, cure) in checks.items():
         try:
             verdict, said = "ok", check()
-        except _NotHere as absence:
+        except _Unavailable as absence:
             verdict, said = "skip", str(absence)
         except Exception as error:  # Each library has errors of its own.
             hint = error.failure.hint if isinstance(error, ModelkilnError) else cure
@@ -73,45 +73,45 @@ def _broker(settings: Settings) -> str:
     return "it answers" if settings.broker_url else "the embedded one, in the data folder"
 
 
-def _need_the_libraries() -> None:
+def _require_conversion_libraries() -> None:
     if "onnxruntime" not in library_versions():
-        raise _NotHere("this installation has only the API")
+        raise _Unavailable("this installation has only the API")
 
 
 def _sandbox(settings: Settings) -> str:
-    _need_the_libraries()
+    _require_conversion_libraries()
     with Launcher() as launcher:
         confinement = launcher.confinement()
     if lacking := [
         name for name, has in (("Landlock", confinement.landlock_abi), ("seccomp", confinement.seccomp)) if not has
     ]:
-        raise (OSError if settings.require_sandbox else _NotHere)(f"jobs run without {' and '.join(lacking)}")
+        raise (OSError if settings.require_sandbox else _Unavailable)(f"jobs run without {' and '.join(lacking)}")
     return f"Landlock ABI {confinement.landlock_abi} and seccomp"
 
 
-def _converted(**options: object) -> Report:
+def _convert_example(**options: object) -> Report:
     with tempfile.TemporaryDirectory() as folder:
         return convert(EXAMPLE, folder, options).report
 
 
 def _conversion() -> str:
-    _need_the_libraries()
-    return f"the example's validation {_converted().validation.verdict}; reads {listed(readable_formats())}"
+    _require_conversion_libraries()
+    return f"the example's validation {_convert_example().validation.verdict}; reads {listed(readable_formats())}"
 
 
 def _trial_build() -> str:
     if not hardware.has_tensorrt_rtx():
-        raise _NotHere("modelkiln[tensorrt-rtx] is not installed")
-    engine = _converted(tensorrt="check").engine
+        raise _Unavailable("modelkiln[tensorrt-rtx] is not installed")
+    engine = _convert_example(tensorrt="check").engine
     return f"{engine and engine.builder} built the example"
 
 
 def _engine(settings: Settings) -> str:
-    survey, absent = hardware.survey(), OSError if "gpu" in settings.queues else _NotHere
-    if not (survey.gpus or survey.faults):
+    inventory, absent = hardware.gpu_inventory(), OSError if "gpu" in settings.queues else _Unavailable
+    if not (inventory.gpus or inventory.faults):
         raise absent("NVIDIA's driver lists no GPU")
     if not hardware.has_tensorrt():
         raise absent("modelkiln[tensorrt] is not installed")
-    if faults := [*survey.faults, *filter(None, map(self_test, survey.gpus))]:
+    if faults := [*inventory.faults, *filter(None, map(self_test, inventory.gpus))]:
         raise OSError(" ".join(dict.fromkeys(faults)))
-    return f"the example was built, run and matched on {listed(gpu.name for gpu in survey.gpus)}"
+    return f"the example was built, run and matched on {listed(gpu.name for gpu in inventory.gpus)}"

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from modelkiln.cli.tf2onnx_flags import Tf2onnxFlags, WithoutForeignFlags
+from modelkiln.cli.tf2onnx_flags import Tf2onnxCommand, Tf2onnxFlags
 
 app = typer.Typer(
     help="Turn trained models into ONNX and TensorRT engines, and check each result against the original.",
@@ -49,7 +49,7 @@ def api(host: Host = "127.0.0.1", port: Port = 8000, data: Data = None) -> None:
     """Run only the API."""
     from modelkiln.cli import processes
 
-    processes.become(processes.api_command(host, port), processes.environment(data, None))
+    processes.exec_process(processes.api_command(host, port), processes.environment(data, None))
 
 
 @app.command()
@@ -57,10 +57,10 @@ def worker(data: Data = None, concurrency: Concurrency = None) -> None:
     """Run only a worker."""
     from modelkiln.cli import processes
 
-    processes.become(processes.worker_command(), processes.environment(data, concurrency))
+    processes.exec_process(processes.worker_command(), processes.environment(data, concurrency))
 
 
-@app.command(cls=WithoutForeignFlags)
+@app.command(cls=Tf2onnxCommand)
 def convert(
     paths: Annotated[list[Path] | None, _MODEL] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to, or one .onnx file.")] = Path(),
@@ -87,21 +87,21 @@ def convert(
     """Convert one model. Exits with 1 if the model or the options fail, and 3 if the service cannot be used."""
     if not (paths or source or checkpoint):
         raise typer.BadParameter("Name the model's files, folder or archive.")
-    from modelkiln.cli import converting
+    from modelkiln.cli import conversion
 
     named = {"inputs": inputs, "outputs": outputs, "opset": opset, "signature": signature, "tag": tag}
     named |= {"rename_inputs": rename_inputs, "rename_outputs": rename_outputs}
     named |= {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw}
     flags = Tf2onnxFlags(source, checkpoint, {key: value for key, value in named.items() if value})
-    raise typer.Exit(converting.convert(paths or [], flags, output, options, samples, server, as_json=as_json))
+    raise typer.Exit(conversion.convert(paths or [], flags, output, options, samples, server, as_json=as_json))
 
 
 @app.command()
 def inspect(paths: Annotated[list[Path], _MODEL], options: OptionsText = "{}", server: Server = None) -> None:
     """Print, as JSON, what a model is, its inputs and its candidate outputs."""
-    from modelkiln.cli import converting
+    from modelkiln.cli import conversion
 
-    raise typer.Exit(converting.inspect(paths, options, server))
+    raise typer.Exit(conversion.inspect(paths, options, server))
 
 
 @app.command()

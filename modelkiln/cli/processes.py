@@ -78,11 +78,11 @@ def environment(data: Path | None, concurrency: int | None) -> dict[str, str]:
     )
 
 
-def become(command: list[str], environment: dict[str, str]) -> NoReturn:
+def exec_process(command: list[str], environment: dict[str, str]) -> NoReturn:
     os.execve(command[0], command, environment)
 
 
-def _stop_with_us() -> None:
+def _set_parent_death_signal() -> None:
     """If the supervisor is killed, its processes must not keep the port and the queue."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
@@ -93,7 +93,7 @@ def supervise(processes: list[Process]) -> int:
     for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop_signal, lambda number, _frame: received.append(number))
     children = [
-        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, preexec_fn=_stop_with_us)
+        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, preexec_fn=_set_parent_death_signal)
         for command, environment in processes
     ]
     while not received and all(child.poll() is None for child in children):

@@ -24,7 +24,7 @@ _SHARE_DONE = {
 
 
 @contextlib.contextmanager
-def shown() -> Iterator[OnProgress]:
+def display() -> Iterator[OnProgress]:
     if not sys.stderr.isatty():
         yield _plain_lines()
         return

@@ -32,7 +32,7 @@ _REFUSED = {
 }
 
 
-class WithoutForeignFlags(TyperCommand):
+class Tf2onnxCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ours, given = [], iter(args)
         for word in given:

@@ -53,7 +53,7 @@ class Child:
         """Run a step on the filled workspace. Raises `Crash`, or whatever `watch` raises; the process is gone then."""
         try:
             self.send(request)
-            outcome = self._follow(request, seconds, watch)
+            outcome = self._read_until_outcome(request, seconds, watch)
         finally:
             self.stop()
         if outcome.report:
@@ -70,14 +70,14 @@ class Child:
                 self._status = int(self._lifeline.recv(16))
         return self._status
 
-    def _follow(self, request: StepRequest, seconds: float, watch: Watch) -> Outcome:
+    def _read_until_outcome(self, request: StepRequest, seconds: float, watch: Watch) -> Outcome:
         deadline, event = time.monotonic() + seconds, None
         while time.monotonic() < deadline:
             watch(event)
             try:
                 received = self._next_event()
             except (EOFError, ValidationError):
-                return self._death(request)
+                return self._outcome_after_exit(request)
             if isinstance(received, Outcome):
                 return received
             event, self._stage = received, received.stage if received else self._stage
@@ -103,7 +103,7 @@ class Child:
         line, _, self._received = self._received.partition(b"\n")
         return EVENT.validate_json(line)
 
-    def _death(self, request: StepRequest) -> Outcome:
+    def _outcome_after_exit(self, request: StepRequest) -> Outcome:
         self._lifeline.settimeout(1)
         with contextlib.suppress(OSError):
             self._lifeline.recv(1, socket.MSG_PEEK)  # Its own status is on the way, and says more than our kill.

@@ -16,7 +16,7 @@ _FIRST_DRIVER = {12: 525, 13: 580}  # For each major version of CUDA.
 
 
 @dataclass(frozen=True)
-class Survey:
+class GpuInventory:
     """The GPUs that TensorRT can use, and a sentence on each one that it cannot."""
 
     gpus: list[Gpu] = field(default_factory=list)
@@ -43,28 +43,30 @@ def has_tensorrt_rtx() -> bool:
 
 
 def usable_gpus() -> list[Gpu]:
-    return survey().gpus if has_tensorrt() else []
+    return gpu_inventory().gpus if has_tensorrt() else []
 
 
-def survey() -> Survey:
+def gpu_inventory() -> GpuInventory:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves. A machine with no driver has neither GPUs nor faults."""
     try:
         import pynvml
     except ImportError:  # The API's image has no use for it.
-        return Survey()
+        return GpuInventory()
     try:
         pynvml.nvmlInit()
         try:
-            devices = _visible([each for index in range(pynvml.nvmlDeviceGetCount()) for each in _at(pynvml, index)])
+            devices = _visible(
+                [each for index in range(pynvml.nvmlDeviceGetCount()) for each in _devices_at(pynvml, index)]
+            )
             if devices and (fault := _driver_fault(pynvml)):
-                return Survey(faults=[fault])
+                return GpuInventory(faults=[fault])
         finally:
             pynvml.nvmlShutdown()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return Survey()
+        return GpuInventory()
     except pynvml.NVMLError as error:
-        return Survey(faults=[f"NVIDIA's driver does not answer: {error}."])
-    return Survey([each.gpu for each in devices if each.gpu], [each.fault for each in devices if each.fault])
+        return GpuInventory(faults=[f"NVIDIA's driver does not answer: {error}."])
+    return GpuInventory([each.gpu for each in devices if each.gpu], [each.fault for each in devices if each.fault])
 
 
 def create_device_files() -> None:
@@ -85,7 +87,7 @@ def _driver_fault(nvml: Any) -> str | None:
     )
 
 
-def _at(nvml: Any, index: int) -> list[_Device]:
+def _devices_at(nvml: Any, index: int) -> list[_Device]:
     """The card at an index, or its MIG instances. A card that fails does not hide the others."""
     try:
         card = nvml.nvmlDeviceGetHandleByIndex(index)

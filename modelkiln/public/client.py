@@ -28,7 +28,7 @@ _Answer = TypeVar("_Answer")
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class _Temporary(Exception):
+class _RetryableError(Exception):
     def __init__(self, message: str, seconds: float = 0) -> None:
         super().__init__(message)
         self.seconds = seconds
@@ -79,7 +79,7 @@ class Client:
         return self._call(Job, "POST", f"{_path(job)}/cancel")
 
     def delete(self, job: Job | str) -> None:
-        self._with_retries(lambda: _checked(self._http.delete(_path(job))))
+        self._with_retries(lambda: _raise_for_status(self._http.delete(_path(job))))
 
     def wait(self, job: Job | str, timeout: float | None = None, on_progress: OnProgress | None = None) -> Job:
         """The job once it has ended, whether it succeeded or not. Raises `TimeoutError`, and the job goes on."""
@@ -106,11 +106,11 @@ class Client:
         def fetch() -> None:
             digest = hashlib.sha256()
             with self._http.stream("GET", f"{_path(job)}/artifacts/{name}") as answer, draft.open("wb") as file:
-                for data in _checked(answer).iter_bytes():
+                for data in _raise_for_status(answer).iter_bytes():
                     digest.update(data)
                     file.write(data)
             if digest.hexdigest() != artifact.sha256:
-                raise _Temporary(f"{name} arrived damaged")
+                raise _RetryableError(f"{name} arrived damaged")
 
         try:
             self._with_retries(fetch)
@@ -131,7 +131,7 @@ class Client:
             )
 
     def _call(self, kind: type[_Model], method: str, route: str, **request: Any) -> _Model:
-        answer = self._with_retries(lambda: _checked(self._http.request(method, route, **request)))
+        answer = self._with_retries(lambda: _raise_for_status(self._http.request(method, route, **request)))
         try:
             return kind.model_validate_json(answer.content)
         except ValidationError as error:
@@ -142,7 +142,7 @@ class Client:
         while True:
             try:
                 return ask()
-            except (httpx.RequestError, _Temporary) as error:
+            except (httpx.RequestError, _RetryableError) as error:
                 if tries == self._retries or isinstance(error, httpx.UnsupportedProtocol):
                     raise ServiceUnreachable(f"{self._http.base_url} cannot be used: {gist(error)}") from error
                 time.sleep(
@@ -155,7 +155,7 @@ def _path(job: Job | str) -> str:
     return f"v1/jobs/{job if isinstance(job, str) else job.id}"
 
 
-def _checked(answer: httpx.Response) -> httpx.Response:
+def _raise_for_status(answer: httpx.Response) -> httpx.Response:
     if answer.is_success:
         return answer
     try:
@@ -165,7 +165,7 @@ def _checked(answer: httpx.Response) -> httpx.Response:
     said = failure.message if failure else f"it answered {answer.status_code}"
     if answer.status_code in _TRY_AGAIN:
         seconds = answer.headers.get("retry-after", "")
-        raise _Temporary(said, float(seconds) if seconds.isdecimal() else 0)
+        raise _RetryableError(said, float(seconds) if seconds.isdecimal() else 0)
     if failure is None or answer.is_server_error:
         raise ServiceUnreachable(f"{answer.url} cannot be used: {said}")
     raise ModelkilnError(failure.code, failure.message, failure.hint, **failure.details)

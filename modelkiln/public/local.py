@@ -67,7 +67,7 @@ class LocalJob:
 
 
 def _no_gpu(engine: TensorRTOptions) -> Failure:
-    message = " ".join([f"This machine has no {engine.gpu or 'GPU'} with TensorRT.", *hardware.survey().faults])
+    message = " ".join([f"This machine has no {engine.gpu or 'GPU'} with TensorRT.", *hardware.gpu_inventory().faults])
     hint = "Install modelkiln[tensorrt] where there is one, or use `report.engine.trtexec`."
     return Failure(code="tensorrt_unavailable", message=message, hint=hint)
 

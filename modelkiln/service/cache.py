@@ -9,19 +9,19 @@ from modelkiln.service.tables import JobRow, now
 from modelkiln.service.workers import WorkerDescription
 
 
-def maker(installation: str, converted_with: str | None = None, gpu: str | None = None) -> str:
+def environment_key(installation: str, converted_with: str | None = None, gpu: str | None = None) -> str:
     """What a result depends on, beyond its request."""
     return " ".join(filter(None, (converted_with, installation, gpu)))
 
 
-def possible_makers(workers: Sequence[WorkerDescription], options: Options) -> set[str]:
+def live_environment_keys(workers: Sequence[WorkerDescription], options: Options) -> set[str]:
     """A stored result is used only if today's workers could make the same one."""
-    converters = {maker(worker.installation) for worker in workers if CPU in worker.queues}
+    converters = {environment_key(worker.installation) for worker in workers if CPU in worker.queues}
     if not options.engine:
         return converters
     queue = queue_for(options.engine)
     return {
-        maker(worker.installation, converter, gpu)
+        environment_key(worker.installation, converter, gpu)
         for converter in converters
         for worker in workers
         if queue in worker.queues

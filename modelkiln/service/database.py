@@ -12,8 +12,8 @@ from sqlalchemy import URL, Engine, create_engine, event, make_url
 
 from modelkiln.service.settings import Settings
 
-_SQLITE_PATIENCE_SECONDS = 30
-_NETWORK_PATIENCE = {"connect_timeout": 5, "tcp_user_timeout": 20_000}
+_SQLITE_TIMEOUT_SECONDS = 30
+_NETWORK_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 20_000}
 _MIGRATION_LOCK = 0x6B696C6E
 
 
@@ -23,11 +23,11 @@ def open_database(settings: Settings) -> Engine:
     else:
         url = URL.create("sqlite", database=str(settings.folder(".") / "jobs.db"))
     if url.get_backend_name() == "sqlite":
-        engine = create_engine(url, connect_args={"timeout": _SQLITE_PATIENCE_SECONDS})
+        engine = create_engine(url, connect_args={"timeout": _SQLITE_TIMEOUT_SECONDS})
         event.listen(engine, "connect", _prepare_sqlite)
     else:
         engine = create_engine(
-            url, pool_pre_ping=True, connect_args=_NETWORK_PATIENCE if url.get_backend_name() == "postgresql" else {}
+            url, pool_pre_ping=True, connect_args=_NETWORK_TIMEOUTS if url.get_backend_name() == "postgresql" else {}
         )
     _migrate(engine)
     return engine
@@ -35,7 +35,7 @@ def open_database(settings: Settings) -> Engine:
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: Any) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
-    deadline = time.monotonic() + _SQLITE_PATIENCE_SECONDS
+    deadline = time.monotonic() + _SQLITE_TIMEOUT_SECONDS
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")  # Readers then never wait for a writer.

@@ -8,7 +8,7 @@ from sqlalchemy.orm import sessionmaker
 from modelkiln.service.storage import Storage, job_prefix, upload_prefix
 from modelkiln.service.tables import GarbageRow, JobRow, UploadRow, now
 
-_AT_A_TIME = 200
+_BATCH_SIZE = 200
 
 
 class Remover:
@@ -49,14 +49,14 @@ class Remover:
     def remove_expired(self, retention_seconds: float) -> None:
         expired = select(JobRow.id).where(JobRow.finished_at < now() - timedelta(seconds=retention_seconds))
         with self._sessions() as session:
-            job_ids = session.scalars(expired.limit(_AT_A_TIME)).all()
+            job_ids = session.scalars(expired.limit(_BATCH_SIZE)).all()
         for job_id in job_ids:
             self.remove_job(job_id)
 
     def collect_garbage(self) -> None:
         with self._sessions() as session:
             prefixes = session.scalars(
-                select(GarbageRow.prefix).where(GarbageRow.due_at < now()).limit(_AT_A_TIME)
+                select(GarbageRow.prefix).where(GarbageRow.due_at < now()).limit(_BATCH_SIZE)
             ).all()
         for prefix in prefixes:
             self.discard(prefix)

@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from app import uploads
+from app.dependencies import JobWatcher, Owner, Service
 from app.downloads import OPENAPI_FILE, artifact_of, send_file
-from app.job_flow import location, wait_for
+from app.job_responses import location, wait_for
 from app.problems import problem
-from app.services import Owner, Service, Watching
-from app.submitting import IdempotencyKey, submit
+from app.submission import IdempotencyKey, submit
 from modelkiln.contract.errors import Failure, ModelkilnError, listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Inspection
@@ -24,7 +24,7 @@ router = APIRouter(prefix="/v1", tags=["in one request"])
 async def convert(
     request: Request,
     service: Service,
-    watcher: Watching,
+    watcher: JobWatcher,
     owner: Owner,
     artifact: Annotated[
         str | None, Query(description="Instead of the engine, the reduced model or model.onnx.")
@@ -38,26 +38,26 @@ async def convert(
     job = await submit(request, service, owner, "convert", idempotency_key)
     job = await wait_for(request, service, watcher, job, service.settings.wait_seconds)
     name = artifact or main_artifact(Options.model_validate(job.options))
-    response = _refusal(job) or await _whole_file(request, service.storage, job, name)
+    response = _error_response(job) or await _single_file_response(request, service.storage, job, name)
     response.headers["Location"] = location(request, job)
     return response
 
 
 @router.post("/inspect", response_model=Inspection, openapi_extra=uploads.OPENAPI_BODY)
 async def inspect(
-    request: Request, service: Service, watcher: Watching, owner: Owner, idempotency_key: IdempotencyKey = None
+    request: Request, service: Service, watcher: JobWatcher, owner: Owner, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Say what a model is and how it would be read, without converting it. Rerun the job to convert it."""
     job = await submit(request, service, owner, "inspect", idempotency_key)
     job = await wait_for(request, service, watcher, job, service.settings.wait_seconds)
-    response = _refusal(job) or Response(
+    response = _error_response(job) or Response(
         Inspection.model_validate(job.inspection).model_dump_json(), media_type="application/json"
     )
     response.headers["Location"] = location(request, job)
     return response
 
 
-async def _whole_file(request: Request, storage: Storage, job: JobRow, name: str) -> Response:
+async def _single_file_response(request: Request, storage: Storage, job: JobRow, name: str) -> Response:
     if any(file["name"] == data_file(name) for file in job.artifacts) or name.endswith(data_file("")):
         model = name.removesuffix(data_file(""))
         message = f"The model is past 2 GB, so it is in two files: {model} and {data_file(model)}."
@@ -70,7 +70,7 @@ async def _whole_file(request: Request, storage: Storage, job: JobRow, name: str
         return problem(error.failure, 404)
 
 
-def _refusal(job: JobRow) -> Response | None:
+def _error_response(job: JobRow) -> Response | None:
     match job.status:
         case "succeeded":
             return None

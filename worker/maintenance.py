@@ -10,7 +10,7 @@ from modelkiln.service.sweep import unavailable
 from modelkiln.service.workers import WorkerDescription
 
 
-class Upkeep:
+class Maintenance:
     def __init__(self, parts: Parts, describe: Callable[[], WorkerDescription], is_busy: Callable[[], bool]) -> None:
         self._parts, self._describe, self._is_busy = parts, describe, is_busy
         self._announcing = threading.Lock()
@@ -26,7 +26,7 @@ class Upkeep:
         sweep = self._parts.sweep
         sweep.requeue_expired()
         waiting = sweep.waiting_queues()
-        self._give_up_on_unserved(waiting - {CPU})
+        self._fail_unserved_jobs(waiting - {CPU})
         for queue in waiting.intersection(self._describe().queues):
             # Behind a busy worker a long wait is normal, and resending the whole queue each time would swamp the
             # broker. A job whose message did vanish becomes the oldest soon enough.
@@ -34,7 +34,7 @@ class Upkeep:
                 if not self._parts.dispatcher.send(job_id, queue):
                     return
 
-    def _give_up_on_unserved(self, queues: set[str]) -> None:
+    def _fail_unserved_jobs(self, queues: set[str]) -> None:
         """Only after a lease length without a builder, since one may just be starting again."""
         settings, workers = self._parts.settings, self._parts.workers.alive() if queues else []
         unserved = {queue for queue in queues if not any(worker.may_serve(queue) for worker in workers)}
@@ -43,7 +43,7 @@ class Upkeep:
             if time.monotonic() - since >= settings.lease_seconds:
                 self._parts.sweep.fail_unserved(queue, settings.gpu_wait_seconds, unavailable(queue, workers))
 
-    def clear_up(self) -> None:
+    def clean_up(self) -> None:
         if retention := self._parts.settings.retention_seconds:
             self._parts.remover.remove_expired(retention)
         self._parts.remover.collect_garbage()

@@ -23,7 +23,7 @@ _GRACE_SECONDS = 2  # Between making a folder and locking it.
 _log = logging.getLogger(__name__)
 
 
-class Children:
+class ChildPool:
     def __init__(self, settings: Settings, *, converts: bool) -> None:
         self._settings, self._converts = settings, converts
         self._converter = Launcher(with_tensorflow=settings.preload_tensorflow)
@@ -83,7 +83,7 @@ class Children:
                         shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
-    def one_of(self, gpus: Sequence[Gpu], while_waiting: Callable[[], None]) -> Iterator[Gpu | None]:
+    def lock_gpu(self, gpus: Sequence[Gpu], while_waiting: Callable[[], None]) -> Iterator[Gpu | None]:
         """Hold a GPU against this machine's other builds, which would spoil each other's timings."""
         with contextlib.ExitStack() as held:
             chosen = None

@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from app.watching import Watcher
+from app.watcher import Watcher
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.service.parts import Parts
 
@@ -28,7 +28,7 @@ async def _watcher(request: Request) -> Watcher:
 
 
 Service = Annotated[Parts, Depends(_parts)]
-Watching = Annotated[Watcher, Depends(_watcher)]
+JobWatcher = Annotated[Watcher, Depends(_watcher)]
 
 
 async def _owner(

@@ -38,7 +38,7 @@ IdempotencyKey = Annotated[
 async def submit(request: Request, parts: Parts, owner: str, step: Step, key: str | None) -> JobRow:
     boundary, upload_id = uploads.boundary_of(request, parts.settings), uuid.uuid4().hex
     prefix = upload_prefix(upload_id)
-    await run_in_threadpool(_make_way, parts, owner, key, prefix)
+    await run_in_threadpool(_prepare_upload, parts, owner, key, prefix)
     job = None
     try:
         submission = await uploads.receive(request, boundary, upload_id, parts.storage, parts.settings)
@@ -53,16 +53,16 @@ async def submit(request: Request, parts: Parts, owner: str, step: Step, key: st
 
 
 def resubmit(parts: Parts, earlier: JobRow, options: Options, key: str | None) -> JobRow:
-    _check_room(parts, earlier.owner, key)
+    _check_queue_limit(parts, earlier.owner, key)
     return _queue(parts, earlier.owner, "convert", earlier.upload, options, key, [])
 
 
-def _make_way(parts: Parts, owner: str, key: str | None, prefix: str) -> None:
-    _check_room(parts, owner, key)
+def _prepare_upload(parts: Parts, owner: str, key: str | None, prefix: str) -> None:
+    _check_queue_limit(parts, owner, key)
     parts.remover.expect(prefix, parts.settings.upload_seconds)
 
 
-def _check_room(parts: Parts, owner: str, key: str | None) -> None:
+def _check_queue_limit(parts: Parts, owner: str, key: str | None) -> None:
     limit = parts.settings.max_queued_jobs
     if parts.jobs.queued_count() >= limit and not parts.jobs.made_by(owner, key):
         hint = "Send it again after the time in Retry-After, or have more workers started."
@@ -82,7 +82,9 @@ def _queue(
     _check_webhook(options, parts.settings)
     draft = parts.jobs.draft(owner, step, upload, options, key)
     draft_id, copies = draft.id, job_prefix(draft.id)
-    earlier = parts.settings.cache and parts.jobs.same_as(draft, cache.possible_makers(parts.workers.alive(), options))
+    earlier = parts.settings.cache and parts.jobs.same_as(
+        draft, cache.live_environment_keys(parts.workers.alive(), options)
+    )
     if earlier:
         parts.remover.expect(copies, parts.settings.upload_seconds)
         with contextlib.suppress(OSError, BaseError):  # It has just been deleted, or is too large to copy.

@@ -15,7 +15,7 @@ _NEEDS = {"check": "modelkiln[tensorrt-rtx]", "gpu": "modelkiln[tensorrt] and a 
 
 
 @dataclass(frozen=True)
-class _Standing:
+class _GpuState:
     """Where a GPU stands. One that has neither passed nor failed is waiting for its test."""
 
     gpu: Gpu
@@ -24,26 +24,26 @@ class _Standing:
     test_at: float = 0
 
 
-class Abilities:
-    def __init__(self, work: Sequence[Work], survey: hardware.Survey) -> None:
-        self.work, self._unusable = work, survey.faults
-        self._standings = {gpu.uuid: _Standing(gpu) for gpu in survey.gpus}
+class WorkerCapabilities:
+    def __init__(self, work: Sequence[Work], inventory: hardware.GpuInventory) -> None:
+        self.work, self._unusable = work, inventory.faults
+        self._states = {gpu.uuid: _GpuState(gpu) for gpu in inventory.gpus}
 
     @classmethod
     def detect(cls, settings: Settings) -> Self:
         """All that it can do, unless the operator has chosen. Exits if it lacks the parts for what was chosen."""
         wants_a_gpu = "gpu" in (settings.queues or ["gpu"]) and hardware.has_tensorrt()
-        survey = hardware.survey() if wants_a_gpu else hardware.Survey()
+        inventory = hardware.gpu_inventory() if wants_a_gpu else hardware.GpuInventory()
         # With only unusable GPUs it starts all the same, so that /v1/capabilities can say what is wrong with them.
-        has_a_gpu = bool(survey.gpus or survey.faults)
+        has_a_gpu = bool(inventory.gpus or inventory.faults)
         possible: dict[Work, bool] = {"cpu": True, "check": hardware.has_tensorrt_rtx(), "gpu": has_a_gpu}
         for work in (work for work in settings.queues if not possible[work]):
             raise SystemExit(f"MODELKILN_QUEUES: `{work}` needs {_NEEDS[work]}.")
-        return cls(settings.queues or [work for work, is_possible in possible.items() if is_possible], survey)
+        return cls(settings.queues or [work for work, is_possible in possible.items() if is_possible], inventory)
 
     @property
     def gpus(self) -> list[Gpu]:
-        return [each.gpu for each in self._standings.values() if each.has_passed]
+        return [each.gpu for each in self._states.values() if each.has_passed]
 
     @property
     def queues(self) -> list[str]:
@@ -52,20 +52,20 @@ class Abilities:
     @property
     def pending_queues(self) -> list[str]:
         """The queues of the GPUs that are waiting for their test."""
-        waiting = (each.gpu.name for each in self._standings.values() if not (each.has_passed or each.fault))
+        waiting = (each.gpu.name for each in self._states.values() if not (each.has_passed or each.fault))
         return served_queues(["gpu"], waiting) if GPU in self.work else []
 
     @property
     def gpu_faults(self) -> list[str]:
-        return [*self._unusable, *(each.fault for each in self._standings.values() if each.fault)]
+        return [*self._unusable, *(each.fault for each in self._states.values() if each.fault)]
 
     def due_for_a_test(self) -> list[Gpu]:
-        return [each.gpu for each in self._standings.values() if each.test_at <= time.monotonic()]
+        return [each.gpu for each in self._states.values() if each.test_at <= time.monotonic()]
 
     def record_test(self, gpu: Gpu, fault: str | None, retry_seconds: float) -> None:
         test_at = time.monotonic() + retry_seconds if fault else math.inf
-        self._standings[gpu.uuid] = _Standing(gpu, not fault, fault, test_at)
+        self._states[gpu.uuid] = _GpuState(gpu, not fault, fault, test_at)
 
-    def suspect(self, gpu: Gpu) -> None:
+    def require_self_test(self, gpu: Gpu) -> None:
         """Take a GPU out of use until it has passed its test again."""
-        self._standings[gpu.uuid] = _Standing(gpu)
+        self._states[gpu.uuid] = _GpuState(gpu)

@@ -18,10 +18,10 @@ from modelkiln.service.parts import Parts
 from modelkiln.service.queues import CHECK, CPU, queue_for, queues_of
 from modelkiln.service.storage import attempt_prefix
 from modelkiln.service.sweep import unavailable
-from worker.abilities import Abilities
 from worker.attempt import Attempt
-from worker.children import Children
-from worker.reporting import Reporter
+from worker.capabilities import WorkerCapabilities
+from worker.child_pool import ChildPool
+from worker.reporter import Reporter
 
 _RETRY_SECONDS = 0.5
 
@@ -33,8 +33,8 @@ class _Abandoned(Exception):
 
 
 class Executor:
-    def __init__(self, parts: Parts, abilities: Abilities, children: Children) -> None:
-        self._parts, self._abilities, self._children = parts, abilities, children
+    def __init__(self, parts: Parts, capabilities: WorkerCapabilities, children: ChildPool) -> None:
+        self._parts, self._capabilities, self._children = parts, capabilities, children
         self._give_up_at = math.inf
 
     def drain(self) -> None:
@@ -43,7 +43,7 @@ class Executor:
 
     def run(self, job_id: str) -> None:
         logs.current_job.set(job_id)
-        lease = self._patiently(lambda: self._parts.leases.claim(job_id, self._abilities.queues))
+        lease = self._with_database_retries(lambda: self._parts.leases.claim(job_id, self._capabilities.queues))
         if not isinstance(lease, Lease):
             return
         _log.info("Attempt %d at the %s step of job %s", lease.attempt, lease.step, job_id)
@@ -55,7 +55,7 @@ class Executor:
                 result = self._attempt(lease, reporter, clearing)
             except Exception as error:
                 clearing.close()  # This frees the disk, which the database may need.
-                self._after_a_fault(lease, error, reporter.close())
+                self._handle_error(lease, error, reporter.close())
             else:
                 self._record(lease, result, reporter.close())
 
@@ -66,33 +66,37 @@ class Executor:
             if reporter.lost or time.monotonic() > self._give_up_at:
                 raise _Abandoned
 
-        suitable = [gpu for gpu in self._abilities.gpus if lease.queue in queues_of(gpu.name)]
-        with self._children.one_of(suitable, watch) as gpu:
-            if lease.queue not in (CPU, CHECK) and gpu not in self._abilities.gpus:
+        suitable = [gpu for gpu in self._capabilities.gpus if lease.queue in queues_of(gpu.name)]
+        with self._children.lock_gpu(suitable, watch) as gpu:
+            if lease.queue not in (CPU, CHECK) and gpu not in self._capabilities.gpus:
                 raise _Abandoned  # Another job has put the GPU in doubt since this one was claimed.
             child = self._children.for_an_engine(gpu) if lease.step == "engine" else self._children.for_a_conversion()
             clearing.callback(self._children.dispose, child)
-            attempt = Attempt(lease, gpu, self._parts.settings, self._parts.storage, self._abilities.suspect)
+            attempt = Attempt(
+                lease, gpu, self._parts.settings, self._parts.storage, self._capabilities.require_self_test
+            )
             return attempt.run(child, reporter, watch)
 
-    def _after_a_fault(self, lease: Lease, error: Exception, events: Events) -> None:
+    def _handle_error(self, lease: Lease, error: Exception, events: Events) -> None:
         leases, settings = self._parts.leases, self._parts.settings
         self._discard_files(lease)
         if isinstance(error, _Abandoned):
-            self._patiently(lambda: leases.release(lease, events))
+            self._with_database_retries(lambda: leases.release(lease, events))
         elif isinstance(error, Crash):
             _log.warning("Job %s will be tried again. %s", lease.job_id, error)
-            if self._patiently(lambda: leases.release(lease, events, as_lost=True)):
+            if self._with_database_retries(lambda: leases.release(lease, events, as_lost=True)):
                 self._parts.dispatcher.send(lease.job_id, lease.queue)
         elif lease.lost_attempts + 1 < settings.max_attempts:
             _log.error("Job %s will be tried again after a fault in the worker", lease.job_id, exc_info=error)
-            self._patiently(lambda: leases.release(lease, events, as_lost=True, after_seconds=settings.lease_seconds))
+            self._with_database_retries(
+                lambda: leases.release(lease, events, as_lost=True, after_seconds=settings.lease_seconds)
+            )
         else:
             _log.error("Job %s failed in the worker", lease.job_id, exc_info=error)
             self._record(lease, Result(Outcome(error=_worker_failure(error)), lease.artifacts), events)
 
     def _record(self, lease: Lease, result: Result, events: Events) -> None:
-        if not self._patiently(lambda: self._hand_over_or_finish(lease, result, events)):
+        if not self._with_database_retries(lambda: self._hand_over_or_finish(lease, result, events)):
             self._discard_files(lease)
 
     def _hand_over_or_finish(self, lease: Lease, result: Result, events: Events) -> bool:
@@ -117,7 +121,7 @@ class Executor:
         except Exception as error:
             _log.warning("The attempt's files stay until the job is deleted: %s", error)
 
-    def _patiently(self, write: Callable[[], Lease | bool | None]) -> Lease | bool | None:
+    def _with_database_retries(self, write: Callable[[], Lease | bool | None]) -> Lease | bool | None:
         """Outlast a short outage of the database. After a longer one the lease has ended, and the sweep takes over."""
         deadline = time.monotonic() + self._parts.settings.lease_seconds
         while True:

@@ -79,7 +79,7 @@ class Watcher:
         while await self._has_clients.wait():
             started = time.monotonic()
             try:
-                await self._look([watch for watch in self._watches.values() if not watch.is_over])
+                await self._poll([watch for watch in self._watches.values() if not watch.is_over])
             except Exception as error:  # Clients go on waiting through an outage.
                 _log.warning("Jobs cannot be watched: %s", error)
                 await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
@@ -94,7 +94,7 @@ class Watcher:
                 )
             )
 
-    async def _look(self, watches: list[Watch]) -> None:
+    async def _poll(self, watches: list[Watch]) -> None:
         states = await run_in_threadpool(self._jobs.states, [watch.job.id for watch in watches])
         for watch in watches:
             status, event_count = states.get(watch.job.id, (None, 0))

@@ -31,7 +31,9 @@ class Reporter:
         self._event_count = self._offset = 0
         self._log: Path | None = None
         self._lock, self._done = threading.RLock(), threading.Event()
-        self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._beat], daemon=True)
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._send_heartbeats], daemon=True
+        )
         self._thread.start()
 
     def follow(self, log: Path) -> None:
@@ -78,7 +80,7 @@ class Reporter:
                 self._offset += len(line)
                 self._add("log", {"line": line.decode(errors="replace").rstrip()})
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self.lost and not self._done.wait(_HEARTBEAT_SECONDS):
             try:
                 with self._lock:

@@ -46,18 +46,18 @@ def convert(
         raise ModelkilnError("missing_files", f"{samples} does not exist.", "Check the path of the samples.")
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
         if client:
-            outcome, made = _remotely(client, model, options, samples, Path(scratch), on_progress)
+            outcome, made = _convert_remotely(client, model, options, samples, Path(scratch), on_progress)
         else:
             job = LocalJob(Path(scratch), on_progress)
             outcome, made = job.run("convert", files, options, Path(samples) if samples else None), job.artifacts
-        written = _deliver(made, outcome, folder, keep=files)
+        written = _write_artifacts(made, outcome, folder, keep=files)
     if outcome.error:
         raise ConversionFailed(outcome.error, outcome.report)
     assert outcome.report
     return Conversion(written[main_artifact(options)], written, outcome.report)
 
 
-def _remotely(
+def _convert_remotely(
     client: Client, model: Paths, options: Options, samples: PathLike | None, scratch: Path, on_progress: OnProgress
 ) -> tuple[Outcome, dict[str, Path]]:
     on_progress("upload", None)
@@ -68,7 +68,9 @@ def _remotely(
     return Outcome(report=job.report, error=cancelled if job.status == "cancelled" else job.error), made
 
 
-def _deliver(made: Mapping[str, Path], outcome: Outcome, folder: Path, keep: Mapping[str, Path]) -> dict[str, Path]:
+def _write_artifacts(
+    made: Mapping[str, Path], outcome: Outcome, folder: Path, keep: Mapping[str, Path]
+) -> dict[str, Path]:
     """A script that ignores a failure must not find a bad model under the usual name."""
     folder.mkdir(parents=True, exist_ok=True)
     report, inputs = outcome.report, {path.resolve() for path in keep.values()}

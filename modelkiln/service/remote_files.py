@@ -16,7 +16,7 @@ _READ_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Referenced:
+class RemoteFile:
     name: str
     size: int
     store: ObjectStore
@@ -26,7 +26,7 @@ class Referenced:
         return map(bytes, obstore.get(self.store, self.key).stream(_READ_BYTES))
 
 
-def files_at(url: str, settings: Settings) -> Iterator[Referenced]:
+def files_at(url: str, settings: Settings) -> Iterator[RemoteFile]:
     """The object with that URL, or else those in the folder."""
     folder = f"{url.rstrip('/')}/"
     scheme, _, rest = folder.partition("://")
@@ -47,9 +47,9 @@ def files_at(url: str, settings: Settings) -> Iterator[Referenced]:
         for page in obstore.list(store, key or None):
             for entry in (entry for entry in page if entry["size"]):  # An empty object may stand for a folder.
                 is_empty = False
-                yield Referenced(entry["path"].removeprefix(f"{key}/"), entry["size"], store, entry["path"])
+                yield RemoteFile(entry["path"].removeprefix(f"{key}/"), entry["size"], store, entry["path"])
         if is_empty:
-            yield Referenced(key.rpartition("/")[2], obstore.head(store, key)["size"], store, key)
+            yield RemoteFile(key.rpartition("/")[2], obstore.head(store, key)["size"], store, key)
     except (FileNotFoundError, ValueError, BaseError) as error:
         hint = "Check the URL, and that this service may read it."
         raise ModelkilnError("missing_files", f"Nothing can be read at {url[:200]!r}.", hint) from error

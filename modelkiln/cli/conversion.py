@@ -19,9 +19,9 @@ from modelkiln.contract.errors import Failure, ModelkilnError
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Report
 from modelkiln.contract.steps import ENGINE, LOG, data_file
-from modelkiln.public import converting
+from modelkiln.public import conversion
 from modelkiln.public.client import Client
-from modelkiln.public.converting import Conversion
+from modelkiln.public.conversion import Conversion
 from modelkiln.public.errors import ConversionFailed, ServiceUnreachable
 from modelkiln.public.local import LocalJob
 from modelkiln.public.request import named_files
@@ -45,20 +45,20 @@ def convert(
     paths = [*paths, *flags.paths()]
     try:
         asked = _read_options(options, flags.options)
-        with _client(server) as client, progress.shown() as show, tempfile.TemporaryDirectory() as scratch:
+        with _client(server) as client, progress.display() as show, tempfile.TemporaryDirectory() as scratch:
             if is_one_file and any(output.resolve() == path.resolve() for path in paths):
                 raise ModelkilnError("invalid_request", f"The result would overwrite {output}.", "Choose another name.")
             folder = Path(scratch) if is_one_file else output
-            result = converting.convert(paths, folder, asked, samples=samples, client=client, on_progress=show)
+            result = conversion.convert(paths, folder, asked, samples=samples, client=client, on_progress=show)
             result = _as_one_file(result, output) if is_one_file else result
     except ModelkilnError as error:
         report = error.report if isinstance(error, ConversionFailed) else None
-        _tell(report, as_json=as_json, status="failed", error=error.failure.model_dump(mode="json"))
+        _print_outcome(report, as_json=as_json, status="failed", error=error.failure.model_dump(mode="json"))
         has_log = isinstance(error, ConversionFailed) and not is_one_file and (output / LOG).exists()
         return _fail(error, f"The log is {output / LOG}." if has_log else "")
     except OSError as error:
         sys.exit(f"A file cannot be read or written: {error}")
-    _tell(
+    _print_outcome(
         result.report,
         as_json=as_json,
         status="succeeded",
@@ -74,7 +74,7 @@ def inspect(paths: list[Path], options: str, server: str | None) -> int:
     checked_settings()
     try:
         asked = _read_options(options, {})
-        with _client(server) as client, progress.shown() as show, tempfile.TemporaryDirectory() as scratch:
+        with _client(server) as client, progress.display() as show, tempfile.TemporaryDirectory() as scratch:
             outcome = None if client else LocalJob(Path(scratch), show).run("inspect", named_files(paths), asked, None)
             if outcome and outcome.error:
                 raise ConversionFailed(outcome.error)
@@ -109,19 +109,19 @@ def _as_one_file(result: Conversion, output: Path) -> Conversion:
     return Conversion(output, files, result.report)
 
 
-def _tell(report: Report | None, *, as_json: bool, **outcome: Any) -> None:
+def _print_outcome(report: Report | None, *, as_json: bool, **outcome: Any) -> None:
     if as_json:
         print(json.dumps({"error": None, **outcome, "report": report and report.model_dump(mode="json")}, indent=2))
     elif report:
-        _say(*report.decisions, *(f"Warning: {warning}" for warning in report.warnings))
+        _print_to_stderr(*report.decisions, *(f"Warning: {warning}" for warning in report.warnings))
 
 
 def _fail(error: ModelkilnError, *more: str) -> int:
-    _say(*_explained(error.failure), *filter(None, more))
+    _print_to_stderr(*_failure_lines(error.failure), *filter(None, more))
     return _NO_SERVICE if isinstance(error, ServiceUnreachable) or error.failure.code == "unauthorized" else _BAD_MODEL
 
 
-def _explained(failure: Failure) -> list[str]:
+def _failure_lines(failure: Failure) -> list[str]:
     suggestions = (json.dumps(entry) for entry in failure.details.get("suggested_options", []))
     return [
         f"{failure.code}: {failure.message}",
@@ -130,7 +130,7 @@ def _explained(failure: Failure) -> list[str]:
     ]
 
 
-def _say(*lines: str) -> None:
+def _print_to_stderr(*lines: str) -> None:
     """Names from a model must not steer the terminal."""
     for line in lines:
         print(_CONTROL_CHARACTERS.sub("?", line), file=sys.stderr)

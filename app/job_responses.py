@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
-from app.watching import Watcher
+from app.watcher import Watcher
 from modelkiln.contract.job import UNFINISHED, Job
 from modelkiln.service.jobs import as_job, no_such_job
 from modelkiln.service.parts import Parts
@@ -37,12 +37,12 @@ def location(request: Request, job: JobRow) -> str:
     return f"{request.scope['root_path']}/v1/jobs/{job.id}"
 
 
-async def present(request: Request, parts: Parts, job: JobRow) -> Job:
+async def job_response(request: Request, parts: Parts, job: JobRow) -> Job:
     if job.status == "queued":  # Its position takes a query.
-        return (await run_in_threadpool(present_all, request, parts, [job]))[0]
-    return present_all(request, parts, [job])[0]
+        return (await run_in_threadpool(job_responses, request, parts, [job]))[0]
+    return job_responses(request, parts, [job])[0]
 
 
-def present_all(request: Request, parts: Parts, jobs: Sequence[JobRow]) -> list[Job]:
+def job_responses(request: Request, parts: Parts, jobs: Sequence[JobRow]) -> list[Job]:
     positions, retention = parts.jobs.positions(jobs), parts.settings.retention_seconds
     return [as_job(job, request.scope["root_path"], retention, positions.get(job.id)) for job in jobs]
