@@ -1,4 +1,4 @@
-"""What routes depend on: the service's parts, and who is calling."""
+"""FastAPI dependencies that the routes share: the service's parts, the job watcher and the caller's identity."""
 
 import hashlib
 import hmac
@@ -34,7 +34,10 @@ JobWatcher = Annotated[Watcher, Depends(_watcher)]
 async def _owner(
     request: Request, service: Service, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> str:
-    """Jobs belong to the digest of the key that made them, so the database holds no key."""
+    """Authenticate the caller, and return the owner of its jobs.
+
+    Jobs belong to the digest of the key that made them, so the database holds no key.
+    """
     host, _ = request.scope.get("server") or ("", None)
     if _IP_ADDRESS.fullmatch(host) and not service.settings.may_listen_on(host):  # uvicorn was started by hand.
         hint = "Its operator can set MODELKILN_API_KEYS, or MODELKILN_ALLOW_ANONYMOUS=true."

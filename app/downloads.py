@@ -62,7 +62,10 @@ async def send_file(request: Request, storage: Storage, job: JobRow, file: Store
 
 
 def _requested_span(header: str, size: int) -> range | None:
-    """None means the whole file, which HTTP allows as the answer to a malformed or multiple range."""
+    """The bytes that a `Range` header asks for.
+
+    None means the whole file, which HTTP allows as the answer to a malformed or multiple range.
+    """
     match = _ONE_RANGE.fullmatch(header.strip())
     if not match:
         return None

@@ -1,4 +1,4 @@
-"""What several routes do with a job: wait for it and show it."""
+"""Helpers for routes that answer with a job: wait for it to end, and turn its row into the response."""
 
 import time
 from collections.abc import Sequence

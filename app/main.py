@@ -42,7 +42,10 @@ async def _lifespan(_app: FastAPI) -> AsyncIterator[dict[str, Any]]:
 
 
 def _close_when_signalled(watcher: Watcher) -> None:
-    """uvicorn tells the application that it is stopping only once every request has ended."""
+    """End long polls and event streams soon after SIGINT or SIGTERM.
+
+    uvicorn itself tells the application that it is stopping only once every request has ended.
+    """
     for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
 
         def handle(received: int, frame: FrameType | None, previous: Any = signal.getsignal(number)) -> None:  # noqa: B008

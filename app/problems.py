@@ -32,10 +32,12 @@ _log = logging.getLogger(__name__)
 
 
 class QueueFull(ModelkilnError):
-    pass
+    """The error for a job that is refused because too many are queued. It is answered with 429."""
 
 
 class Problem(Failure):
+    """The body of an error response: a failure with the fields of an RFC 9457 problem document."""
+
     type: str = "about:blank"
     title: str
     status: int

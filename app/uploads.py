@@ -49,12 +49,14 @@ OPENAPI_BODY = {
 
 @dataclass(frozen=True)
 class Submission:
+    """The stored files and the parsed options of one multipart request."""
+
     upload: UploadRow
     options: Options
 
 
 def boundary_of(request: Request, settings: Settings) -> bytes:
-    """Refuses what the headers alone show to be wrong."""
+    """The request's multipart boundary. A wrong media type or length is refused before the body is read."""
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data" or b"boundary" not in parameters:
         raise ModelkilnError("invalid_request", "The request is not a multipart form.", _HOW_TO_SEND)
@@ -100,7 +102,7 @@ def check_options_size(size: int, settings: Settings) -> None:
 
 
 class _FormReceiver:
-    """Takes the parser's callbacks, and sends each part where it belongs."""
+    """The multipart parser's callbacks, which stream files into storage and collect the text parts."""
 
     def __init__(self, upload_id: str, storage: Storage, settings: Settings) -> None:
         self._storage, self._settings = storage, settings
@@ -163,7 +165,10 @@ class _FormReceiver:
         return self._storage.writer(f"{upload_prefix(self._upload_id)}/{sum(map(len, self._stored.values()))}", name)
 
     def _copy_from(self, url: str) -> None:
-        """The job gets copies, so it does not depend on the originals once it is accepted."""
+        """Copy the files at a URL into the upload.
+
+        The job gets copies, so it does not depend on the originals once it is accepted.
+        """
         for file in files_at(url, self._settings):
             _check_size(file.size + sum(stored["size"] for stored in self._stored["files"]), self._settings)
             self._writer = self._new_writer(self._reserve(file.name))

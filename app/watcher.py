@@ -1,4 +1,4 @@
-"""Follow jobs for the clients that wait or stream. One query serves them all, however many they are."""
+"""Poll the database for clients that wait for a job or stream its events. One query serves them all."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Watch:
+    """The latest known state of one job, shared by all the clients that wait for it or stream it."""
+
     job: JobRow  # As it was first seen, until it has ended.
     is_over: bool = False
     is_deleted: bool = False
@@ -46,6 +48,8 @@ class Watch:
 
 
 class Watcher:
+    """A background poller that keeps a `Watch` up to date for each job that has a client."""
+
     def __init__(self, jobs: JobStore) -> None:
         self._jobs = jobs
         self._watches: dict[str, Watch] = {}
@@ -53,7 +57,7 @@ class Watcher:
         self._closing_at = math.inf
 
     def close_soon(self) -> None:
-        """The server is stopping, and would otherwise wait for every open request."""
+        """Have open requests end in a few seconds. A server that is stopping would otherwise wait for them all."""
         self._closing_at = min(self._closing_at, time.monotonic() + _CLOSING_SECONDS)
 
     @property

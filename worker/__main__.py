@@ -1,4 +1,4 @@
-"""What `modelkiln worker` runs. Celery's own command would look for `worker` in the working folder first."""
+"""The entry point of `modelkiln worker`. Celery's own command would look for `worker` in the working folder first."""
 
 from worker.celery import app
 

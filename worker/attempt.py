@@ -22,6 +22,8 @@ _TRANSFERS = 3
 
 @dataclass(frozen=True)
 class Attempt:
+    """One try at a job's step: it fetches the inputs, runs the child process and stores the artifacts."""
+
     lease: Lease
     gpu: Gpu | None
     settings: Settings
@@ -33,7 +35,10 @@ class Attempt:
         return self.lease.lost_attempts + 1 >= self.settings.max_attempts
 
     def run(self, child: Child, reporter: Reporter, watch: Watch) -> Result:
-        """Raises `Crash` if the process dies or the machine fails, and the job has tries left."""
+        """Run the step in `child`, and return its result.
+
+        Raises `Crash` if the process dies or the machine fails, and the job has tries left.
+        """
         lease, settings, workspace = self.lease, self.settings, child.workspace
         self._fetch(workspace)
         reporter.follow(workspace.log)

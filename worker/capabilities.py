@@ -1,4 +1,4 @@
-"""Which queues this worker serves. A GPU counts only while it has passed its self-test."""
+"""Work out which queues this worker serves. A GPU counts only while it has passed its self-test."""
 
 import math
 import time
@@ -16,7 +16,7 @@ _NEEDS = {"check": "modelkiln[tensorrt-rtx]", "gpu": "modelkiln[tensorrt] and a 
 
 @dataclass(frozen=True)
 class _GpuState:
-    """Where a GPU stands. One that has neither passed nor failed is waiting for its test."""
+    """The self-test state of one GPU. One that has neither passed nor failed is waiting for its test."""
 
     gpu: Gpu
     has_passed: bool = False
@@ -25,13 +25,18 @@ class _GpuState:
 
 
 class WorkerCapabilities:
+    """The kinds of work that this worker takes, the state of its GPUs, and the queues that follow from them."""
+
     def __init__(self, work: Sequence[Work], inventory: hardware.GpuInventory) -> None:
         self.work, self._unusable = work, inventory.faults
         self._states = {gpu.uuid: _GpuState(gpu) for gpu in inventory.gpus}
 
     @classmethod
     def detect(cls, settings: Settings) -> Self:
-        """All that it can do, unless the operator has chosen. Exits if it lacks the parts for what was chosen."""
+        """Find all that this machine can do, or what the operator has chosen of it.
+
+        Exits if the machine lacks the parts for what was chosen.
+        """
         wants_a_gpu = "gpu" in (settings.queues or ["gpu"]) and hardware.has_tensorrt()
         inventory = hardware.gpu_inventory() if wants_a_gpu else hardware.GpuInventory()
         # With only unusable GPUs it starts all the same, so that /v1/capabilities can say what is wrong with them.

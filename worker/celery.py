@@ -66,7 +66,7 @@ def _describe() -> WorkerDescription:
 
 
 def _on_setup_logging(**_details: Any) -> None:
-    """With a receiver for this signal, Celery leaves logging as it is."""
+    """Keep our logging configuration. With a receiver for this signal, Celery leaves logging as it is."""
 
 
 def _on_init(**_details: Any) -> None:

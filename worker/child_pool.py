@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 
 class ChildPool:
+    """The supplier of a worker's child processes, with their folders, warm spares and GPU locks."""
+
     def __init__(self, settings: Settings, *, converts: bool) -> None:
         self._settings, self._converts = settings, converts
         self._converter = Launcher(with_tensorflow=settings.preload_tensorflow)
@@ -39,7 +41,7 @@ class ChildPool:
         return confinement
 
     def start_spare(self) -> None:
-        """So that the next job finds a process that has started TensorFlow and ONNX Runtime."""
+        """Start a process ahead of the next job, which then finds TensorFlow and ONNX Runtime warmed up."""
         settings = self._settings
         if self._converts and settings.preload_tensorflow and self._spares.qsize() < settings.concurrency:
             try:
@@ -75,7 +77,7 @@ class ChildPool:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def remove_abandoned_folders(self) -> None:
-        """Those of workers that were killed, which no longer hold their lock."""
+        """Delete the folders of workers that were killed, which no longer hold their lock."""
         for folder in self.folder.parent.iterdir():
             with contextlib.suppress(OSError):
                 if time.time() - folder.stat().st_mtime > _GRACE_SECONDS:
@@ -84,7 +86,7 @@ class ChildPool:
 
     @contextlib.contextmanager
     def lock_gpu(self, gpus: Sequence[Gpu], while_waiting: Callable[[], None]) -> Iterator[Gpu | None]:
-        """Hold a GPU against this machine's other builds, which would spoil each other's timings."""
+        """Lock the first free one of `gpus` against this machine's other builds, which would spoil its timings."""
         with contextlib.ExitStack() as held:
             chosen = None
             while gpus and not (chosen := self._first_free(gpus, held)):

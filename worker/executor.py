@@ -1,4 +1,4 @@
-"""Take a job, see one attempt at it through, and record what becomes of it."""
+"""Claim a job, run one attempt at it, and record the result."""
 
 import contextlib
 import logging
@@ -29,10 +29,12 @@ _log = logging.getLogger(__name__)
 
 
 class _Abandoned(Exception):
-    """The attempt ends without a result: the job is no longer ours, or the worker cannot go on with it."""
+    """Raised to end an attempt without a result: the job is no longer ours, or the worker cannot go on with it."""
 
 
 class Executor:
+    """The runner of job messages: it claims a job, makes an attempt, and then finishes or requeues the job."""
+
     def __init__(self, parts: Parts, capabilities: WorkerCapabilities, children: ChildPool) -> None:
         self._parts, self._capabilities, self._children = parts, capabilities, children
         self._give_up_at = math.inf
@@ -122,7 +124,10 @@ class Executor:
             _log.warning("The attempt's files stay until the job is deleted: %s", error)
 
     def _with_database_retries(self, write: Callable[[], Lease | bool | None]) -> Lease | bool | None:
-        """Outlast a short outage of the database. After a longer one the lease has ended, and the sweep takes over."""
+        """Retry a write through a short outage of the database.
+
+        After a longer one the lease has ended, and the sweep takes over.
+        """
         deadline = time.monotonic() + self._parts.settings.lease_seconds
         while True:
             try:

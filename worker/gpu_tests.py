@@ -14,6 +14,8 @@ _log = logging.getLogger(__name__)
 
 
 class GpuTests:
+    """A periodic task that runs the self-test of each GPU that is due for one."""
+
     def __init__(self, capabilities: WorkerCapabilities, children: ChildPool, retry_seconds: float) -> None:
         self._capabilities, self._children, self._retry_seconds = capabilities, children, retry_seconds
 
@@ -29,7 +31,10 @@ class GpuTests:
 
 
 class Subscriptions:
-    """The queues that Celery's consumer listens to. A message that we took and cannot serve would be lost to others."""
+    """A periodic task that keeps Celery's consumer on just the queues that the worker can serve.
+
+    A message that we took and cannot serve would be lost to other workers.
+    """
 
     def __init__(self, capabilities: WorkerCapabilities, consumer: Any, on_change: Callable[[], None]) -> None:
         self._capabilities, self._consumer, self._on_change = capabilities, consumer, on_change

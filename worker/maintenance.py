@@ -1,4 +1,4 @@
-"""What a worker does beside its jobs: say that it is alive, resend what has stalled, and clear up."""
+"""A worker's periodic tasks: announce that it is alive, resend stalled jobs, and delete expired ones."""
 
 import threading
 import time
@@ -11,6 +11,8 @@ from modelkiln.service.workers import WorkerDescription
 
 
 class Maintenance:
+    """The periodic tasks that every worker runs beside its jobs: its heartbeat, the sweep and garbage collection."""
+
     def __init__(self, parts: Parts, describe: Callable[[], WorkerDescription], is_busy: Callable[[], bool]) -> None:
         self._parts, self._describe, self._is_busy = parts, describe, is_busy
         self._announcing = threading.Lock()
@@ -35,7 +37,10 @@ class Maintenance:
                     return
 
     def _fail_unserved_jobs(self, queues: set[str]) -> None:
-        """Only after a lease length without a builder, since one may just be starting again."""
+        """Fail the jobs in queues that no live worker serves.
+
+        It first waits for a lease length, since a builder may just be starting again.
+        """
         settings, workers = self._parts.settings, self._parts.workers.alive() if queues else []
         unserved = {queue for queue in queues if not any(worker.may_serve(queue) for worker in workers)}
         self._unserved_since = {queue: self._unserved_since.get(queue, time.monotonic()) for queue in unserved}

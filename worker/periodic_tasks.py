@@ -1,4 +1,4 @@
-"""Run a task again and again in a thread of its own."""
+"""Run functions at intervals in background threads."""
 
 import logging
 import threading
@@ -8,12 +8,14 @@ _log = logging.getLogger(__name__)
 
 
 class PeriodicTasks:
+    """A scheduler that calls each of its functions at an interval, in a thread of its own, until it is stopped."""
+
     def __init__(self) -> None:
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
 
     def every(self, seconds: float, task: Callable[[], bool | None]) -> None:
-        """A task that returns True has more to do at once."""
+        """Call `task` now, and again after each pause of `seconds`. If it returns True, the pause is left out."""
         self._threads.append(threading.Thread(target=self._repeat, args=[seconds, task], daemon=True))
         self._threads[-1].start()
 

@@ -19,7 +19,10 @@ _log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """It works from a thread, so that the lease outlasts slow transfers as well as the conversion."""
+    """The heartbeat of one attempt, which renews its lease and stores its stages and log lines as events.
+
+    It works from a thread, so that the lease outlasts slow transfers as well as the conversion.
+    """
 
     def __init__(self, leases: Leases, lease: Lease) -> None:
         self.lost = False

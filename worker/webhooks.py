@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 
 class Webhooks:
+    """The sender of signed webhook calls, which retries a failed one with exponential backoff."""
+
     def __init__(self, parts: Parts, secret: str) -> None:
         self._deliveries, self._settings, self._signer = parts.deliveries, parts.settings, Webhook(secret)
 
@@ -61,7 +63,10 @@ class Webhooks:
 
 
 async def _post_to_one_of(addresses: list[str], url: httpx.URL, headers: dict[str, str], body: str) -> int:
-    """Redirects are not followed, and the answer's body is not read."""
+    """Post to the first address that accepts a connection, and return the status.
+
+    Redirects are not followed, and the answer's body is not read.
+    """
     async with httpx.AsyncClient(
         timeout=httpx.Timeout(None, connect=5), trust_env=False, verify=httpx.create_ssl_context()
     ) as client:

@@ -1,3 +1,5 @@
+"""The routes that download a job's artifacts and uploaded files."""
+
 from typing import Any
 
 from fastapi import APIRouter, Request, Response

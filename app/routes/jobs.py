@@ -1,3 +1,5 @@
+"""The routes that create, list, read, rerun, cancel and delete jobs."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response

@@ -1,3 +1,5 @@
+"""The route that Prometheus scrapes."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,12 +21,17 @@ router = APIRouter(tags=["service"])
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: Service) -> PlainTextResponse:
-    """For Prometheus. The figures come from the database, so every API process gives those of the whole deployment."""
+    """Metrics in Prometheus's text format.
+
+    The figures come from the database, so every API process gives those of the whole deployment.
+    """
     return PlainTextResponse(generate_latest(_DeploymentCollector(service)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True)
 class _DeploymentCollector(Collector):
+    """A Prometheus collector that reads the whole deployment's metrics from the database."""
+
     parts: Parts
 
     def collect(self) -> Iterator[Metric]:

@@ -40,8 +40,11 @@ async def example() -> FileResponse:
 
 @router.get("/netron/index.html")
 def netron(request: Request) -> HTMLResponse:
-    """Netron asks other hosts where its user is and sends them usage figures, unless it has consent on record and
-    takes itself for a development copy. With a release date, it also stops working half a year later."""
+    """Serve Netron's page, changed so that it contacts no other host and does not expire.
+
+    Netron asks other hosts where its user is and sends them usage figures, unless it has consent on record and takes
+    itself for a development copy. With a release date, it also stops working half a year later.
+    """
     page = (_NETRON / "index.html").read_text(encoding="utf-8")
     page = re.sub(r'<meta name="date"[^>]*>', "", re.sub(r'(<meta name="version" content=")[^"]*', r"\g<1>0.0.0", page))
     answer = HTMLResponse(

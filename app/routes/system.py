@@ -1,3 +1,5 @@
+"""The routes that describe the deployment: its capabilities, liveness and readiness."""
+
 import logging
 from typing import Literal, get_args
 
@@ -22,16 +24,22 @@ _log = logging.getLogger(__name__)
 
 
 class Health(BaseModel):
+    """The answer of a liveness or readiness probe that has passed."""
+
     status: str = "ok"
 
 
 class Opsets(BaseModel):
+    """The ONNX opsets that a conversion can target."""
+
     min: int = MIN_OPSET
     default: int = DEFAULT_OPSET
     max: int = MAX_OPSET
 
 
 class Limits(BaseModel):
+    """The limits on size and time that this deployment sets."""
+
     max_upload_bytes: int
     max_unpacked_bytes: int
     max_files: int
@@ -47,6 +55,8 @@ class Limits(BaseModel):
 
 
 class Capabilities(BaseModel):
+    """The formats, limits, workers and optional features of this deployment."""
+
     formats: list[Format]
     opsets: Opsets
     limits: Limits
@@ -61,7 +71,7 @@ class Capabilities(BaseModel):
 
 @router.get("/v1/capabilities")
 def capabilities(service: Service, _owner: Owner) -> Capabilities:
-    """What this deployment takes, and who is there to do the work. Library versions are the workers'."""
+    """The formats, limits and live workers of this deployment. Library versions are the workers'."""
     workers = service.workers.alive()
     converters = [worker for worker in workers if CPU in worker.queues]
     queues = {queue for worker in workers for queue in worker.queues}
@@ -86,13 +96,13 @@ def capabilities(service: Service, _owner: Owner) -> Capabilities:
 
 @router.get("/healthz")
 async def alive() -> Health:
-    """The API process answers."""
+    """The liveness probe. It passes whenever the API process answers."""
     return Health()
 
 
 @router.get("/readyz")
 def ready(service: Service) -> Health:
-    """A job can be taken and run: the database, storage and broker answer, and a worker is alive."""
+    """The readiness probe. It passes if the database, storage and broker answer, and a worker is alive."""
     checks = {"database": service.workers.alive, "storage": service.storage.check, "broker": service.dispatcher.check}
     for part, check in checks.items():
         try:

@@ -1,4 +1,4 @@
-"""`modelkiln convert` and `modelkiln inspect`."""
+"""The work of the commands `modelkiln convert` and `modelkiln inspect`."""
 
 import contextlib
 import json
@@ -98,7 +98,7 @@ def _read_options(text: str, from_flags: dict[str, Any]) -> Options:
 
 
 def _as_one_file(result: Conversion, output: Path) -> Conversion:
-    """Weights past 2 GB keep the name that the model knows them by."""
+    """Move the main artifact to the file `output`. Weights past 2 GB keep the name that the model knows them by."""
     wants_the_model = output.suffix == ".onnx" and result.path.name == ENGINE and result.report.engine
     name = result.report.engine.built_from if wants_the_model and result.report.engine else result.path.name
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -131,6 +131,6 @@ def _failure_lines(failure: Failure) -> list[str]:
 
 
 def _print_to_stderr(*lines: str) -> None:
-    """Names from a model must not steer the terminal."""
+    """Print lines with their control characters masked. Names from a model must not steer the terminal."""
     for line in lines:
         print(_CONTROL_CHARACTERS.sub("?", line), file=sys.stderr)

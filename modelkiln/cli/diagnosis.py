@@ -24,7 +24,7 @@ from modelkiln.service.workers import WorkerRegistry
 
 
 class _Unavailable(Exception):
-    """An optional part that this machine does not have."""
+    """Raised by a check of an optional part that this machine does not have, so that the check is skipped."""
 
 
 def run(data: Path | None) -> int:

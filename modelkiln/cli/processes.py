@@ -40,7 +40,10 @@ def worker_command() -> list[str]:
 
 
 def workers(environment: dict[str, str]) -> list[Process]:
-    """With a GPU, engines get a worker of their own, so that a long build does not hold up conversions."""
+    """The worker processes that `modelkiln serve` starts.
+
+    With a GPU, engines get a worker of their own, so that a long build does not hold up conversions.
+    """
     gpus = [] if checked_settings().queues else hardware.usable_gpus()
     if not gpus:
         return [(worker_command(), environment)]
@@ -83,7 +86,10 @@ def exec_process(command: list[str], environment: dict[str, str]) -> NoReturn:
 
 
 def _set_parent_death_signal() -> None:
-    """If the supervisor is killed, its processes must not keep the port and the queue."""
+    """Have the kernel send this process SIGTERM when its parent dies.
+
+    If the supervisor is killed, its processes must not keep the port and the queue.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 

@@ -33,6 +33,8 @@ _REFUSED = {
 
 
 class Tf2onnxCommand(TyperCommand):
+    """A command that drops tf2onnx's needless flags and refuses its unsupported ones, saying why."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ours, given = [], iter(args)
         for word in given:
@@ -51,12 +53,17 @@ class Tf2onnxCommand(TyperCommand):
 
 @dataclass(frozen=True)
 class Tf2onnxFlags:
+    """The model's paths and the options that were given through tf2onnx's flags."""
+
     source: Path | None
     checkpoint: Path | None
     options: dict[str, Any]
 
     def paths(self) -> list[Path]:
-        """A checkpoint is named by its .meta file or its prefix, and its other files lie beside that."""
+        """The files and folders that the flags name.
+
+        A checkpoint is named by its .meta file or its prefix, and its other files lie beside that.
+        """
         paths = [self.source] if self.source else []
         if self.checkpoint is None or self.checkpoint.is_dir():
             return [*paths, *filter(None, [self.checkpoint])]

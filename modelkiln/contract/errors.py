@@ -1,4 +1,4 @@
-"""Failures, in the user's terms."""
+"""Error codes, the failure that users are shown, and helpers for writing its message."""
 
 import difflib
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ REPORT_IT = "This is a fault in Modelkiln, not in your request. Report it, with 
 
 
 class Failure(BaseModel):
-    """What went wrong and what to do about it."""
+    """An error as users see it: a code, what went wrong, and a hint on what to do about it."""
 
     code: ErrorCode
     message: str
@@ -43,7 +43,7 @@ class Failure(BaseModel):
 
 
 class ModelkilnError(Exception):
-    """Carries a `Failure` to whoever answers the user."""
+    """The base of Modelkiln's exceptions. Its `failure` is what the user is shown."""
 
     def __init__(self, code: ErrorCode, message: str, hint: str, **details: Any) -> None:
         super().__init__(message)
@@ -71,7 +71,7 @@ def nearest(wanted: str, known: Iterable[str], count: int = 3) -> list[str]:
 
 
 def listed(names: Iterable[str], limit: int = 8) -> str:
-    """Names for a sentence, cut short so that a message stays readable."""
+    """Names joined with commas for a message, and cut short so that it stays readable."""
     every = list(names)
     rest = f" and {len(every) - limit} more" if len(every) > limit else ""
     return ", ".join(every[:limit]) + rest

@@ -1,4 +1,4 @@
-"""GPUs, and which of them a name such as "L4" stands for."""
+"""The description of a GPU, and the matching of a short name such as "L4" to a GPU's full name."""
 
 import re
 
@@ -8,6 +8,8 @@ _BRANDS = ("nvidia", "tesla", "geforce")
 
 
 class Gpu(BaseModel):
+    """One NVIDIA GPU or MIG instance, as the driver describes it."""
+
     uuid: str
     name: str
     compute_capability: str
@@ -18,6 +20,9 @@ def kind_of(name: str) -> str:
 
 
 def kinds_of(name: str) -> list[str]:
-    """Each run of whole words in a GPU's name, so that "A100" finds an A100-SXM4-40GB and "L4" never an L40."""
+    """The short names that match a GPU, which are the runs of whole words in its name.
+
+    So "A100" finds an A100-SXM4-40GB, and "L4" never finds an L40.
+    """
     words = kind_of(name).split("-")
     return ["-".join(words[start:end]) for start in range(len(words)) for end in range(start + 1, len(words) + 1)]

@@ -14,6 +14,8 @@ UNFINISHED: tuple[Status, ...] = ("queued", "running")
 
 
 class Artifact(BaseModel):
+    """A file that a job has made, with the URL to download it from."""
+
     name: str
     size: int
     sha256: str
@@ -21,12 +23,16 @@ class Artifact(BaseModel):
 
 
 class Delivery(BaseModel):
+    """The state of the call to a job's webhook."""
+
     status: Literal["pending", "delivered", "failed"]
     attempts: int = 0
     last_error: str | None = None
 
 
 class Job(BaseModel):
+    """One conversion or inspection: its status, its options and, once it has ended, its results."""
+
     id: str
     status: Status
     stage: Stage | None
@@ -48,5 +54,7 @@ class Job(BaseModel):
 
 
 class JobPage(BaseModel):
+    """One page of a list of jobs, with the cursor of the next page."""
+
     items: list[Job]
     next_cursor: str | None

@@ -1,4 +1,4 @@
-"""What a caller can ask of a conversion."""
+"""The options of a conversion, with their parsing and validation."""
 
 import json
 import re
@@ -65,6 +65,8 @@ LabelValue = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$", max_length=
 
 
 class _KnownKeysOnly(BaseModel):
+    """The base of every group of options. It refuses an unknown key, and takes null as a key left out."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -95,7 +97,10 @@ class InputOption(_KnownKeysOnly):
 
 
 class ValidationOptions(_KnownKeysOnly):
-    """Giving `atol` or `rtol` replaces the derived tolerance with `atol + rtol * |original|`."""
+    """The tolerance of the comparison with the original, and whether that comparison is required.
+
+    Giving `atol` or `rtol` replaces the derived tolerance with `atol + rtol * |original|`.
+    """
 
     atol: float | None = Field(None, ge=0)
     rtol: float | None = Field(None, ge=0)
@@ -125,6 +130,8 @@ Profile = dict[Name, ShapeRange]
 
 
 class TensorRTOptions(_KnownKeysOnly):
+    """The settings of a TensorRT build: the long form of the `tensorrt` option."""
+
     check: bool = Field(False, description="Only a trial build with TensorRT-RTX, which needs no GPU.")
     profiles: Annotated[list[Profile], BeforeValidator(_split_names), Field(max_length=8)] = []
     gpu: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9 ._-]*$", max_length=64)] | None = None
@@ -156,7 +163,7 @@ ClassLabels = Annotated[
 
 
 class TritonOptions(_KnownKeysOnly):
-    """How triton.zip names and serves the model."""
+    """The name, version and serving settings of the model in triton.zip."""
 
     name: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)] = "model"
     version: int = Field(1, ge=1, lt=2**63)
@@ -168,7 +175,7 @@ _BOOKKEEPING = {"labels", "webhook"}
 
 
 class Options(_KnownKeysOnly):
-    """Every key is optional, and none is the normal request."""
+    """The options of a conversion. Every key is optional, and most requests need none."""
 
     inputs: Annotated[list[InputOption], BeforeValidator(_split_names)] = []
     outputs: Names = []
@@ -218,11 +225,11 @@ class Options(_KnownKeysOnly):
         return self.model_dump(mode="json", exclude_unset=True)
 
     def of_the_model(self) -> dict[str, Any]:
-        """As given, but without the keys that say nothing about the model, and so must not change its bytes."""
+        """The given options that can affect the ONNX model. The others must not change its bytes."""
         return self.model_dump(mode="json", exclude_unset=True, exclude={*_BOOKKEEPING, "triton"})
 
     def of_the_artifacts(self) -> dict[str, Any]:
-        """As given, but without the keys that change no artifact."""
+        """The given options that can affect any artifact."""
         return self.model_dump(mode="json", exclude_unset=True, exclude=_BOOKKEEPING)
 
 

@@ -51,7 +51,7 @@ ARTIFACT_NAMES = (*_MADE_BY_THE_CHILD, REPORT, LOG)
 
 
 def main_artifact(options: Options) -> str:
-    """The file that a caller with these options is after."""
+    """The name of the main result for these options: the engine, the reduced model or model.onnx."""
     if options.engine and not options.engine.check:
         return ENGINE
     return MODEL if options.precision == "fp32" else reduced_model(options.precision)
@@ -65,7 +65,7 @@ class Workspace:
 
     @property
     def upload(self) -> Path:
-        """For the `engine` step, it holds the conversion's artifacts."""
+        """The folder of the step's input files. For the `engine` step, those are the conversion's artifacts."""
         return self.root / "upload"
 
     @property
@@ -93,7 +93,10 @@ class Workspace:
             folder.mkdir(parents=True, exist_ok=True)
 
     def result(self, name: str) -> Path | None:
-        """A file that the child left. A link could lead anywhere that the parent can read."""
+        """A regular file that the child wrote, or None.
+
+        A link is ignored, since it could lead anywhere that the parent can read.
+        """
         path = self.output / name
         return path if not path.is_symlink() and path.is_file() else None
 
@@ -103,6 +106,8 @@ class Workspace:
 
 
 class StepLimits(BaseModel):
+    """The limits on files, time and memory that a conversion process works under."""
+
     max_unpacked_bytes: int = 20 * 2**30
     max_files: int = 10_000
     trial_seconds: float = 60
@@ -111,13 +116,15 @@ class StepLimits(BaseModel):
 
 
 class Confinement(BaseModel):
-    """What this machine's kernel lets the sandbox enforce."""
+    """The sandbox features that a machine's kernel offers."""
 
     landlock_abi: int | None = Field(None, description="With it, a job reaches only its own folder and the libraries.")
     seccomp: bool = Field(False, description="With it, a job has no network.")
 
 
 class Launch(BaseModel):
+    """The message that sets up a new conversion process: its folder, its limits and what it may reach."""
+
     root: Path
     limits: StepLimits
     readable: list[Path] = []  # Where links in the upload lead.
@@ -126,6 +133,8 @@ class Launch(BaseModel):
 
 
 class StepRequest(BaseModel):
+    """The message that tells a conversion process which step to run, and with which options."""
+
     step: Step
     options: Options = Options()
     limits: StepLimits = StepLimits()
@@ -135,7 +144,7 @@ class StepRequest(BaseModel):
 
 
 class StageStarted(BaseModel):
-    """It is repeated as a stage that knows its progress goes on."""
+    """The event that a conversion process sends as it enters a stage, and again as the stage makes progress."""
 
     event: Literal["stage"] = "stage"
     stage: Stage
@@ -143,6 +152,8 @@ class StageStarted(BaseModel):
 
 
 class Outcome(BaseModel):
+    """The last event of a step, with its report or inspection, and its failure if it had one."""
+
     event: Literal["outcome"] = "outcome"
     report: Report | None = None
     inspection: Inspection | None = None

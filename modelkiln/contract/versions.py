@@ -31,7 +31,10 @@ def library_versions() -> dict[str, str]:
 
 @cache
 def installation_digest() -> str:
-    """It changes with any library, and with our own conversion code, whose version number may not."""
+    """A digest of the libraries' versions and of our conversion code.
+
+    The code itself is hashed, because it may change while its version number does not.
+    """
     digest = hashlib.sha256(repr(sorted(library_versions().items())).encode())
     package = Path(__file__).parent.parent
     for path in sorted(path for part in ("contract", "conversion") for path in (package / part).rglob("*.py")):

@@ -22,7 +22,10 @@ Watch = Callable[[StageStarted | None], None]
 
 
 class Crash(Exception):
-    """The process died. That may be the model's doing or the machine's, so another try may succeed."""
+    """Raised when a conversion process has died.
+
+    That may be the model's doing or the machine's, so another try may succeed.
+    """
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
@@ -30,6 +33,8 @@ class Crash(Exception):
 
 
 class Child:
+    """The parent's handle on one conversion process, through which it runs a step and kills the process."""
+
     def __init__(self, workspace: Workspace, channel: socket.socket, lifeline: socket.socket) -> None:
         self.workspace, self._channel, self._lifeline = workspace, channel, lifeline
         self._received = bytearray()
@@ -37,7 +42,7 @@ class Child:
         self._stage = "first"
 
     def has_rehearsed(self) -> bool:
-        """Whether it has finished its rehearsal, and still lives. Ask once, before the request."""
+        """Whether the process has finished its warm-up conversion and still lives. Ask once, before the request."""
         waiting = select.poll()
         for end in (self._channel, self._lifeline):
             waiting.register(end, select.POLLIN)
@@ -61,7 +66,7 @@ class Child:
         return outcome
 
     def stop(self) -> int:
-        """Kill it and all that it started. Returns its exit status, or minus the signal that ended it."""
+        """Kill the process and all that it started. Returns its exit status, or minus the signal that ended it."""
         if self._status is None:
             self._status = -signal.SIGKILL
             with self._lifeline, self._channel, contextlib.suppress(OSError, ValueError):

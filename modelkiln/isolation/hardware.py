@@ -1,4 +1,4 @@
-"""What this machine can build engines with. NVML answers, so CUDA is never started in this process."""
+"""Find this machine's GPUs and TensorRT. It asks NVML, so CUDA is never started in this process."""
 
 import contextlib
 import os
@@ -47,7 +47,7 @@ def usable_gpus() -> list[Gpu]:
 
 
 def gpu_inventory() -> GpuInventory:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves. A machine with no driver has neither GPUs nor faults."""
+    """List the GPUs that CUDA_VISIBLE_DEVICES selects. A machine with no driver has neither GPUs nor faults."""
     try:
         import pynvml
     except ImportError:  # The API's image has no use for it.
@@ -125,7 +125,10 @@ def _mig_instances(nvml: Any, card: Any) -> Iterator[Any]:
 
 
 def _visible(devices: list[_Device]) -> list[_Device]:
-    """As CUDA reads the variable: a UUID may be cut short, and the list ends at an entry that names nothing."""
+    """The devices that CUDA_VISIBLE_DEVICES selects.
+
+    As for CUDA, a UUID may be cut short, and the list ends at an entry that names nothing.
+    """
     listing = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listing is None:
         return devices

@@ -25,7 +25,10 @@ _ENVIRONMENT = {
 
 
 class Launcher:
-    """It starts on first use, and again if it has died. It exits with this process."""
+    """A handle on the fork server, which imports the libraries once and forks each conversion process.
+
+    The server starts on first use, and again if it has died. It exits with this process.
+    """
 
     def __init__(self, *, with_tensorflow: bool = False) -> None:
         # Without -P, a file in the working folder could shadow a library.
@@ -49,11 +52,11 @@ class Launcher:
             self._running = None
 
     def confinement(self) -> Confinement:
-        """Waits until the libraries are imported."""
+        """The sandbox features that the server has found. It waits until the libraries are imported."""
         return self._ready()[1]
 
     def start(self, launch: Launch) -> Child:
-        """A confined process that waits for its request. Its workspace is made here, and may be filled later."""
+        """Start a confined process that waits for its request. Its workspace is made here, and may be filled later."""
         workspace = Workspace(launch.root)
         workspace.create()
         if launch.gpu:

@@ -29,13 +29,17 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class _RetryableError(Exception):
+    """Raised for a failure that another try may cure. `seconds` is the pause that the service asked for."""
+
     def __init__(self, message: str, seconds: float = 0) -> None:
         super().__init__(message)
         self.seconds = seconds
 
 
 class Client:
-    """Every call is tried again after a lost connection or a busy answer, and none makes a second job for that.
+    """An HTTP client for a Modelkiln service.
+
+    Every call is tried again after a lost connection or a busy answer, and none makes a second job for that.
 
     Raises `ModelkilnError` if the service refuses a request, and `ServiceUnreachable` once the retries are used up.
     """
@@ -62,7 +66,7 @@ class Client:
         self._http.close()
 
     def submit(self, model: Paths, options: OptionsLike = None, samples: PathLike | None = None) -> Job:
-        """`model` is a file, a folder, or several."""
+        """Upload a model and queue its conversion. `model` is a file, a folder, or several."""
         return self._upload(Job, "v1/jobs", model, options, samples)
 
     def inspect(self, model: Paths, options: OptionsLike = None) -> Inspection:
@@ -82,7 +86,10 @@ class Client:
         self._with_retries(lambda: _raise_for_status(self._http.delete(_path(job))))
 
     def wait(self, job: Job | str, timeout: float | None = None, on_progress: OnProgress | None = None) -> Job:
-        """The job once it has ended, whether it succeeded or not. Raises `TimeoutError`, and the job goes on."""
+        """Wait for a job to end, and return it whether it succeeded or not.
+
+        Raises `TimeoutError` after `timeout` seconds, and the job goes on.
+        """
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             seconds = min(_PROGRESS_POLL_SECONDS if on_progress else _POLL_SECONDS, max(deadline - time.monotonic(), 0))
@@ -95,7 +102,10 @@ class Client:
                 raise TimeoutError(f"Job {job.id} is still {job.status}.")
 
     def download(self, job: Job, name: str = "model.onnx", to: PathLike = ".") -> Path:
-        """`to` is a folder or a file. The file appears only once its SHA-256 is the one that the job lists."""
+        """Download one of a job's artifacts, and return its path.
+
+        `to` is a folder or a file. The file appears only once its SHA-256 is the one that the job lists.
+        """
         artifact = next((artifact for artifact in job.artifacts if artifact.name == name), None)
         if artifact is None:
             hint = f"Its status is {job.status}, and it has {[artifact.name for artifact in job.artifacts]}."

@@ -1,4 +1,4 @@
-"""One conversion, on this machine or through a service."""
+"""`modelkiln.convert`, which runs one conversion on this machine or through a service."""
 
 import shutil
 import tempfile
@@ -18,6 +18,8 @@ from modelkiln.public.request import OnProgress, OptionsLike, PathLike, Paths, a
 
 @dataclass(frozen=True)
 class Conversion:
+    """The result of `convert`: the files that it wrote, and the report."""
+
     path: Path  # The engine if one was asked for, else the reduced model, else model.onnx.
     files: dict[str, Path]  # Every artifact, by name.
     report: Report
@@ -71,7 +73,10 @@ def _convert_remotely(
 def _write_artifacts(
     made: Mapping[str, Path], outcome: Outcome, folder: Path, keep: Mapping[str, Path]
 ) -> dict[str, Path]:
-    """A script that ignores a failure must not find a bad model under the usual name."""
+    """Move the artifacts into the folder, and mark the name of a model that was not shown to be right.
+
+    A script that ignores a failure must not find a bad model under the usual name.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     report, inputs = outcome.report, {path.resolve() for path in keep.values()}
     verdicts = {MODELS[0]: report.validation.verdict} if report else {}

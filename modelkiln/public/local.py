@@ -16,7 +16,7 @@ from modelkiln.service.settings import Settings
 
 
 class LocalJob:
-    """Its files are in `folder`, which the caller removes."""
+    """A job that runs on this machine without a service. Its files are in `folder`, which the caller removes."""
 
     def __init__(self, folder: Path, on_progress: OnProgress, settings: Settings | None = None) -> None:
         self._folder, self._on_progress, self._settings = folder.resolve(), on_progress, settings or Settings()

@@ -1,4 +1,4 @@
-"""The proof that a GPU can take engine jobs: the example is built, run and checked on it, in the real sandbox."""
+"""A GPU's self-test: the example's engine is built, run and checked on it, in the real sandbox."""
 
 import tempfile
 from pathlib import Path
@@ -13,7 +13,7 @@ _SECONDS = 600  # A driver that hangs must not hold up jobs for as long as a lar
 
 
 def self_test(gpu: Gpu, scratch: Path | None = None) -> str | None:
-    """A sentence on why the GPU cannot take engine jobs, or None if it can."""
+    """Test a GPU. Returns a sentence on why it cannot take engine jobs, or None if it can."""
     settings = Settings(job_seconds=_SECONDS, build_seconds=_SECONDS)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         job = LocalJob(Path(folder), lambda _stage, _progress: None, settings)

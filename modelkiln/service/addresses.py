@@ -1,4 +1,4 @@
-"""Where a webhook may be sent."""
+"""Check a webhook's addresses, so that a caller cannot make the service reach a private network."""
 
 import socket
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _PUBLIC_IPV6 = IPv6Network("2000::/3")
 
 
 class PrivateAddress(Exception):
-    pass
+    """Raised when a webhook's host has no address that may be called."""
 
 
 def is_allowed(address: IPv4Address | IPv6Address, also: Networks) -> bool:
@@ -22,9 +22,10 @@ def is_allowed(address: IPv4Address | IPv6Address, also: Networks) -> bool:
 
 
 def allowed_addresses(host: str, also: Networks) -> list[str]:
-    """Connect to these, not to the name, which may lead elsewhere when it is looked up again.
+    """Resolve a host to those of its addresses that a webhook may be sent to.
 
-    Raises `PrivateAddress`, or `OSError` if the name is not known.
+    Connect to these, not to the name, which may lead elsewhere when it is looked up again. Raises `PrivateAddress`, or
+    `OSError` if the name is not known.
     """
     try:
         found = dict.fromkeys(

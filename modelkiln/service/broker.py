@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 def create_celery(settings: Settings) -> Celery:
-    """The application as a worker needs it: it waits for a broker that is away."""
+    """Create the Celery application with a worker's settings, under which it waits for a broker that is away."""
     celery = Celery("modelkiln", set_as_current=False)
     celery.conf.update(
         task_default_queue=CPU,
@@ -55,7 +55,7 @@ def _transport(settings: Settings) -> dict[str, Any]:
 
 
 class Dispatcher:
-    """Sends job ids, and gives up within a second on a broker that is away."""
+    """The sender of job ids to the broker. It gives up within a second on a broker that is away."""
 
     def __init__(self, settings: Settings) -> None:
         self._celery = create_celery(settings)
@@ -67,7 +67,10 @@ class Dispatcher:
         }
 
     def send(self, job_id: str, queue: str = CPU) -> bool:
-        """Call after the job is committed. A job whose message fails is sent again by the sweep."""
+        """Publish a job's id, and return whether the broker took it.
+
+        Call after the job is committed. A job whose message fails is sent again by the sweep.
+        """
         try:
             self._celery.send_task(RUN_JOB, args=[job_id], queue=queue)
         except Exception as error:  # Each transport has errors of its own.

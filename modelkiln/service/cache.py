@@ -10,12 +10,15 @@ from modelkiln.service.workers import WorkerDescription
 
 
 def environment_key(installation: str, converted_with: str | None = None, gpu: str | None = None) -> str:
-    """What a result depends on, beyond its request."""
+    """The part of a cache key that names the installations, and the GPU, that made a result."""
     return " ".join(filter(None, (converted_with, installation, gpu)))
 
 
 def live_environment_keys(workers: Sequence[WorkerDescription], options: Options) -> set[str]:
-    """A stored result is used only if today's workers could make the same one."""
+    """The environment keys that the live workers would give a job with these options.
+
+    A stored result is used only if today's workers could make the same one.
+    """
     converters = {environment_key(worker.installation) for worker in workers if CPU in worker.queues}
     if not options.engine:
         return converters
@@ -31,7 +34,10 @@ def live_environment_keys(workers: Sequence[WorkerDescription], options: Options
 
 
 def fill_from(job: JobRow, earlier: JobRow, storage: Storage) -> None:
-    """The files are copied within the store, so that either job can be deleted by itself."""
+    """Complete a job with an earlier job's result.
+
+    The files are copied within the store, so that either job can be deleted by itself.
+    """
     job.artifacts = [storage.copy(file, attempt_prefix(job.id, 0)) for file in earlier.artifacts]
     job.status, job.cached, job.made_with = "succeeded", True, earlier.made_with
     job.report, job.inspection = earlier.report, earlier.inspection

@@ -45,7 +45,7 @@ def add(session: Session, increments: Iterable[Increment]) -> None:
 
 
 def totals(engine: Engine) -> dict[str, dict[str, float]]:
-    """By name and label."""
+    """Every counter's value, by name and label."""
     found: dict[str, dict[str, float]] = defaultdict(dict)
     with Session(engine) as session:
         for row in session.scalars(select(CounterRow)):
@@ -54,7 +54,7 @@ def totals(engine: Engine) -> dict[str, dict[str, float]]:
 
 
 def unfinished_jobs(engine: Engine) -> dict[tuple[str, str], int]:
-    """By status and queue."""
+    """The number of queued and running jobs, by status and queue."""
     query = select(JobRow.status, JobRow.queue, func.count()).where(JobRow.status.in_(UNFINISHED))
     with Session(engine) as session:
         return {

@@ -1,4 +1,4 @@
-"""Which webhooks are due. Their state is in the job's row, so retries outlast a restart."""
+"""The schedule of webhook calls. Their state is in the job's row, so retries outlast a restart."""
 
 from datetime import timedelta
 
@@ -10,11 +10,13 @@ from modelkiln.service.tables import JobRow, now
 
 
 class Deliveries:
+    """The store of webhook calls, which hands out those that are due and records how each went."""
+
     def __init__(self, engine: Engine) -> None:
         self._sessions = sessionmaker(engine, expire_on_commit=False)
 
     def take_due(self, seconds: float) -> JobRow | None:
-        """An ended job whose webhook is due. No other worker gets it for that long."""
+        """Claim an ended job whose webhook is due. No other worker gets it for `seconds`."""
         is_due = JobRow.webhook_due_at <= now()
         first = select(JobRow).options(joinedload(JobRow.upload)).where(is_due, JobRow.finished_at.is_not(None))
         with self._sessions.begin() as session:

@@ -14,6 +14,8 @@ from kombu.utils.json import dumps
 
 
 class Channel(filesystem.Channel):  # type: ignore[misc]
+    """A kombu channel that writes each message under a temporary name, then renames it."""
+
     def _put(self, queue: str, payload: Any, **_options: Any) -> None:
         draft = Path(self.data_folder_out, f"{time.time_ns()}_{uuid.uuid4().hex}.draft")
         draft.write_text(dumps(payload), encoding="utf-8")
@@ -21,4 +23,6 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
 
 
 class Transport(filesystem.Transport):  # type: ignore[misc]
+    """kombu's filesystem transport, with the channel that writes atomically."""
+
     Channel = Channel

@@ -29,14 +29,14 @@ def no_such_job(job_id: str) -> ModelkilnError:
 
 
 def checked_id(job_id: str) -> str:
-    """PostgreSQL refuses some text outright."""
+    """Return a job id, or raise `not_found` if it is malformed. PostgreSQL refuses some text outright."""
     if not re.fullmatch(r"[0-9a-z]+", job_id):
         raise no_such_job(job_id)
     return job_id
 
 
 def as_job(row: JobRow, root_path: str, retention_seconds: float | None, queue_position: int | None = None) -> Job:
-    """`row` has its upload loaded."""
+    """Turn a row into the job that clients see. `row` must have its upload loaded."""
     shown = {
         "artifacts": [
             Artifact(**file, url=f"{root_path}/v1/jobs/{row.id}/artifacts/{file['name']}") for file in row.artifacts
@@ -52,7 +52,10 @@ def as_job(row: JobRow, root_path: str, retention_seconds: float | None, queue_p
 
 
 class JobStore:
-    """Every method that takes an id from a caller takes the owner, so that one caller never reaches another's job."""
+    """The database operations with which the API adds, finds and cancels jobs.
+
+    Every method that takes an id from a caller takes the owner, so that one caller never reaches another's job.
+    """
 
     def __init__(self, engine: Engine, resend_seconds: float) -> None:
         self._sessions = sessionmaker(engine, expire_on_commit=False)

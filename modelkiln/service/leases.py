@@ -22,6 +22,8 @@ from modelkiln.service.tables import EventRow, JobRow, StoredFile, UploadRow, no
 
 @dataclass(frozen=True)
 class Lease:
+    """A worker's claim on one attempt at a job, with all that it needs to run the step."""
+
     job_id: str
     owner: str
     attempt: int
@@ -39,6 +41,8 @@ class Lease:
 
 @dataclass(frozen=True)
 class Result:
+    """What an attempt produced: its outcome, its stored artifacts and its time in each stage."""
+
     outcome: Outcome
     artifacts: list[StoredFile]
     made_with: str | None = None
@@ -50,6 +54,8 @@ _IDLE: dict[str, Any] = {"stage": None, "progress": None}
 
 
 class Leases:
+    """The database operations with which a worker claims a job, renews its lease and records its result."""
+
     def __init__(self, engine: Engine, seconds: float) -> None:
         self._sessions = sessionmaker(engine, expire_on_commit=False)
         self._length = timedelta(seconds=seconds)

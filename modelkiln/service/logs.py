@@ -16,6 +16,8 @@ _CHATTY = ("alembic", "celery.app.trace", "celery.worker.strategy", "httpx")
 
 
 class _JsonFormatter(logging.Formatter):
+    """A log formatter that writes each record as one JSON object, with the id of the job that it concerns."""
+
     def format(self, record: logging.LogRecord) -> str:
         message = record.getMessage()
         entry = {

@@ -19,6 +19,8 @@ from modelkiln.service.workers import WorkerRegistry
 
 @dataclass(frozen=True)
 class Parts:
+    """The settings, with the database, storage and broker clients that one API or worker process shares."""
+
     settings: Settings
     database: Engine
     storage: Storage

@@ -1,4 +1,4 @@
-"""Models that are in object storage already, and are submitted by URL."""
+"""Read models that are in object storage already, and are submitted by URL."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _READ_BYTES = 2**20
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """One object in a bucket that a request has named by URL."""
+
     name: str
     size: int
     store: ObjectStore

@@ -1,4 +1,4 @@
-"""Remove jobs, and see that their files follow, whatever crashes in between."""
+"""Delete jobs and their files, in an order that leaves no file orphaned by a crash."""
 
 from datetime import timedelta
 
@@ -12,12 +12,17 @@ _BATCH_SIZE = 200
 
 
 class Remover:
+    """The deleter of jobs, and the garbage collector of stored files that no job refers to."""
+
     def __init__(self, engine: Engine, storage: Storage, lease_seconds: float) -> None:
         self._sessions, self._storage = sessionmaker(engine), storage
         self._lease = timedelta(seconds=lease_seconds)
 
     def expect(self, prefix: str, seconds: float) -> None:
-        """Files are about to be stored there. Unless a job has taken them by then, they are deleted."""
+        """Register a prefix that files are about to be stored under.
+
+        Unless a job has taken them within `seconds`, they are deleted.
+        """
         with self._sessions.begin() as session:
             session.add(GarbageRow(prefix=prefix, due_at=now() + timedelta(seconds=seconds)))
 

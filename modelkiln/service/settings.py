@@ -25,6 +25,8 @@ _COMMA_SEPARATED = BeforeValidator(_split)
 
 
 class Settings(BaseSettings):
+    """The configuration of the API and the workers, read from `MODELKILN_*` environment variables."""
+
     model_config = SettingsConfigDict(env_prefix="MODELKILN_", env_ignore_empty=True, hide_input_in_errors=True)
 
     data_dir: Path = Field(Path("modelkiln-data"), validate_default=True)
@@ -105,7 +107,10 @@ class Settings(BaseSettings):
         return StepLimits.model_validate(self, from_attributes=True)
 
     def may_listen_on(self, host: str) -> bool:
-        """Without keys, only this machine may call, unless the operator says otherwise."""
+        """Whether the API may serve on an address.
+
+        Without keys, only this machine may call, unless the operator says otherwise.
+        """
         if self.api_keys or self.allow_anonymous or host == "localhost":
             return True
         try:

@@ -34,12 +34,18 @@ def attempt_prefix(job_id: str, attempt: int) -> str:
 
 
 def timing_cache_key(owner: str, gpu: str, installation: str) -> str:
-    """By owner too, since a cache comes out of a process that has read an upload."""
+    """The storage key of a TensorRT timing cache.
+
+    Each owner has its own, since a cache comes out of a process that has read an upload.
+    """
     return f"timing-caches/{hashlib.sha256(f'{owner} {gpu} {installation}'.encode()).hexdigest()}"
 
 
 def remote_store(url: str) -> ObjectStore:
-    """Its credentials and endpoint come from the environment, as AWS_ACCESS_KEY_ID and the like."""
+    """Open the object store at a URL.
+
+    Its credentials and endpoint come from the environment, as AWS_ACCESS_KEY_ID and the like.
+    """
     # The default limit of 30 seconds covers a request's whole body. Given any option, obstore reads none from there.
     allow_http = os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true")
     return from_url(
@@ -50,7 +56,7 @@ def remote_store(url: str) -> ObjectStore:
 
 
 class FileWriter:
-    """Hashes a file on its way in. Nothing is stored unless `finish` is called."""
+    """A writer that streams one file into storage and hashes it. Nothing is stored unless `finish` is called."""
 
     def __init__(self, store: ObjectStore, key: str, name: str) -> None:
         self._writer = obstore.open_writer(store, key, buffer_size=_PART_BYTES, max_concurrency=2)
@@ -68,6 +74,8 @@ class FileWriter:
 
 
 class Storage:
+    """The file store for uploads and artifacts: a local folder, or a bucket in an object store."""
+
     def __init__(self, settings: Settings) -> None:
         url = settings.storage_url
         self._store: ObjectStore
@@ -100,12 +108,15 @@ class Storage:
             file.writelines(content.stream(_READ_BYTES))
 
     async def stream(self, key: str, span: range | None = None) -> AsyncIterator[memoryview]:
-        """Opens the file before returning, so that a missing one fails before a response has begun."""
+        """Stream a file, or a range of it.
+
+        It is opened before this returns, so that a missing one fails before a response has begun.
+        """
         result = await obstore.get_async(self._store, key, options={"range": (span.start, span.stop)} if span else {})
         return (memoryview(chunk) async for chunk in result.stream(_READ_BYTES))
 
     async def signed_url(self, key: str, seconds: int) -> str | None:
-        """None for a store that has no such URLs."""
+        """A signed download URL, or None for a store that has no such URLs."""
         if not isinstance(self._store, S3Store | GCSStore | AzureStore):
             return None
         return await obstore.sign_async(self._store, "GET", key, timedelta(seconds=seconds))

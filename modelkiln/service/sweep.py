@@ -31,6 +31,8 @@ def unavailable(queue: str, workers: Collection[WorkerDescription]) -> Failure:
 
 
 class Sweep:
+    """The database operations that recover stalled jobs: expired leases, lost messages and unserved queues."""
+
     def __init__(self, engine: Engine, lease_seconds: float, max_attempts: int) -> None:
         self._sessions = sessionmaker(engine)
         self._lease, self._max_attempts = timedelta(seconds=lease_seconds), max_attempts

@@ -24,6 +24,8 @@ from modelkiln.contract.steps import Stage, Step
 
 
 class StoredFile(TypedDict):
+    """The record of a file in storage: its name for users, its key, its size and its digest."""
+
     name: str
     key: str
     size: int
@@ -31,7 +33,7 @@ class StoredFile(TypedDict):
 
 
 class UtcDateTime(TypeDecorator[datetime]):
-    """SQLite forgets time zones, so they are put back on reading."""
+    """A column type for times in UTC. SQLite forgets time zones, so they are put back on reading."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
@@ -45,6 +47,8 @@ def now() -> datetime:
 
 
 class Base(DeclarativeBase):
+    """The declarative base of every table."""
+
     # Named constraints are the only ones that a later migration can alter on SQLite.
     metadata = MetaData(
         naming_convention={
@@ -68,6 +72,8 @@ class UploadRow(Base):
 
 
 class LabelRow(Base):
+    """One label of a job, in a table of its own so that jobs can be found by it."""
+
     __tablename__ = "labels"
     __table_args__ = (Index(None, "key", "value", "job_number"),)
 
@@ -77,6 +83,8 @@ class LabelRow(Base):
 
 
 class JobRow(Base):
+    """A job's stored state: its request, its place in the queue, its lease and its result."""
+
     __tablename__ = "jobs"
     __table_args__ = (
         UniqueConstraint("owner", "idempotency_key"),
@@ -125,6 +133,8 @@ class JobRow(Base):
 
 
 class EventRow(Base):
+    """One numbered event of a job's stream: a stage or a log line."""
+
     __tablename__ = "events"
 
     job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number", ondelete="CASCADE"), primary_key=True)
@@ -134,7 +144,7 @@ class EventRow(Base):
 
 
 class GarbageRow(Base):
-    """Stored files that no job refers to. The row comes before the files do, so a crash orphans none."""
+    """A prefix of stored files that no job refers to. The row comes before the files do, so a crash orphans none."""
 
     __tablename__ = "garbage"
 
@@ -143,7 +153,7 @@ class GarbageRow(Base):
 
 
 class CounterRow(Base):
-    """Totals for /metrics. They outlast jobs, and cover every machine."""
+    """One total for /metrics. Totals outlast jobs, and cover every machine."""
 
     __tablename__ = "counters"
 
@@ -153,6 +163,8 @@ class CounterRow(Base):
 
 
 class WorkerRow(Base):
+    """A worker's latest heartbeat, with its description."""
+
     __tablename__ = "workers"
 
     id: Mapped[str] = mapped_column(primary_key=True)

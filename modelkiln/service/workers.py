@@ -1,4 +1,4 @@
-"""Which workers are alive, by their heartbeats in the database."""
+"""The registry of live workers, kept by their heartbeats in the database."""
 
 from datetime import timedelta
 
@@ -13,6 +13,8 @@ from modelkiln.service.tables import WorkerRow, now
 
 
 class WorkerDescription(BaseModel):
+    """A worker's description of itself: its libraries, GPUs, queues and sandbox."""
+
     id: str
     concurrency: int
     versions: dict[str, str]
@@ -26,11 +28,13 @@ class WorkerDescription(BaseModel):
     installation: str = Field("", description="A digest of its libraries and its conversion code.")
 
     def may_serve(self, queue: str) -> bool:
-        """Whether a job in this queue has reason to wait for it."""
+        """Whether the worker serves a queue, or will once a GPU has passed its self-test."""
         return queue in (*self.queues, *self.pending_queues)
 
 
 class WorkerRegistry:
+    """The list of live workers, to which each sends heartbeats."""
+
     def __init__(self, engine: Engine) -> None:
         self._sessions = sessionmaker(engine)
 
