@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import zipfile
 
 import pytest
@@ -59,7 +60,7 @@ def test_a_job_moves_from_a_failing_machine_to_a_sound_one(simulated_gpu, tmp_pa
         (folder := tmp_path / "another machine").mkdir()
         SimulatedGpu.install(folder, find_program("cc"))
         for name in ("LD_LIBRARY_PATH", "PYTHONPATH"):
-            monkeypatch.setenv(name, str(folder))
+            monkeypatch.setenv(name, str(folder), prepend=os.pathsep)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4")
         with start_worker(tmp_path, service.data, queues="gpu", lease_seconds=3, gpu_wait_seconds=600):
             job = service.ended(job)

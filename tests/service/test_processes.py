@@ -85,7 +85,7 @@ def test_the_halves_start_by_their_own_commands(tmp_path):
 def test_a_users_own_app_and_worker_do_not_get_in_the_way(tmp_path, monkeypatch):
     for name in ("app", "worker"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with start_service(tmp_path) as service:
         files = {"m.onnx": onnx_models.doubling(), "numpy.py": b"raise SystemExit('an uploaded module')"}
         assert service.post("/v1/convert", files).status_code == 200
