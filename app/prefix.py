@@ -3,7 +3,9 @@
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 
-class UnderPrefix:
+class RootPathMiddleware:
+    """ASGI middleware that sets the root path, and puts it back on a path that the proxy has stripped."""
+
     def __init__(self, app: ASGIApp, prefix: str) -> None:
         self._app, self._prefix = app, prefix
 

@@ -17,7 +17,7 @@ from python_multipart.multipart import parse_options_header
 from modelkiln.contract.errors import ModelkilnError, nearest
 from modelkiln.contract.filenames import relative_path
 from modelkiln.contract.options import Options
-from modelkiln.service.references import files_at
+from modelkiln.service.remote_files import files_at
 from modelkiln.service.settings import Settings
 from modelkiln.service.storage import FileWriter, Storage, upload_prefix
 from modelkiln.service.tables import StoredFile, UploadRow
@@ -49,12 +49,14 @@ OPENAPI_BODY = {
 
 @dataclass(frozen=True)
 class Submission:
+    """The stored files and the parsed options of one multipart request."""
+
     upload: UploadRow
     options: Options
 
 
 def boundary_of(request: Request, settings: Settings) -> bytes:
-    """Refuses what the headers alone show to be wrong."""
+    """The request's multipart boundary. A wrong media type or length is refused before the body is read."""
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data" or b"boundary" not in parameters:
         raise ModelkilnError("invalid_request", "The request is not a multipart form.", _HOW_TO_SEND)
@@ -66,7 +68,7 @@ async def receive(
     request: Request, boundary: bytes, upload_id: str, storage: Storage, settings: Settings
 ) -> Submission:
     """Store the request's files under the upload's prefix."""
-    form = _Form(upload_id, storage, settings)
+    form = _FormReceiver(upload_id, storage, settings)
     try:
         parser = form.parser(boundary)
         batch, received = bytearray(), 0
@@ -99,8 +101,8 @@ def check_options_size(size: int, settings: Settings) -> None:
         raise ModelkilnError("limit_exceeded", message, hint)
 
 
-class _Form:
-    """Takes the parser's callbacks, and sends each part where it belongs."""
+class _FormReceiver:
+    """The multipart parser's callbacks, which stream files into storage and collect the text parts."""
 
     def __init__(self, upload_id: str, storage: Storage, settings: Settings) -> None:
         self._storage, self._settings = storage, settings
@@ -163,7 +165,10 @@ class _Form:
         return self._storage.writer(f"{upload_prefix(self._upload_id)}/{sum(map(len, self._stored.values()))}", name)
 
     def _copy_from(self, url: str) -> None:
-        """The job gets copies, so it does not depend on the originals once it is accepted."""
+        """Copy the files at a URL into the upload.
+
+        The job gets copies, so it does not depend on the originals once it is accepted.
+        """
         for file in files_at(url, self._settings):
             _check_size(file.size + sum(stored["size"] for stored in self._stored["files"]), self._settings)
             self._writer = self._new_writer(self._reserve(file.name))

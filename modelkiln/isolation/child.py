@@ -22,7 +22,10 @@ Watch = Callable[[StageStarted | None], None]
 
 
 class Crash(Exception):
-    """The process died. That may be the model's doing or the machine's, so another try may succeed."""
+    """Raised when a conversion process has died.
+
+    That may be the model's doing or the machine's, so another try may succeed.
+    """
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
@@ -30,6 +33,8 @@ class Crash(Exception):
 
 
 class Child:
+    """The parent's handle on one conversion process, through which it runs a step and kills the process."""
+
     def __init__(self, workspace: Workspace, channel: socket.socket, lifeline: socket.socket) -> None:
         self.workspace, self._channel, self._lifeline = workspace, channel, lifeline
         self._received = bytearray()
@@ -37,7 +42,7 @@ class Child:
         self._stage = "first"
 
     def has_rehearsed(self) -> bool:
-        """Whether it has finished its rehearsal, and still lives. Ask once, before the request."""
+        """Whether the process has finished its warm-up conversion and still lives. Ask once, before the request."""
         waiting = select.poll()
         for end in (self._channel, self._lifeline):
             waiting.register(end, select.POLLIN)
@@ -53,7 +58,7 @@ class Child:
         """Run a step on the filled workspace. Raises `Crash`, or whatever `watch` raises; the process is gone then."""
         try:
             self.send(request)
-            outcome = self._follow(request, seconds, watch)
+            outcome = self._read_until_outcome(request, seconds, watch)
         finally:
             self.stop()
         if outcome.report:
@@ -61,7 +66,7 @@ class Child:
         return outcome
 
     def stop(self) -> int:
-        """Kill it and all that it started. Returns its exit status, or minus the signal that ended it."""
+        """Kill the process and all that it started. Returns its exit status, or minus the signal that ended it."""
         if self._status is None:
             self._status = -signal.SIGKILL
             with self._lifeline, self._channel, contextlib.suppress(OSError, ValueError):
@@ -70,14 +75,14 @@ class Child:
                 self._status = int(self._lifeline.recv(16))
         return self._status
 
-    def _follow(self, request: StepRequest, seconds: float, watch: Watch) -> Outcome:
+    def _read_until_outcome(self, request: StepRequest, seconds: float, watch: Watch) -> Outcome:
         deadline, event = time.monotonic() + seconds, None
         while time.monotonic() < deadline:
             watch(event)
             try:
                 received = self._next_event()
             except (EOFError, ValidationError):
-                return self._death(request)
+                return self._outcome_after_exit(request)
             if isinstance(received, Outcome):
                 return received
             event, self._stage = received, received.stage if received else self._stage
@@ -103,7 +108,7 @@ class Child:
         line, _, self._received = self._received.partition(b"\n")
         return EVENT.validate_json(line)
 
-    def _death(self, request: StepRequest) -> Outcome:
+    def _outcome_after_exit(self, request: StepRequest) -> Outcome:
         self._lifeline.settimeout(1)
         with contextlib.suppress(OSError):
             self._lifeline.recv(1, socket.MSG_PEEK)  # Its own status is on the way, and says more than our kill.

@@ -28,14 +28,18 @@ _Answer = TypeVar("_Answer")
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class _Temporary(Exception):
+class _RetryableError(Exception):
+    """Raised for a failure that another try may cure. `seconds` is the pause that the service asked for."""
+
     def __init__(self, message: str, seconds: float = 0) -> None:
         super().__init__(message)
         self.seconds = seconds
 
 
 class Client:
-    """Every call is tried again after a lost connection or a busy answer, and none makes a second job for that.
+    """An HTTP client for a Modelkiln service.
+
+    Every call is tried again after a lost connection or a busy answer, and none makes a second job for that.
 
     Raises `ModelkilnError` if the service refuses a request, and `ServiceUnreachable` once the retries are used up.
     """
@@ -62,7 +66,7 @@ class Client:
         self._http.close()
 
     def submit(self, model: Paths, options: OptionsLike = None, samples: PathLike | None = None) -> Job:
-        """`model` is a file, a folder, or several."""
+        """Upload a model and queue its conversion. `model` is a file, a folder, or several."""
         return self._upload(Job, "v1/jobs", model, options, samples)
 
     def inspect(self, model: Paths, options: OptionsLike = None) -> Inspection:
@@ -79,10 +83,13 @@ class Client:
         return self._call(Job, "POST", f"{_path(job)}/cancel")
 
     def delete(self, job: Job | str) -> None:
-        self._with_retries(lambda: _checked(self._http.delete(_path(job))))
+        self._with_retries(lambda: _raise_for_status(self._http.delete(_path(job))))
 
     def wait(self, job: Job | str, timeout: float | None = None, on_progress: OnProgress | None = None) -> Job:
-        """The job once it has ended, whether it succeeded or not. Raises `TimeoutError`, and the job goes on."""
+        """Wait for a job to end, and return it whether it succeeded or not.
+
+        Raises `TimeoutError` after `timeout` seconds, and the job goes on.
+        """
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             seconds = min(_PROGRESS_POLL_SECONDS if on_progress else _POLL_SECONDS, max(deadline - time.monotonic(), 0))
@@ -95,7 +102,10 @@ class Client:
                 raise TimeoutError(f"Job {job.id} is still {job.status}.")
 
     def download(self, job: Job, name: str = "model.onnx", to: PathLike = ".") -> Path:
-        """`to` is a folder or a file. The file appears only once its SHA-256 is the one that the job lists."""
+        """Download one of a job's artifacts, and return its path.
+
+        `to` is a folder or a file. The file appears only once its SHA-256 is the one that the job lists.
+        """
         artifact = next((artifact for artifact in job.artifacts if artifact.name == name), None)
         if artifact is None:
             hint = f"Its status is {job.status}, and it has {[artifact.name for artifact in job.artifacts]}."
@@ -106,11 +116,11 @@ class Client:
         def fetch() -> None:
             digest = hashlib.sha256()
             with self._http.stream("GET", f"{_path(job)}/artifacts/{name}") as answer, draft.open("wb") as file:
-                for data in _checked(answer).iter_bytes():
+                for data in _raise_for_status(answer).iter_bytes():
                     digest.update(data)
                     file.write(data)
             if digest.hexdigest() != artifact.sha256:
-                raise _Temporary(f"{name} arrived damaged")
+                raise _RetryableError(f"{name} arrived damaged")
 
         try:
             self._with_retries(fetch)
@@ -131,7 +141,7 @@ class Client:
             )
 
     def _call(self, kind: type[_Model], method: str, route: str, **request: Any) -> _Model:
-        answer = self._with_retries(lambda: _checked(self._http.request(method, route, **request)))
+        answer = self._with_retries(lambda: _raise_for_status(self._http.request(method, route, **request)))
         try:
             return kind.model_validate_json(answer.content)
         except ValidationError as error:
@@ -142,7 +152,7 @@ class Client:
         while True:
             try:
                 return ask()
-            except (httpx.RequestError, _Temporary) as error:
+            except (httpx.RequestError, _RetryableError) as error:
                 if tries == self._retries or isinstance(error, httpx.UnsupportedProtocol):
                     raise ServiceUnreachable(f"{self._http.base_url} cannot be used: {gist(error)}") from error
                 time.sleep(
@@ -155,7 +165,7 @@ def _path(job: Job | str) -> str:
     return f"v1/jobs/{job if isinstance(job, str) else job.id}"
 
 
-def _checked(answer: httpx.Response) -> httpx.Response:
+def _raise_for_status(answer: httpx.Response) -> httpx.Response:
     if answer.is_success:
         return answer
     try:
@@ -165,7 +175,7 @@ def _checked(answer: httpx.Response) -> httpx.Response:
     said = failure.message if failure else f"it answered {answer.status_code}"
     if answer.status_code in _TRY_AGAIN:
         seconds = answer.headers.get("retry-after", "")
-        raise _Temporary(said, float(seconds) if seconds.isdecimal() else 0)
+        raise _RetryableError(said, float(seconds) if seconds.isdecimal() else 0)
     if failure is None or answer.is_server_error:
         raise ServiceUnreachable(f"{answer.url} cannot be used: {said}")
     raise ModelkilnError(failure.code, failure.message, failure.hint, **failure.details)

@@ -16,7 +16,7 @@ from modelkiln.service.settings import Settings
 
 
 class LocalJob:
-    """Its files are in `folder`, which the caller removes."""
+    """A job that runs on this machine without a service. Its files are in `folder`, which the caller removes."""
 
     def __init__(self, folder: Path, on_progress: OnProgress, settings: Settings | None = None) -> None:
         self._folder, self._on_progress, self._settings = folder.resolve(), on_progress, settings or Settings()
@@ -67,7 +67,7 @@ class LocalJob:
 
 
 def _no_gpu(engine: TensorRTOptions) -> Failure:
-    message = " ".join([f"This machine has no {engine.gpu or 'GPU'} with TensorRT.", *hardware.survey().faults])
+    message = " ".join([f"This machine has no {engine.gpu or 'GPU'} with TensorRT.", *hardware.gpu_inventory().faults])
     hint = "Install modelkiln[tensorrt] where there is one, or use `report.engine.trtexec`."
     return Failure(code="tensorrt_unavailable", message=message, hint=hint)
 

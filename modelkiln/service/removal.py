@@ -1,4 +1,4 @@
-"""Remove jobs, and see that their files follow, whatever crashes in between."""
+"""Delete jobs and their files, in an order that leaves no file orphaned by a crash."""
 
 from datetime import timedelta
 
@@ -8,16 +8,21 @@ from sqlalchemy.orm import sessionmaker
 from modelkiln.service.storage import Storage, job_prefix, upload_prefix
 from modelkiln.service.tables import GarbageRow, JobRow, UploadRow, now
 
-_AT_A_TIME = 200
+_BATCH_SIZE = 200
 
 
 class Remover:
+    """The deleter of jobs, and the garbage collector of stored files that no job refers to."""
+
     def __init__(self, engine: Engine, storage: Storage, lease_seconds: float) -> None:
         self._sessions, self._storage = sessionmaker(engine), storage
         self._lease = timedelta(seconds=lease_seconds)
 
     def expect(self, prefix: str, seconds: float) -> None:
-        """Files are about to be stored there. Unless a job has taken them by then, they are deleted."""
+        """Register a prefix that files are about to be stored under.
+
+        Unless a job has taken them within `seconds`, they are deleted.
+        """
         with self._sessions.begin() as session:
             session.add(GarbageRow(prefix=prefix, due_at=now() + timedelta(seconds=seconds)))
 
@@ -49,14 +54,14 @@ class Remover:
     def remove_expired(self, retention_seconds: float) -> None:
         expired = select(JobRow.id).where(JobRow.finished_at < now() - timedelta(seconds=retention_seconds))
         with self._sessions() as session:
-            job_ids = session.scalars(expired.limit(_AT_A_TIME)).all()
+            job_ids = session.scalars(expired.limit(_BATCH_SIZE)).all()
         for job_id in job_ids:
             self.remove_job(job_id)
 
     def collect_garbage(self) -> None:
         with self._sessions() as session:
             prefixes = session.scalars(
-                select(GarbageRow.prefix).where(GarbageRow.due_at < now()).limit(_AT_A_TIME)
+                select(GarbageRow.prefix).where(GarbageRow.due_at < now()).limit(_BATCH_SIZE)
             ).all()
         for prefix in prefixes:
             self.discard(prefix)

@@ -1,4 +1,4 @@
-"""Follow jobs for the clients that wait or stream. One query serves them all, however many they are."""
+"""Poll the database for clients that wait for a job or stream its events. One query serves them all."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Watch:
+    """The latest known state of one job, shared by all the clients that wait for it or stream it."""
+
     job: JobRow  # As it was first seen, until it has ended.
     is_over: bool = False
     is_deleted: bool = False
@@ -46,6 +48,8 @@ class Watch:
 
 
 class Watcher:
+    """A background poller that keeps a `Watch` up to date for each job that has a client."""
+
     def __init__(self, jobs: JobStore) -> None:
         self._jobs = jobs
         self._watches: dict[str, Watch] = {}
@@ -53,7 +57,7 @@ class Watcher:
         self._closing_at = math.inf
 
     def close_soon(self) -> None:
-        """The server is stopping, and would otherwise wait for every open request."""
+        """Have open requests end in a few seconds. A server that is stopping would otherwise wait for them all."""
         self._closing_at = min(self._closing_at, time.monotonic() + _CLOSING_SECONDS)
 
     @property
@@ -79,7 +83,7 @@ class Watcher:
         while await self._has_clients.wait():
             started = time.monotonic()
             try:
-                await self._look([watch for watch in self._watches.values() if not watch.is_over])
+                await self._poll([watch for watch in self._watches.values() if not watch.is_over])
             except Exception as error:  # Clients go on waiting through an outage.
                 _log.warning("Jobs cannot be watched: %s", error)
                 await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
@@ -94,7 +98,7 @@ class Watcher:
                 )
             )
 
-    async def _look(self, watches: list[Watch]) -> None:
+    async def _poll(self, watches: list[Watch]) -> None:
         states = await run_in_threadpool(self._jobs.states, [watch.job.id for watch in watches])
         for watch in watches:
             status, event_count = states.get(watch.job.id, (None, 0))
