@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 EditKind = Literal[
     "model_choice", "checkpoint_choice", "signature_choice", "weights_choice", "output_choice",
     "cut", "constant", "input_removed", "input_pipeline", "batch_freed", "batch_kept", "resized", "renamed",
-    "inference_mode", "training_switch", "dropout", "batch_norm", "training_output", "branch_removed",
-    "compatibility", "layout", "declared_shape", "opset", "image_cast", "step_left_out",
+    "inference_mode", "training_switch", "dropout", "batch_norm", "training_output", "branch_removed", "assertion",
+    "compatibility", "layout", "declared_shape", "opset", "image_cast", "quantisation", "step_left_out",
 ]
 # fmt: on
 

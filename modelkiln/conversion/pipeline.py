@@ -37,6 +37,7 @@ from modelkiln.conversion.recognise import FoundModel, recognise
 from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows
 from modelkiln.conversion.sources import load_source
+from modelkiln.conversion.sources.asked_edits import asked_edits
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.io_adapter import with_adapted_io
 
@@ -115,6 +116,7 @@ class _Step:
         self._begin("load")
         source = load_source(found, Context(options, limits, self.workspace.scratch, findings))
         findings.candidate_outputs = findings.candidate_outputs or source.original.signature.output_names
+        findings.record(*asked_edits(source.original.signature, options))
         source, options = with_adapted_io(source, options, findings)
         findings.inputs, findings.outputs = source.original.signature.inputs, source.original.signature.outputs
         return found, source, options

@@ -184,7 +184,7 @@ def test_a_model_that_mixes_rows_keeps_its_batch_and_the_node_is_named(tmp_path,
         square=noise(4, 4),
     )
 
-    kept = convert(path).passed()
+    kept = convert(path).passed("batch_kept")
 
     assert (kept.report.inputs[0].shape, reason in kept.said) == ([batch, 6], True)
     convert(path, dynamic_batch=True).failed("invalid_options", reason)

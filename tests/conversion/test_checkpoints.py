@@ -112,7 +112,7 @@ def test_a_model_that_mixes_rows_keeps_its_batch(tmp_path):
         tf.nn.softmax(network(x - tf.reduce_max(x, 0)))
         upload = save_checkpoint(session, tmp_path)
 
-    result = convert(upload).passed()
+    result = convert(upload).passed("batch_kept")
     assert (result.report.inputs[0].shape, "Left the batch at 5" in result.said) == ([5, 4], True)
     convert(upload, inputs="x[1,4]").failed("invalid_options", "own batch size of 5")
     convert(upload, dynamic_batch=True).failed("invalid_options", "own batch size of 5")

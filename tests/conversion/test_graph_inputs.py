@@ -177,7 +177,7 @@ def test_unsupported_operators_are_all_named_with_a_cut_that_works(tmp_path):
 
     (cut,) = error.details["suggested_options"]
     assert cut["inputs"] == ["DecodeWav:0"]
-    convert(path, **cut).passed()
+    convert(path, **cut).passed("batch_kept")
 
 
 def test_an_operator_that_tensorflow_itself_lacks_is_named_and_can_be_cut_off(tmp_path):

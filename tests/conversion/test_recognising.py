@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from modelkiln.contract.steps import StepLimits
+from modelkiln.conversion.recognise.unpack import unpack
 from tests import onnx_models
 from tests.conversion.graphs import new_graph, placeholder, save_frozen
 from tests.support import assert_close, convert, noise
@@ -111,3 +112,17 @@ def test_a_text_graph_that_is_cut_short_is_corrupt(upload, text_graph):
 def test_the_original_wins_over_an_earlier_conversion_beside_it(upload, text_graph):
     result = upload({"graph.pbtxt": text_graph, "old.onnx": onnx_models.doubling()}).passed()
     assert (result.report.format, "not old.onnx" in result.said) == ("tf_graph", True)
+
+
+def test_members_keep_their_names_on_disk_even_when_archives_repeat_them(tmp_path):
+    (folder := tmp_path / "upload").mkdir()
+    inner = tarred({"pkg/__init__.py": b"1", "/pkg/layers.py": b"2"})
+    (folder / "a.zip").write_bytes(zipped({"net/config.json": b"3", "net\\code.tgz": inner, "twice": b"4"}))
+    (folder / "b.zip").write_bytes(zipped({"net/vocab.txt": b"5", "twice": b"6", "twice/below": b"7", "net": b"8"}))
+
+    files = unpack(folder, tmp_path / "unpacked", StepLimits())
+
+    assert [file.path.read_text() for file in files] == list("31245678")
+    assert all(file.path.match(file.name) and file.path.is_relative_to(tmp_path / "unpacked") for file in files)
+    net = files[0].path.parent
+    assert {"config.json", "pkg/layers.py", "vocab.txt"} <= {str(path.relative_to(net)) for path in net.rglob("*")}

@@ -98,7 +98,7 @@ def test_bypassed_dropout_is_listed_as_a_change_to_the_reference(tmp_path):
 
     result = convert(path).passed()
 
-    assert result.report.validation.reference_changes == ["Dropout is bypassed at mul."]
+    assert result.report.validation.reference_changes == ["Removed dropout at mul."]
     assert_close(result.only_output(X), X)
 
 
@@ -136,7 +136,7 @@ def test_batch_norm_built_only_for_training_uses_its_trained_moving_statistics(t
 
     result = convert(upload).passed()
 
-    assert "Moving statistics" in result.report.validation.reference_changes[0]
+    assert "moving statistics" in result.report.validation.reference_changes[0]
     assert_close(result.run(images[:2])["y:0"], expected[:2], 1e-4)
 
 

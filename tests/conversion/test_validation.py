@@ -322,7 +322,7 @@ def test_an_endless_loop_is_stopped_and_samples_are_asked_for(tmp_path):
     limits = StepLimits(trial_seconds=0.3)
 
     convert(path, limits=limits).failed("needs_options", "samples", "not finished")
-    assert convert(path, {"x": noise(3, 2) + 900}, limits).passed().report.validation.inputs == "samples"
+    assert convert(path, {"x": noise(3, 2) + 900}, limits).passed("batch_kept").report.validation.inputs == "samples"
 
 
 @pytest.mark.parametrize(

@@ -35,17 +35,17 @@ class OnnxOriginal(Original):
         self.signature, self._seconds = signature, context.limits.trial_seconds
         self._runners: dict[tuple[tuple[str, ...], tuple[str, ...]], OnnxRunner] = {}
         LowerIrVersionPass()(upload)
+        if 0 < (opset := opset_of(upload)) < _OLDEST_RUNNABLE_OPSET:
+            upload = ChangeOpsetPass(_OLDEST_RUNNABLE_OPSET)(upload).model
+            summary = f"The original runs at opset {_OLDEST_RUNNABLE_OPSET}."
+            edit = Edit.inferred("opset", summary, f"ONNX Runtime does not have opset {opset}.")
+            context.findings.record(edit.on_both_sides())
         InferShapesPass()(upload)  # For the types of the tensors that it is cut at.
         model = _between(upload, [*signature.input_names, *constants], signature.output_names)
         _switch_to_inference(model)
         for value, spec in zip(model.graph.inputs, signature.inputs, strict=False):
             value.type = value.type or ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
         self.why_it_cannot_run = why_it_cannot_run(model, context.options)
-        if 0 < (opset := opset_of(model)) < _OLDEST_RUNNABLE_OPSET:
-            model = ChangeOpsetPass(_OLDEST_RUNNABLE_OPSET)(model).model
-            summary = f"The original runs at opset {_OLDEST_RUNNABLE_OPSET}."
-            edit = Edit.inferred("opset", summary, f"ONNX Runtime does not have opset {opset}.")
-            context.findings.record(edit.on_both_sides())
         self._model, self._constants = model, constants
         self.rounding, self.random_operators = rounding_of(model), random_nodes(model)
         self._exposable = exposable_tensors(model, signature.input_names)
@@ -76,8 +76,7 @@ class OnnxOriginal(Original):
 def _between(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
     """A copy that begins and ends at these tensors. Its inputs take any shape.
 
-    `ir.convenience.extract` keeps the producer of a new input if another of its results is needed, and so would give
-    two tensors one name.
+    `ir.convenience.extract` refuses a graph that still needs another input, as dropout does until it is switched off.
     """
     model = model.clone()
     graph, tensors = model.graph, ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
@@ -96,10 +95,10 @@ def _between(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> 
 
 
 def _switch_to_inference(model: ir.Model) -> None:
-    """Set each operator's own training flag to false, wherever nothing needs what it makes in training."""
+    """Clear each operator's own training flag, wherever nothing needs what it makes in training."""
     for node in model.graph.all_nodes():
-        if node.op_type == "Dropout" and len(node.inputs) > 2:
-            node.replace_input_with(2, None)
+        if node.op_type == "Dropout":
+            node.resize_inputs(1)  # Without its flag it is in inference mode, and ignores its ratio.
         is_needed = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
         if node.op_type == "BatchNormalization" and not is_needed:
             node.attributes.pop("training_mode", None)

@@ -53,6 +53,9 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
 
     inference = inference_part(plan.edited, outputs)
     refuse_unsafe(inference)
+    if assertions := [node.name for node in plan.edited.pruned(outputs) if node.op == "Assert"]:
+        summary = f"Left out the assertions {listed(assertions, limit=3)}, so the result does not check its inputs."
+        findings.record(Edit.checked("assertion", summary, "ONNX has no assertions.", assertions))
     inputs = _inputs(inference, endpoints, context)
     refuse_unknown(inference, inputs.values(), outputs)
     variables = [node.name for node in inference if node.op in VARIABLES]

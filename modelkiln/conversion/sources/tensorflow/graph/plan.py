@@ -34,6 +34,10 @@ class Plan:
 def make_plan(endpoints: Endpoints, weights: Weights, findings: Findings) -> Plan:
     outputs = list(endpoints.outputs.values())
     graph = _folded(endpoints.graph, endpoints.constants, outputs)
+    for name, value in endpoints.constants.items():
+        tensor = endpoints.input_names[name]
+        summary = f"Fixed {tensor} at {value.tolist()!r:.80}, as `constants` asks."
+        findings.record(Edit.asked("constant", summary, "constants", [tensor]))
     values = _choose_switches(graph, endpoints, findings)
     folded = _folded(graph, values, outputs)
 

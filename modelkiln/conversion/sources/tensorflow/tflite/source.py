@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from modelkiln.contract.edits import Edit
 from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
@@ -22,6 +23,11 @@ def load(found: FoundModel, context: Context) -> Source:
     original = TfliteOriginal(found.main, chosen, context.options)
     original.rounding = rounding_of(model, original.input_tensors, original.output_tensors)
     original.random_operators = sorted(_RANDOM & operators.keys())
+    options = (operator.builtinOptions for _, operator, _ in flatbuffer.operators_of(model))
+    if any(getattr(each, "asymmetricQuantizeInputs", False) for each in options):
+        summary = "Activations stay in float32, where TFLite quantises them as it runs."
+        evidence = "tf2onnx would quantise a whole batch with one range, where TFLite has one for each example."
+        context.findings.record(Edit.checked("quantisation", summary, evidence))
     exporter = TfliteExporter(model, original.input_tensors, original.output_tensors, context.scratch)
     if original.signature.saved_shapes:
         exporter.open_all_sizes()
