@@ -11,7 +11,7 @@ from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Report
 from modelkiln.contract.steps import StepLimits
-from modelkiln.conversion.recognise.found import File, FoundModel, Kind
+from modelkiln.conversion.recognise.found import File, FoundModel
 from modelkiln.conversion.sources import COMMON_OPTIONS, FORMATS, load_source
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.onnx import cutting
@@ -135,15 +135,15 @@ def test_decisions_warnings_and_reference_changes_are_written_from_the_edits(tmp
 
 
 def test_each_option_is_honoured_somewhere():
-    assert COMMON_OPTIONS.union(*(entry.options for entry in FORMATS.values())) == Options.model_fields.keys()
+    assert COMMON_OPTIONS.union(*(entry.options for entry in FORMATS)) == Options.model_fields.keys()
 
 
-@pytest.mark.parametrize("format_name", FORMATS)
-def test_an_option_that_a_source_does_not_declare_is_refused(tmp_path, format_name):
+@pytest.mark.parametrize("entry", FORMATS, ids=lambda entry: entry.module)
+def test_an_option_that_a_source_does_not_declare_is_refused(tmp_path, entry):
     class WithANewKey(Options):
         brand_new: bool = False
 
-    found = FoundModel(format_name, File("model", tmp_path / "model", Kind.OTHER))
+    found = FoundModel("onnx", File("model", tmp_path / "model", entry.kinds[0]))
     with pytest.raises(ModelkilnError, match="`brand_new` does not apply"):
         load_source(found, Context(WithANewKey(brand_new=True), StepLimits(), tmp_path, Report()))
 

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 class Builder:
-    """It exports and validates a source, as often as that takes, and records what it settles on in `findings`."""
+    """The search for a model that passes. It records what it settles on in `findings`."""
 
     def __init__(
         self,

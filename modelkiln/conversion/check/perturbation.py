@@ -31,7 +31,7 @@ def with_other_rounding(feed: Tensors, quantised: Collection[str]) -> Iterator[T
 
 
 def in_the_last_bit(feed: Tensors) -> Tensors:
-    """Each real number moved to its neighbour. Whole numbers stay, since they may be ids or padding."""
+    """A feed with each real number moved to its neighbour. Whole numbers stay, since they may be ids or padding."""
     random = np.random.default_rng(0)
 
     def nudge(array: Array) -> Array:

@@ -109,7 +109,7 @@ def normal_dtype(typed: str) -> str:
 
 
 def batch_axis(spec: TensorSpec, asked: InputOption | None, usual: Mapping[str, int]) -> int:
-    """Where the caller or the model wrote "batch", else where the source expects it."""
+    """An input's batch axis: where the caller or the model wrote "batch", else where the source expects it."""
     shapes = (asked.shape if asked else None, spec.shape)
     return next((shape.index(BATCH) for shape in shapes if shape and BATCH in shape), usual.get(spec.name, 0))
 

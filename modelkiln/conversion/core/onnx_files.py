@@ -27,14 +27,14 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def save_draft(model: ir.Model, name: str = MODEL) -> Path:
-    """With the weights in a second file, which is written without a copy in memory."""
+    """Save a model with its weights in a second file, which is written without a copy in memory."""
     path = new_path(name)
     ir.save(model, path, external_data=data_file(name), size_threshold_bytes=INLINE_BYTES)
     return path
 
 
 def save_for_delivery(model: ir.Model, name: str = MODEL) -> Path:
-    """As one file, unless that would pass the 2 GB that a protocol buffer can hold."""
+    """Save a model as one file, unless that would pass the 2 GB that a protocol buffer can hold."""
     if weight_bytes(model) > onnx.checker.MAXIMUM_PROTOBUF - _ROOM_FOR_THE_GRAPH:
         return save_draft(model, name)
     model, path = model.clone(), new_path(name)
@@ -76,14 +76,17 @@ def _field_start(number: int, size: int) -> bytes:
 
 
 def load(path: Path) -> ir.Model:
-    """External weights are mapped, not read."""
+    """Load a model. Large external weights are mapped, not read."""
     model = ir.load(path)
     read_small_tensors(model)
     return model
 
 
 def read_small_tensors(model: ir.Model) -> None:
-    """Shape inference and the opset converter cannot follow a tensor to its file."""
+    """Read the small external tensors into memory.
+
+    Shape inference and the opset converter cannot follow a tensor to its file.
+    """
     for value in (value for graph in model.graphs() for value in graph.initializers.values()):
         if isinstance(tensor := value.const_value, ir.ExternalTensor) and not _is_large(tensor):
             value.const_value = ir.tensor(tensor.numpy().copy(), name=value.name)
@@ -99,7 +102,7 @@ def size_of(path: Path) -> int:
 
 
 def add_metadata(path: Path, entries: dict[str, str]) -> None:
-    """Protocol buffers merge when joined, so the validated bytes stay as they are."""
+    """Append metadata to a file. Protocol buffers merge when joined, so the validated bytes stay as they are."""
     extra = onnx.ModelProto()
     onnx.helper.set_model_props(extra, entries)
     with path.open("ab") as file:

@@ -79,8 +79,11 @@ class OnnxRunner:
 
     def shapes(self) -> dict[str, list[int | None]]:
         """The shapes of the inputs and outputs as ONNX Runtime reports them, after its own inference."""
-        ends = (*self._session.get_inputs(), *self._session.get_outputs())
-        return {end.name: [size if isinstance(size, int) and size >= 0 else None for size in end.shape] for end in ends}
+        tensors = (*self._session.get_inputs(), *self._session.get_outputs())
+        return {
+            each.name: [size if isinstance(size, int) and size >= 0 else None for size in each.shape]
+            for each in tensors
+        }
 
     def latency_ms(self, feed: Tensors, names: Sequence[str]) -> float:
         if not self._has_run:

@@ -27,7 +27,7 @@ def spec_of(value: ir.Value) -> TensorSpec:
 
 
 def _dimension(size: int | ir.SymbolicDim) -> Dimension:
-    """Exporters write a free size as 0, -1 or "?" too."""
+    """One size or symbol, or None. Exporters write a free size as 0, -1 or "?" too."""
     if isinstance(size, int):
         return size if size > 0 else None
     return size.value if size.value not in ("", "?", "-1", "None") else None

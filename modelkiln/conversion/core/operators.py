@@ -43,7 +43,7 @@ def bodies_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def operands_of(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and what its bodies use."""
+    """A node's inputs, and the tensors that its subgraphs use."""
     nodes = [node, *(inner for body in bodies_of(node) for inner in body.all_nodes())]
     return [value for each in nodes for value in each.inputs if value is not None]
 

@@ -36,7 +36,7 @@ class ShapeWalk:
         return known.sizes if known else None
 
     def whole_sizes(self, value: ir.Value | None) -> tuple[int, ...] | None:
-        """Its sizes, if all are known."""
+        """A tensor's sizes, if all are known."""
         sizes = self.sizes(value)
         return None if sizes is None or None in sizes else tuple(size or 0 for size in sizes)
 

@@ -28,7 +28,7 @@ _MOST_DERIVED_VALUES = 2  # A length, or a height and a width. Usual sizes for m
 
 
 class Profiler:
-    """It completes the caller's profiles, or derives one, and records the original's outputs at their shapes."""
+    """A maker of profiles, from the caller's or from usual sizes, with the original's outputs at their shapes."""
 
     def __init__(self, reference: Reference, result: ValidatedModel, samples: Samples | None) -> None:
         shapes = self._shapes = result.shapes

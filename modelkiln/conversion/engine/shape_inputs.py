@@ -25,7 +25,7 @@ _MOST_VALUES = 8
 
 
 def shape_inputs(model: ir.Model) -> dict[str, set[str]]:
-    """Each such input, with the operators that take their sizes from it."""
+    """The inputs whose values decide a shape, each with the operators that take their sizes from it."""
     users: dict[ir.Value, set[str]] = defaultdict(set)
     for node in reversed(list(model.graph.all_nodes())):
         for position in _SHAPE_OPERANDS.get(node.op_type, ()):

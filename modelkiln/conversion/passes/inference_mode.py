@@ -35,7 +35,7 @@ class InferenceModePass(ir.passes.InPlacePass):
         return ir.passes.PassResult(model, modified=bool(self.dropouts or self.batch_norms or self.dropped_outputs))
 
     def _drop_training_outputs(self, graph: ir.Graph, norms: list[ir.Node]) -> None:
-        """If no output is left, the scores that the losses took become the outputs."""
+        """Drop the outputs of training. If no output is left, the scores that the losses took become the outputs."""
         steps = [node for node in graph if node.op_type in _LOSSES or node.domain in _TRAINING_DOMAINS]
         statistics = [value for node in norms for value in node.outputs[1:]]
         of_training = computed_from(graph, [*statistics, *(value for node in steps for value in node.outputs)])

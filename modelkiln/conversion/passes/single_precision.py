@@ -9,8 +9,8 @@ _DOUBLE, _FLOAT = ir.DataType.DOUBLE, ir.DataType.FLOAT
 
 
 def _values_of(model: ir.Model) -> list[ir.Value]:
-    ends = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
-    return [*ends, *(value for node in model.graph.all_nodes() for value in node.outputs)]
+    given = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
+    return [*given, *(value for node in model.graph.all_nodes() for value in node.outputs)]
 
 
 def has_doubles(model: ir.Model) -> bool:

@@ -40,7 +40,7 @@ def require_samples(options: Options, has_samples: bool) -> None:
 
 
 class Reducer:
-    """It makes one reduced copy of a validated model, and checks it on that model's trials."""
+    """A maker of one reduced copy of a validated model, which it checks on that model's trials."""
 
     def __init__(
         self,

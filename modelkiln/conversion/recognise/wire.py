@@ -16,7 +16,10 @@ _Field = tuple[int, int | memoryview]
 
 
 def protobuf_kind(data: memoryview) -> Kind:
-    """A file that is cut short still gets its kind; parsing it for real then says that it is damaged."""
+    """The kind of protocol buffer that a file holds.
+
+    A file that is cut short still gets its kind; parsing it for real then says that it is damaged.
+    """
     head = dict(islice(_fields(data), 8))
     first = head.get(1)
     if isinstance(first, int) and 0 < first <= _MAX_IR_VERSION:
@@ -33,7 +36,7 @@ def protobuf_kind(data: memoryview) -> Kind:
 
 
 def _is_paddle_block(message: int | memoryview | None) -> bool:
-    """A program's first block has the index 0 and no parent, and then its variables."""
+    """Whether it is a Paddle block. A program's first block has the index 0 and no parent, and then its variables."""
     return isinstance(message, memoryview) and re.match(rb"\x08\x00\x10(\xff{9}\x01|\x00)\x1a", message) is not None
 
 

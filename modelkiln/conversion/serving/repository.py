@@ -82,7 +82,10 @@ def _config(model: ServedModel, options: TritonOptions, label_files: Mapping[str
 
 
 def _dimensions(spec: TensorSpec, *, is_batched: bool) -> list[str]:
-    """`dims` may not be empty. Triton takes an empty `reshape` only behind a batch, and a true scalar as [1]."""
+    """The lines that give a tensor's shape.
+
+    `dims` may not be empty. Triton takes an empty `reshape` only behind a batch, and a true scalar as [1].
+    """
     sizes = [size if isinstance(size, int) else -1 for size in spec.shape or ()][is_batched:]
     return [f"dims: {sizes}"] if sizes else ["dims: [1]", *["reshape { shape: [] }"] * is_batched]
 

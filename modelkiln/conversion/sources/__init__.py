@@ -7,7 +7,7 @@ from importlib import import_module
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.report import Format
 from modelkiln.contract.versions import missing_extra
-from modelkiln.conversion.recognise.found import FoundModel
+from modelkiln.conversion.recognise.found import FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context, Source
 
 # The pipeline honours these for every format.
@@ -16,30 +16,28 @@ COMMON_OPTIONS = {
     *("optimize", "precision", "validation", "tensorrt", "triton", "labels", "webhook"),
 }
 _IO = ("inputs", "outputs")
+_WITH_VARIABLES = (*_IO, "constants", "signature", "moving_averages")
 
 
 @dataclass(frozen=True)
 class SourceFormat:
     """A format's entry. Its module is imported by name, so that a job imports only the framework that it needs."""
 
+    kinds: Collection[Kind]  # Those of the main files that it loads.
     module: str
     options: Collection[str]  # Those that it honours besides the common ones. Any other is refused.
 
 
-FORMATS: dict[Format, SourceFormat] = {
-    "tf_checkpoint": SourceFormat(
-        ".tensorflow.checkpoint", (*_IO, "constants", "signature", "checkpoint", "moving_averages")
-    ),
-    "tf_graph": SourceFormat(".tensorflow.frozen_graph", (*_IO, "constants")),
-    "tf_saved_model": SourceFormat(
-        ".tensorflow.saved_model", (*_IO, "constants", "signature", "tag", "moving_averages")
-    ),
-    "keras": SourceFormat(".tensorflow.keras.source", _IO),
-    "tflite": SourceFormat(".tensorflow.tflite.source", (*_IO, "signature")),
-    "onnx": SourceFormat(".onnx.source", (*_IO, "constants")),
-    "pytorch": SourceFormat(".pytorch.source", _IO),
-    "paddle": SourceFormat(".paddle.source", _IO),
-}
+FORMATS = (
+    SourceFormat((Kind.META_GRAPH, Kind.BARE_GRAPH), ".tensorflow.checkpoint", (*_WITH_VARIABLES, "checkpoint")),
+    SourceFormat((Kind.SAVED_MODEL,), ".tensorflow.saved_model", (*_WITH_VARIABLES, "tag")),
+    SourceFormat((Kind.FROZEN_GRAPH,), ".tensorflow.frozen_graph", (*_IO, "constants")),
+    SourceFormat((Kind.KERAS_H5, Kind.KERAS_ZIP, Kind.KERAS_JSON), ".tensorflow.keras.source", _IO),
+    SourceFormat((Kind.TFLITE,), ".tensorflow.tflite.source", (*_IO, "signature")),
+    SourceFormat((Kind.ONNX,), ".onnx.source", (*_IO, "constants")),
+    SourceFormat((Kind.TORCHSCRIPT, Kind.TORCH_EXPORT), ".pytorch.source", _IO),
+    SourceFormat((Kind.PADDLE,), ".paddle.source", _IO),
+)
 
 
 def load_source(found: FoundModel, context: Context) -> Source:
@@ -47,7 +45,7 @@ def load_source(found: FoundModel, context: Context) -> Source:
         message = f"{found.main.name} is {found.main.kind.value}, and this installation lacks the `{extra}` extra."
         hint = f"Have modelkiln[{extra}] installed where jobs run, or export the model to ONNX and upload that."
         raise ModelkilnError("unrecognized_model", message, hint, extra=extra)
-    entry = FORMATS[found.format]
+    entry = next(entry for entry in FORMATS if found.main.kind in entry.kinds)
     for key in context.options.model_dump(exclude_defaults=True, exclude={*COMMON_OPTIONS, *entry.options}):
         message = f"`{key}` does not apply to this model, whose format is {found.format}."
         raise ModelkilnError("invalid_options", message, f"Leave `{key}` out.")

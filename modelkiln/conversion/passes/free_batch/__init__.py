@@ -84,7 +84,10 @@ def _free(model: ir.Model, shapes: InputShapes, choices: Mapping[str, int]) -> _
 
 
 def _steps_through_the_batch(node: ir.Node, tracker: BatchTracker) -> bool:
-    """Shape inference does not notice a recurrent layer that has the batch in the wrong place."""
+    """Whether a node takes the batch for time.
+
+    Shape inference does not notice a recurrent layer that has the batch in the wrong place.
+    """
     if node.op_type not in RECURRENT or node.attributes.get_int("layout"):
         return False
     axes = (tracker.axis_of(value) for position, value in enumerate(node.inputs) if position in (0, 5, 6))

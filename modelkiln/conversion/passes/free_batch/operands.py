@@ -68,7 +68,10 @@ def _for_any_batch(node: ir.Node, value: ir.Value, axis: int, batch: BatchAxis, 
 
 
 def _free_inside(body: ir.Graph, tracker: BatchTracker) -> None:
-    """Shapes are not followed into a loop, so only constants that plainly repeat one row are cut."""
+    """Cut the batch out of a loop's constants.
+
+    Shapes are not followed into a loop, so only constants that plainly repeat one row are cut.
+    """
     whole = BatchAxis(0, tracker.own_batch)
     for node in list(body.all_nodes()):
         for position, value in enumerate(node.inputs if node.op_type in _BROADCASTING - {"MatMul"} else ()):
@@ -80,7 +83,7 @@ def _free_inside(body: ir.Graph, tracker: BatchTracker) -> None:
 
 
 def _is_invariant(loop: ir.Node, position: int) -> bool:
-    """Weights are handed round a loop unchanged, unlike its state."""
+    """Whether a loop hands this input round unchanged, as it does its weights and not its state."""
     if loop.op_type != "Loop":
         return False
     body = loop.attributes["body"].as_graph()

@@ -87,7 +87,7 @@ class BatchTracker:
         return self.add_before(place, "Concat", *(part for part in parts if isinstance(part, ir.Value) or part), axis=0)
 
     def scaled_with_the_batch(self, place: ir.Node, sizes: ir.Value, position: int) -> ir.Value:
-        """`sizes`, with the entry at `position` growing as the batch does."""
+        """A tensor like `sizes`, with the entry at `position` growing as the batch does."""
         (rank,) = self.own.whole_sizes(sizes) or (0,)
         divisors = [self.own_batch if at == position else 1 for at in range(rank)]
         for_one = self.add_before(place, "Div", sizes, divisors)

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 class OnnxExporter(Exporter):
-    """It hands out copies of the edited model."""
+    """An exporter that hands out copies of the edited model."""
 
     def __init__(self, model: ir.Model, findings: Findings) -> None:
         self._model, self._findings = model, findings

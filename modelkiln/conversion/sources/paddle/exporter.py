@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 class PaddleExporter(Exporter):
-    """It exports once, from the files, and hands out copies."""
+    """An exporter that runs paddle2onnx once, on the files, and hands out copies of the result."""
 
     def __init__(
         self, program: Path, weights: Path, results: list[str], operators: Counter[str], options: Options

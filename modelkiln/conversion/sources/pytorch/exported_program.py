@@ -24,7 +24,7 @@ _CONTAINER_TYPE = re.compile(rb'\\"type\\": \\"((?!builtins\.|collections\.)[\w.
 
 
 class ExportedProgram:
-    """A program from a file that `vet_export` has accepted."""
+    """A program from a file that `refuse_unsafe_export` has accepted."""
 
     opset = 18
 
@@ -102,7 +102,7 @@ def _stand_in_for_containers(file: File) -> None:
 
 
 def _field_names(context: Any) -> Any:
-    """A dataclass lists the fields that it has, and then those that are None."""
+    """A container's field names. A dataclass lists those that it has, and then those that are None."""
     return context[0] if context and isinstance(context[0], list) else context
 
 

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 class TorchExporter(Exporter):
-    """It has a program of its own, which it traces on inputs like `examples`."""
+    """An exporter with a program of its own, which it traces on inputs like `examples`."""
 
     def __init__(
         self,

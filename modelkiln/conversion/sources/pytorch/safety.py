@@ -35,13 +35,13 @@ def _unsafe(file: File, what: str) -> ModelkilnError:
     return ModelkilnError("unsafe_model", f"{file.name} {what}.", hint)
 
 
-def vet_torchscript(file: File) -> None:
+def refuse_unsafe_torchscript(file: File) -> None:
     for name, content in _members(file, (".py",)):
         if _FILE_OPERATORS.search(content):
             raise _unsafe(file, f"reads or writes files, in {name}")
 
 
-def vet_export(file: File) -> None:
+def refuse_unsafe_export(file: File) -> None:
     with zipfile.ZipFile(file.path) as archive:
         names = [name.lower() for name in archive.namelist()]
     if len(set(names)) < len(names):  # PyTorch might read another of them than was examined.

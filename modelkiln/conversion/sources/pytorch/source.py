@@ -16,7 +16,7 @@ from modelkiln.conversion.sources.pytorch.exporter import TorchExporter
 from modelkiln.conversion.sources.pytorch.first_run import first_run, with_what_was_asked
 from modelkiln.conversion.sources.pytorch.original import TorchOriginal
 from modelkiln.conversion.sources.pytorch.program import Program
-from modelkiln.conversion.sources.pytorch.safety import vet_export, vet_torchscript
+from modelkiln.conversion.sources.pytorch.safety import refuse_unsafe_export, refuse_unsafe_torchscript
 from modelkiln.conversion.sources.pytorch.torchscript import TorchScript
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -24,7 +24,7 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 def load(found: FoundModel, context: Context) -> Source:
     options, findings, is_script = context.options, context.findings, found.main.kind is Kind.TORCHSCRIPT
-    (vet_torchscript if is_script else vet_export)(found.main)
+    (refuse_unsafe_torchscript if is_script else refuse_unsafe_export)(found.main)
 
     def open_program() -> Program:
         return TorchScript(found.main) if is_script else ExportedProgram(found.main)

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 class TorchScript:
-    """A module from a file that `vet_torchscript` has accepted."""
+    """A module from a file that `refuse_unsafe_torchscript` has accepted."""
 
     opset = MIN_OPSET
 

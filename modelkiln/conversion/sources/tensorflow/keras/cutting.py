@@ -21,9 +21,9 @@ def cut(model: Any, keras: Any, options: Options) -> tuple[Any, list[TensorSpec]
     inputs, outputs = _named(model.inputs), _named(model.outputs)
     layers = {layer.name: layer for layer in model.layers}
 
-    def tensor_of(typed: str, ends: Mapping[str, Any]) -> tuple[str, Any]:
-        name = match_name(typed, [*ends, *layers], "layer")
-        return name, ends[name] if name in ends else _last_result(layers[name])
+    def tensor_of(typed: str, by_name: Mapping[str, Any]) -> tuple[str, Any]:
+        name = match_name(typed, [*by_name, *layers], "layer")
+        return name, by_name[name] if name in by_name else _last_result(layers[name])
 
     outputs = dict(tensor_of(name, outputs) for name in options.outputs) or outputs
     inputs = dict(tensor_of(entry.name, inputs) for entry in options.inputs) | inputs

@@ -39,7 +39,7 @@ class Writer:
 
     @property
     def is_standalone(self) -> bool:
-        """Keras from before it became a part of TensorFlow."""
+        """Whether it is from before Keras became a part of TensorFlow."""
         return self.release < (2, 4) and not self.version.endswith("tf")
 
 
@@ -124,7 +124,7 @@ def _text(attribute: Any) -> str:
 
 
 def _version_by_style(architecture: Config) -> str:
-    """For the files that do not state one: an unzipped .keras, and the JSON of Keras 1 and 3."""
+    """Guess the version of a file that states none: an unzipped .keras, or the JSON of Keras 1 or 3."""
     text = json.dumps(architecture)
     return "3.0" if '"batch_shape"' in text or '"DTypePolicy"' in text else "2.13" if '"module"' in text else "1.2"
 

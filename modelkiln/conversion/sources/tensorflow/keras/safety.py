@@ -33,7 +33,7 @@ _LATER_LAYERS = {
 }
 
 
-def vet(model: Config, writer: Writer, keras: Any, supplied: Collection[str]) -> None:
+def refuse_unsafe_layers(model: Config, writer: Writer, keras: Any, supplied: Collection[str]) -> None:
     layers = list(layers_in(model))
     if unsafe := [f"{name_of(layer)} ({layer['class_name']})" for layer in layers if _runs_code(layer)]:
         message = f"These layers hold code or open files, and uploaded code is never run: {listed(unsafe)}."
@@ -66,7 +66,10 @@ def _runs_code(layer: Config) -> bool:
 
 
 def _is_tensor_operation(name: str) -> bool:
-    """Keras calls whatever part of TensorFlow's API the file names. Only what dispatches on tensors is an operation."""
+    """Whether a name in TensorFlow's API is an operation on tensors.
+
+    Keras calls whatever part of TensorFlow's API the file names. Only what dispatches on tensors is an operation.
+    """
     function = get_symbol_from_name(name)
     return hasattr(function, "_tf_fallback_dispatchers") and not _UNSAFE_FUNCTIONS.search(name)
 

@@ -22,7 +22,7 @@ from modelkiln.conversion.sources.tensorflow.keras import compatibility, cutting
 from modelkiln.conversion.sources.tensorflow.keras.architecture import layers_in
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, read_files
 from modelkiln.conversion.sources.tensorflow.keras.runner import KerasRunner
-from modelkiln.conversion.sources.tensorflow.keras.safety import vet
+from modelkiln.conversion.sources.tensorflow.keras.safety import refuse_unsafe_layers
 from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, trace
 from modelkiln.conversion.sources.tensorflow.source import make_source
 
@@ -77,7 +77,7 @@ def _load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Conte
         compatibility.make_compatible(architecture, files.writer, context.findings)
         kinds = Counter(layer["class_name"] for layer in layers_in(architecture))
         context.findings.operators = dict(kinds.most_common())
-        vet(architecture, files.writer, keras, supplied)
+        refuse_unsafe_layers(architecture, files.writer, keras, supplied)
         model = keras.models.load_model(files.write_with(architecture, context.scratch), supplied, compile=False)
     except (ValueError, TypeError, KeyError, IndexError, AttributeError, OSError, NotImplementedError) as error:
         names = " with ".join(file.name for file in found.files)

@@ -35,7 +35,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _old_bilinear(x: Tensor, size: list[int], data_format: str) -> Tensor:
-    """Without half-pixel centres."""
+    """Bilinear upsampling without half-pixel centres."""
     if data_format == "channels_first":
         return tf.transpose(_old_bilinear(tf.transpose(x, [0, 2, 3, 1]), size, "channels_last"), [0, 3, 1, 2])
     result = tf.compat.v1.image.resize_bilinear(x, tf.shape(x)[1:3] * size)
@@ -73,7 +73,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 
 
 def custom_objects(keras: Any) -> dict[str, Any]:
-    """`keras` is the module of the Keras that will load the model."""
+    """The layers and activations to offer the loader of `keras`, which is the module of Keras 2 or 3."""
 
     class Formula(keras.layers.Layer):  # type: ignore[misc]
         """A layer without weights."""

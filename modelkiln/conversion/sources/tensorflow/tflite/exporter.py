@@ -26,7 +26,7 @@ _PER_CHANNEL_OPSET = 13
 
 
 class TfliteExporter(Exporter):
-    """It takes over `model`, in whose first subgraph `inputs` and `outputs` number the tensors."""
+    """An exporter that takes over `model`, in whose first subgraph `inputs` and `outputs` number the tensors."""
 
     optimisations = (OPTIMISER, FUSION)
 

@@ -19,14 +19,20 @@ Rewriter = Callable[[Any, list[Any]], list[Any]]
 
 @repairs("TensorListFromTensor", "TensorListStack")
 def list_as_tensor(site: Site) -> None:
-    """tf2onnx makes an Identity of it but leaves the second input on, which only its optimiser clears away."""
+    """Convert a tensor list that is made from a tensor, or stacked into one.
+
+    tf2onnx makes an Identity of it but leaves the second input on, which only its optimiser clears away.
+    """
     site.as_stock()
     if site.node.type == "Identity":
         site.graph.replace_inputs(site.node, site.node.input[:1])
 
 
 def innermost_first(rewrite_loops: Rewriter) -> Rewriter:
-    """tf2onnx takes TensorFlow 1 loops in the graph's order, and an outer one then swallows the entries of an inner."""
+    """Wrap a loop rewriter so that it takes inner loops first.
+
+    tf2onnx takes TensorFlow 1 loops in the graph's order, and an outer one then swallows the entries of an inner.
+    """
 
     def rewrite(graph: Any, nodes: list[Any]) -> list[Any]:
         conditions = [node for node in nodes if node.type == "LoopCond"]
@@ -41,7 +47,9 @@ def innermost_first(rewrite_loops: Rewriter) -> Rewriter:
 
 
 def cautious_about_merges(infer: Callable[[Any], bool], *, in_loops_too: bool) -> Callable[[Any], bool]:
-    """Where the shape of only one input of a `Merge` is known, tf2onnx gives it to the other as well.
+    """Wrap shape inference so that it does not guess at a Merge.
+
+    Where the shape of only one input of a `Merge` is known, tf2onnx gives it to the other as well.
 
     With an empty constant in one branch, it then folds the whole model away. Only the rank is safe to assume.
     """
@@ -62,7 +70,10 @@ def cautious_about_merges(infer: Callable[[Any], bool], *, in_loops_too: bool) -
 
 
 def separate_function_names(graph: Graph) -> None:
-    """tf2onnx takes a node of a function for the node of the same name in the graph around it."""
+    """Give the nodes of each function names that the graph does not have.
+
+    tf2onnx takes a node of a function for the node of the same name in the graph around it.
+    """
     taken = set(graph.nodes)
     for number, name in enumerate(sorted(graph.functions)):
         function = graph.functions[name]
@@ -84,7 +95,10 @@ def _renamed(reference: str, names: dict[str, str]) -> str:
 
 
 def gate_constant_branches(graph: Graph) -> None:
-    """tf2onnx finds a TensorFlow 1 branch by walking back to its `Switch`, so it misses one that is a constant."""
+    """Route each constant branch through its Switch.
+
+    tf2onnx finds a TensorFlow 1 branch by walking back to its `Switch`, so it misses one that is a constant.
+    """
     for merge in graph:
         if merge.op == "Merge" and not graph.is_loop_merge(merge):
             graph.put(edited(merge, [_gated(graph, tensor) for tensor in data_inputs(merge)]))

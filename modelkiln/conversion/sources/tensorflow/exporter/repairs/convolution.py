@@ -19,7 +19,10 @@ def convolution(site: Site) -> None:
 
 @repairs("ExtractImagePatches")
 def patches(site: Site) -> None:
-    """tf2onnx needs a fixed batch for these. They are a convolution whose kernel picks one pixel for each channel."""
+    """Convert the extraction of image patches.
+
+    tf2onnx needs a fixed batch for these. They are a convolution whose kernel picks one pixel for each channel.
+    """
     channels = site.sizes(site.inputs[0])[-1]
     if channels < 0:
         raise ValueError("the number of channels must be fixed")
@@ -35,7 +38,10 @@ def patches(site: Site) -> None:
 
 @repairs("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 def transposed_convolution(site: Site) -> None:
-    """tf2onnx writes negative padding for a stride larger than the kernel, and at free sizes pads after the bias."""
+    """Convert a transposed convolution.
+
+    tf2onnx writes negative padding for a stride larger than the kernel, and at free sizes pads after the bias.
+    """
     wanted, kernel, image, *bias = site.inputs  # TFLite has the bias in the same operator.
     strides, dilations = (
         np.array(site.spatial("strides")),

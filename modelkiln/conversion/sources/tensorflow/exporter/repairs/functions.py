@@ -55,7 +55,7 @@ def multiply_without_nan(site: Site) -> None:
 
 @repairs("Atan2")
 def atan2(site: Site) -> None:
-    """tf2onnx takes -0 for 0, which puts the result on the other side of the circle."""
+    """Convert Atan2. tf2onnx takes -0 for 0, which puts the result on the other side of the circle."""
     y, x = site.inputs
 
     def is_negative(value: str) -> str:
@@ -68,7 +68,10 @@ def atan2(site: Site) -> None:
 
 @repairs("Maximum", "Minimum")
 def extreme(site: Site) -> None:
-    """Before ONNX had them for integers, tf2onnx goes through float32, which changes large ones."""
+    """Convert a maximum or a minimum.
+
+    Before ONNX had them for integers, tf2onnx goes through float32, which changes large ones.
+    """
     first, second = site.inputs
     if site.opset >= _INTEGER_EXTREMES_SINCE or site.dtype(first) not in (np.int32, np.int64):
         site.as_stock()
@@ -85,5 +88,5 @@ def euclidean_norm(site: Site) -> None:
 
 @repairs("Print")
 def print_and_pass_on(site: Site) -> None:
-    """tf2onnx removes it as if nothing used its result."""
+    """Convert Print to an identity. tf2onnx removes it as if nothing used its result."""
     site.becomes(site.inputs[0])

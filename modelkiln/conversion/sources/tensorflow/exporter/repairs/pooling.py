@@ -18,13 +18,19 @@ def pooling(site: Site) -> None:
 
 
 def _over_channels(site: Site) -> None:
-    """tf2onnx declares a wrong shape for it. TensorFlow allows only whole groups of channels, channels last."""
+    """Convert pooling over channels.
+
+    tf2onnx declares a wrong shape for it. TensorFlow allows only whole groups of channels, channels last.
+    """
     groups = site.op("Reshape", site.inputs[0], np.array([0, 0, 0, -1, site.attribute("ksize")[-1]], np.int64))
     site.becomes(site.with_axes("ReduceMax", groups, [4], keepdims=0))
 
 
 def _with_computed_padding(site: Site, window: Array, strides: Array) -> None:
-    """With a stride larger than the window, ONNX's own "same" padding comes out negative at some sizes."""
+    """Convert pooling with its padding worked out in the graph.
+
+    With a stride larger than the window, ONNX's own "same" padding comes out negative at some sizes.
+    """
     count = len(window)
     image = site.to_channels_first(site.inputs[0], count)
     settings = {"kernel_shape": window.tolist(), "strides": strides.tolist()}

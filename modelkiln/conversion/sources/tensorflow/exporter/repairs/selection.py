@@ -9,7 +9,10 @@ _SCATTER_SUMS_SINCE = 16
 
 @repairs("Select", "SelectV2")
 def select(site: Site) -> None:
-    """tf2onnx multiplies by masks and adds, so a NaN or infinity on the side not chosen spoils the result."""
+    """Convert Select to Where.
+
+    tf2onnx multiplies by masks and adds, so a NaN or infinity on the side not chosen spoils the result.
+    """
     condition, first, second = site.inputs
     if site.operator == "Select" and site.shape(condition) is not None and site.rank(condition) == 1:
         rank = site.rank(first if site.shape(first) is not None else second)
@@ -34,7 +37,7 @@ def one_hot(site: Site) -> None:
 
 @repairs("ScatterNd")
 def scatter(site: Site) -> None:
-    """TensorFlow sums the updates for an index that repeats; tf2onnx keeps the last."""
+    """Convert ScatterNd. TensorFlow sums the updates for an index that repeats; tf2onnx keeps the last."""
     indices, updates, shape = site.inputs
     if site.opset < _SCATTER_SUMS_SINCE:
         known = site.constant(indices)
@@ -65,7 +68,7 @@ def _count(site: Site, flags: str) -> None:
 
 @repairs("NonMaxSuppressionV5")
 def suppression(site: Site) -> None:
-    """tf2onnx ignores the sigma that makes suppression soft."""
+    """Convert non-maximum suppression. tf2onnx ignores the sigma that makes suppression soft."""
     if site.required_constant(site.inputs[5]) != 0:
         raise ValueError("ONNX has no soft non-maximum suppression")
     site.as_stock()

@@ -96,7 +96,7 @@ class Site:
         return tensor if self.graph.get_dtype(tensor) == wanted else self.op("Cast", tensor, to=wanted)
 
     def where(self, condition: str, first: str, second: str, dtype: np.dtype[Any]) -> str:
-        """ONNX Runtime's Where takes no booleans and few small integers."""
+        """Add a Where of any type. ONNX Runtime's Where takes no booleans and few small integers."""
         if dtype.kind in "biu" and dtype.itemsize < 4:
             return self.cast(
                 self.op("Where", condition, self.cast(first, np.int32), self.cast(second, np.int32)), dtype
@@ -104,7 +104,7 @@ class Site:
         return self.op("Where", condition, first, second)
 
     def with_axes(self, operator: str, tensor: str, axes: Sequence[int], **attributes: Any) -> str:
-        """For operators whose axes moved from an attribute to an input."""
+        """Add one of the operators whose axes moved from an attribute to an input."""
         moved_at = 13 if operator in ("Squeeze", "Unsqueeze", "ReduceSum") else 18
         if self.opset >= moved_at:
             return self.op(operator, tensor, np.array(axes, np.int64), **attributes)

@@ -51,7 +51,7 @@ class Endpoints:
 
 def find_endpoints(graph: Graph, signature: SignatureDef, marked: Collection[str], context: Context) -> Endpoints:
     options, graph = context.options, graph.copy()
-    piped = inputs.pipeline_ends(graph)
+    piped = inputs.pipeline_outputs(graph)
     names = {tensor: key for tensor, key in piped.items() if key}
     names |= {tensor: key for key, tensor in signature.inputs.items()}
     known = {name: tensor for tensor, name in names.items()}

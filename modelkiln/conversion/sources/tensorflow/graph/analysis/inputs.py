@@ -26,7 +26,7 @@ _KEEPS_SHAPE = {"Add", "AddV2", "Cast", "Div", "Mul", "RealDiv", "Sub", *PASS_TH
 _LAST_VERSION_WITHOUT_SCALARS = 21  # Up to here, an unknown shape was written as a scalar's.
 
 
-def pipeline_ends(graph: Graph) -> dict[str, str | None]:
+def pipeline_outputs(graph: Graph) -> dict[str, str | None]:
     """Tensors that come out of an input pipeline, each with its feature's name if it is parsed from a tf.Example."""
     used = dict.fromkeys(tensor for node in graph for tensor in data_inputs(node))
     ends: dict[str, str | None] = {
@@ -146,7 +146,7 @@ def _shape_taken_by(graph: Graph, node: Node, second_input: str) -> Shape:
 
 
 def defaults_that_are_inputs(graph: Graph) -> list[str]:
-    """A `placeholder_with_default` is the way in when it stands for a batch of examples."""
+    """Each `placeholder_with_default` that stands for a batch of examples, and so is a real input."""
     found = []
     for node in graph:
         if node.op == "PlaceholderWithDefault" and (shape := shape_of(node.attr["shape"].shape)):

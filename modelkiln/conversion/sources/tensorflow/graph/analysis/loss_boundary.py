@@ -25,7 +25,7 @@ _AUTOMATIC_NAMES = {
 }
 
 
-def model_ends(training: TrainingGraph, model: set[str]) -> tuple[set[str], set[str]]:
+def last_model_nodes(training: TrainingGraph, model: set[str]) -> tuple[set[str], set[str]]:
     """The model's last nodes once the first steps of its losses are peeled off, and the nodes that it trains."""
     graph, model = training.graph, set(model)
     top_level = graph.top_level()
@@ -92,7 +92,10 @@ def _is_scaffolding(training: TrainingGraph, node: Node, is_measured: bool) -> b
 
 
 def _in_loss_scope(training: TrainingGraph, node: Node) -> bool:
-    """A library's loss function keeps its operators in a name scope, which holds no layer."""
+    """Whether a node is inside a loss function.
+
+    A library's loss function keeps its operators in a name scope, which holds no layer.
+    """
     scope = f"{node.name.rpartition('/')[0]}/"
     holds_its_users = all(f"{user.name}/".startswith(scope) for user in training.users(node.name))
     return holds_its_users and not any(layer.startswith(scope) for layer in training.layers)

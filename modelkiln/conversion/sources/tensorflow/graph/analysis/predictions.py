@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import (
     PROBABILITIES,
-    model_ends,
+    last_model_nodes,
     named_by_author,
 )
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
@@ -34,20 +34,20 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
     training = TrainingGraph(graph, data)
     model = training.computed - training.loss
     in_collections = _last_of(training, model.intersection(map(node_name, marked)))
-    ends, trained = model_ends(training, model)
+    last_nodes, trained = last_model_nodes(training, model)
 
     def described(names: Collection[str | None]) -> list[Prediction]:
         return [_describe(training, node, data, in_collections) for node in graph if node.name in names]
 
     if not training.has_variables:  # Whoever froze the graph kept what they wanted.
-        found = described(ends)
+        found = described(last_nodes)
         return [entry for entry in found if entry.is_loose] or found
     marks = described(in_collections)
-    others = described({*ends, *trained, *_under_argmax(training, ends - in_collections)} - in_collections)
+    others = described({*last_nodes, *trained, *_under_argmax(training, last_nodes - in_collections)} - in_collections)
     chosen = marks + [
         entry
         for entry in others
-        if not _is_by_product(graph, entry, marks + others, trained, ends)
+        if not _is_by_product(graph, entry, marks + others, trained, last_nodes)
         and (entry.is_loose or not any(entry.weights <= mark.weights for mark in marks))
     ]
     generators = {entry.node: _generator_under(training, entry, chosen) for entry in chosen}
@@ -59,9 +59,9 @@ def _last_of(training: TrainingGraph, names: set[str]) -> set[str]:
     return names - training.graph.ancestors(sources)
 
 
-def _under_argmax(training: TrainingGraph, ends: set[str]) -> set[str]:
+def _under_argmax(training: TrainingGraph, last_nodes: set[str]) -> set[str]:
     """The scores under each ArgMax, since whoever wants a class often wants its score too."""
-    nodes = (training.graph.nodes[name] for name in ends)
+    nodes = (training.graph.nodes[name] for name in last_nodes)
     return {node_name(node.input[0]) for node in nodes if node.op == "ArgMax"}
 
 
@@ -79,12 +79,14 @@ def _describe(training: TrainingGraph, node: Node, data: Collection[str], marked
     )
 
 
-def _is_by_product(graph: Graph, entry: Prediction, every: list[Prediction], trained: set[str], ends: set[str]) -> bool:
+def _is_by_product(
+    graph: Graph, entry: Prediction, every: list[Prediction], trained: set[str], last_nodes: set[str]
+) -> bool:
     node = graph.nodes[entry.node]
     is_part_of_another = any(entry.weights < other.weights for other in every)
     if entry.is_loose:  # Such as the per-step outputs of an RNN whose last state is what gets used.
         return is_part_of_another and not named_by_author(node) and node.op not in (*PROBABILITIES, "ArgMax")
-    if entry.node in trained or entry.node not in ends or named_by_author(node):
+    if entry.node in trained or entry.node not in last_nodes or named_by_author(node):
         return False
     return any(entry.weights <= other.weights and (other.is_loose or other.node in trained) for other in every)
 

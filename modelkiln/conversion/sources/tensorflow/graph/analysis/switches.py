@@ -54,7 +54,7 @@ def find_dropout_amounts(graph: Graph) -> set[str]:
 
 
 def choose_settings(graph: Graph, outputs: Collection[str], left_to_caller: Collection[str]) -> dict[str, Setting]:
-    """By node name, the value that each switch needs for inference."""
+    """The value that each switch needs for inference, by node name."""
     graph = graph.pruned(outputs)
     amounts = find_dropout_amounts(graph)
     settings: dict[str, Setting] = {}

@@ -109,7 +109,7 @@ def _call_of_branch(node: Node, branch: str) -> Node:
 
 
 def _remove_dead(graph: Graph, dead_tensors: set[str]) -> None:
-    """TensorFlow's own rule: a node with a dead input is dead, but a Merge only when all of its inputs are."""
+    """Remove dead nodes by TensorFlow's rule: one dead input kills a node, but a Merge needs all of them dead."""
     if not dead_tensors:
         return
     dead: set[str] = set()

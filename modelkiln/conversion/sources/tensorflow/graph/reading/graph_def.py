@@ -73,7 +73,10 @@ def _drop(attributes: Any, names: Iterable[str]) -> None:
 
 
 def mend_references(graph: Graph) -> None:
-    """Freezing turns variables into constants, and leaves behind operators that need a variable."""
+    """Make operators that need a variable work on a constant.
+
+    Freezing turns variables into constants, and leaves behind operators that need a variable.
+    """
     for node in graph.ordered():
         needs_variable = node.op in _BY_VALUE or node.op == "Assign"
         if not needs_variable or graph.producer(node.input[0]).op in _REFERENCE_OUTPUTS:

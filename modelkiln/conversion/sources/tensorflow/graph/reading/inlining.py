@@ -51,7 +51,7 @@ def _inline_all(graph: Graph, scope: Scope) -> None:
 
 
 def _inline(graph: Graph, scope: Scope, call: Node) -> dict[tuple[str, int], str]:
-    """Returns the node that now gives each result. The call's own name goes on to stand for all of them."""
+    """Inline one call, and return the node that now gives each result. The call's name stands for them all."""
     function = _callee(graph, call)
     body = {node.name: node for node in function.node_def}
     operands = [name for name in call.input if not name.startswith("^")]

@@ -26,7 +26,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.variable_access imp
 
 
 def to_inference_mode(graph: Graph, settings: InferenceSettings) -> None:
-    """Raises `RunError` if a node to change is inside a function, where it cannot be reached."""
+    """Change the graph in place. Raises `RunError` if a node to change is inside a function."""
     places = {entry.node for entry in settings.dropouts} | {entry.node for entry in settings.batch_norms}
     if not places <= graph.nodes.keys():
         raise RunError("its dropout or batch normalisation is inside a branch")

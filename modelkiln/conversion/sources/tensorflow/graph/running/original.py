@@ -32,7 +32,7 @@ class RestoredGraph:
         files: GraphFiles,
         seconds: float,
     ) -> None:
-        """Raises `RunError` if TensorFlow refuses the graph, and `ModelkilnError` if a file lacks something."""
+        """Restore the graph. Raises `RunError` if TensorFlow refuses it, and `ModelkilnError` for a missing part."""
         graph = graph.copy()
         to_inference_mode(graph, settings)
         running = graph.pruned(outputs)
