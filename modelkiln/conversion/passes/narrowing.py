@@ -10,6 +10,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.operators import is_standard
 from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.passes.opset import opset_of
 
 FLOAT = ir.DataType.FLOAT
 BFLOAT16_OPSET = 22  # The first with Conv in bfloat16.
@@ -67,7 +68,7 @@ class RoundingTwinPass(ir.passes.FunctionalPass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         model = model.clone()
         # This opset adds only bfloat16 to its operators, and ONNX Runtime lacks some of them in it, such as RoiAlign.
-        if model.opset_imports[""] == BFLOAT16_OPSET:
+        if opset_of(model) == BFLOAT16_OPSET:
             model.opset_imports[""] -= 1
         editor, graph = GraphEditor(model, "twin"), model.graph
         narrow_outputs = {str(value.name): value.dtype for value in graph.outputs if value.dtype in _NARROW}

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.contract.report import Format
 from modelkiln.contract.versions import missing_extra
 from modelkiln.conversion.recognise.found import FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context, Source
