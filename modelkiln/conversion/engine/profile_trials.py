@@ -79,7 +79,8 @@ class ProfileTrials:
         }
         for padded in (self.reference.padded(call.original_feed) for call in samples):
             yield "your samples", {name: _tiled(array, sizes[name]) for name, array in padded.items()}
-        for seed, style in enumerate(() if self.samples else styles):
+        for style in () if self.samples else styles:
+            seed = (*_FIRST_STYLES, *_FURTHER_STYLES).index(style)  # Styles alone do not change a uint8 image.
             yield style.name, values.generate(self.reference.original.signature.inputs, sizes, self.usages, style, seed)
 
     def _trial(self, point: Point, origin: str, feed: Tensors) -> Trial:
