@@ -11,37 +11,48 @@ from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import computed_from, label
 from modelkiln.conversion.core.tensors import Array, Tensors
+from modelkiln.conversion.core.trial import Call
 
 _NOTICEABLE = 1e-4  # Of a tensor's largest value. Rounding depends on an example's place in the batch, too.
 _HALF_PRECISION_STEPS = 4
 
 
-def rows_are_independent(runner: OnnxRunner, feeds: Iterable[Tensors], inputs: Collection[str]) -> bool | None:
-    """Whether a row of `inputs` gets the same results alone as among others. None if no feed can show it."""
-    for feed in feeds:
-        count = min(len(feed[name]) for name in inputs)
+def rows_are_independent(runner: OnnxRunner, calls: Iterable[Call], inputs: Collection[str]) -> bool | None:
+    """Whether a row of `inputs` gets the same results alone as among others. None if no call can show it.
+
+    A call's expected outputs may be missing. Where they are there and agree, the whole batch need not run again.
+    """
+    for call in calls:
+        feed, count = call.feed, min(len(call.feed[name]) for name in inputs)
         if count < 2 or all(np.array_equal(feed[name][0], feed[name][count - 1]) for name in inputs):
             continue
-        try:
-            together = runner.run(feed, runner.output_names)
-        except RunOutOfMemory:
-            raise
-        except RunError:
+        together = call.expected or _results(runner, feed)
+        if together is None:
             continue
-        if any(results.shape[:1] != (count,) for results in together.values()):
-            return False
         # Two rows, since either alone may be the one that decides a maximum, or the first of a running sum.
-        for rows in (slice(0, 1), slice(count - 1, count)):
-            try:
-                alone = runner.run(feed | {name: feed[name][rows] for name in inputs}, list(together))
-            except RunOutOfMemory:
-                raise
-            except RunError:
-                return False
-            if not all(_is_the_same(results[rows], alone[name], results) for name, results in together.items()):
-                return False
-        return True
+        rows = (slice(0, 1), slice(count - 1, count))
+        alone = [(row, _results(runner, feed | {name: feed[name][row] for name in inputs})) for row in rows]
+        # The original's outputs may differ from the runner's by more than is noticeable here.
+        return _agree(together, alone, count) or (bool(call.expected) and _agree(_results(runner, feed), alone, count))
     return None
+
+
+def _results(runner: OnnxRunner, feed: Tensors) -> Tensors | None:
+    """The runner's outputs, or None if it refuses the feed."""
+    try:
+        return runner.run(feed, runner.output_names)
+    except RunOutOfMemory:
+        raise
+    except RunError:
+        return None
+
+
+def _agree(together: Tensors | None, alone: list[tuple[slice, Tensors | None]], count: int) -> bool:
+    return together is not None and all(
+        own is not None and results.shape[:1] == (count,) and _is_the_same(results[row], own[name], results)
+        for row, own in alone
+        for name, results in together.items()
+    )
 
 
 def _is_the_same(row: Array, alone: Array, every_row: Array) -> bool:

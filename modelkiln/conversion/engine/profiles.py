@@ -117,9 +117,9 @@ class Profiler:
     def _usual_sizes(self, given: Profile) -> UsualSizes:
         batches, is_area = {BATCH}, has_an_area(self._inputs)
         for name in (name for name in self._inputs if name not in given and self._may_be_one_picture(name)):
-            first, feeds = str(self._inputs[name][0]), [call.feed for call in calls_of(self._seen)]
+            first = str(self._inputs[name][0])
             sharing = [other for other, shape in self._inputs.items() if shape[:1] == [first]]
-            if self._runner and rows_are_independent(self._runner, feeds, sharing):
+            if self._runner and rows_are_independent(self._runner, calls_of(self._seen), sharing):
                 batches, reading = batches | {first}, "a batch of series, since each row is computed by itself"
             else:
                 batches, is_area = batches - {first}, True

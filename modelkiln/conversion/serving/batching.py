@@ -8,8 +8,7 @@ from modelkiln.contract.report import Report
 from modelkiln.conversion.build.validation import ValidatedModel
 from modelkiln.conversion.check.row_independence import rows_are_independent
 from modelkiln.conversion.check.trials import values
-from modelkiln.conversion.core.tensors import Tensors
-from modelkiln.conversion.core.trial import calls_of
+from modelkiln.conversion.core.trial import Call, calls_of
 
 _GENERATED_ROWS = 3
 
@@ -28,14 +27,14 @@ def check_rows(result: ValidatedModel, report: Report) -> bool | None:
     if result.shapes.own_batch == 1:  # Its batches were compared with the original's single examples.
         return True
 
-    def feeds() -> Iterator[Tensors]:
-        yield from (call.feed for call in calls_of(result.trials))
+    def calls() -> Iterator[Call]:
+        yield from calls_of(result.trials)
         # One sample makes batches of copies, which would hide any mixing.
         sizes = {name: [_GENERATED_ROWS, *array.shape[1:]] for name, array in result.trials[0].first.feed.items()}
         for style in (values.UNIT, *values.CAUTIOUS):
-            yield values.generate(report.inputs, sizes, result.candidate.usages(), style, seed=0)
+            yield Call(values.generate(report.inputs, sizes, result.candidate.usages(), style, seed=0), {})
 
-    return rows_are_independent(result.runner, feeds(), [spec.name for spec in report.inputs])
+    return rows_are_independent(result.runner, calls(), [spec.name for spec in report.inputs])
 
 
 def wants_dynamic_batching(report: Report, options: TritonOptions, obstacle: str | None = None) -> bool:
