@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import tensorflow as tf
 import torch
@@ -11,10 +12,11 @@ from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Report
 from modelkiln.contract.steps import StepLimits
+from modelkiln.conversion.passes.fixed_inputs import FixInputsPass
 from modelkiln.conversion.recognise.found import File, FoundModel
 from modelkiln.conversion.sources import COMMON_OPTIONS, FORMATS, load_source
 from modelkiln.conversion.sources.interface import Context
-from modelkiln.conversion.sources.onnx import cutting
+from modelkiln.conversion.sources.onnx import source
 from modelkiln.conversion.sources.pytorch.torchscript import TorchScript
 from modelkiln.conversion.sources.tensorflow import graph_loader
 from modelkiln.conversion.sources.tensorflow.graph import plan
@@ -36,8 +38,8 @@ from tests.support import convert, noise
 def test_a_constant_that_the_onnx_exporter_fixes_wrongly_is_caught(tmp_path, monkeypatch):
     path = saved(tmp_path, "g (float[N, 3] x, float gain) => (float[N, 3] y) { y = Mul(x, gain) }")
     convert(path, constants={"gain": 2}).passed()
-    fix = cutting.fix_constants
-    monkeypatch.setattr(cutting, "fix_constants", lambda model, _: fix(model, {"gain": np.array(3, np.float32)}))
+    wrong = FixInputsPass({"gain": ir.tensor(np.array(3, np.float32), name="gain")})
+    monkeypatch.setattr(source, "FixInputsPass", lambda _contents: wrong)
     convert(path, constants={"gain": 2}).failed("validation_failed")
 
 

@@ -1,7 +1,7 @@
 """Build an engine. TensorRT and TensorRT-RTX share this path: the module is passed in.
 
 Polygraphy's CreateConfig would set the few flags below too. But it picks one of the two builders for the whole process
-when it is imported, does not come with the `tensorrt-rtx` extra, and reports failures only as text in its own log.
+when it is imported, where we choose for each job, and the `tensorrt-rtx` extra does not bring it.
 """
 
 import contextlib

@@ -9,11 +9,14 @@ from onnx_ir.passes.common import (
     IdentityEliminationPass,
     InlinePass,
     LiftConstantsToInitializersPass,
+    RemoveInitializersFromInputsPass,
     RemoveUnusedNodesPass,
 )
 
 from modelkiln.conversion.passes.channels_first import ChannelsFirstIoPass
 from modelkiln.conversion.passes.constant_folding import CastLikeToCastPass, ConstantFoldingPass
+from modelkiln.conversion.passes.cut import CutPass
+from modelkiln.conversion.passes.fixed_inputs import FixInputsPass
 from modelkiln.conversion.passes.free_batch import FreeBatchPass
 from modelkiln.conversion.passes.global_pooling import MeanToGlobalPoolPass
 from modelkiln.conversion.passes.image_cast import CastImagesFirstPass
@@ -24,6 +27,7 @@ from modelkiln.conversion.passes.ir_version import LowerIrVersionPass
 from modelkiln.conversion.passes.narrowing import NarrowPrecisionPass, RoundingTwinPass
 from modelkiln.conversion.passes.opset import ChangeOpsetPass
 from modelkiln.conversion.passes.pool_padding import FusePadIntoMaxPoolPass
+from modelkiln.conversion.passes.probes import AddProbesPass
 from modelkiln.conversion.passes.shape_inference import (
     CompleteRanksPass,
     DeclareOutputShapesPass,
@@ -39,7 +43,11 @@ __all__ = [  # noqa: RUF022  They are in the order of use.
     # As a source reads and exports a model.
     "InlinePass",
     "LiftConstantsPass",
+    "RemoveInitializersFromInputsPass",
+    "FixInputsPass",
     "InferenceModePass",
+    "CutPass",
+    "AddProbesPass",
     "UnsignedWeightsPass",
     "ChannelsFirstIoPass",
     "RenameIoPass",

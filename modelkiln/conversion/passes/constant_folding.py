@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 class ConstantFoldingPass(ir.passes.FunctionalPass):
     """Run ONNX Runtime's basic optimiser, the only level that keeps to standard operators.
 
-    onnxscript's optimiser folds too, but does not move and cancel transposes, which channels-last models are full of.
+    onnxscript's optimiser folds too, but cancels only adjacent transposes, and a channels-last model has others.
     """
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:

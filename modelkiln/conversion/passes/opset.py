@@ -7,6 +7,7 @@ from onnx import version_converter
 from modelkiln.contract.errors import gist
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.onnx_files import INLINE_BYTES
+from modelkiln.conversion.passes.fixed_inputs import FixInputsPass
 
 
 def opset_of(model: ir.Model) -> int:
@@ -44,15 +45,5 @@ class ChangeOpsetPass(ir.passes.FunctionalPass):
         except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
             message = f"The model has opset {own}, and cannot be changed to {opset}: {gist(error)}"
             raise ExportError("invalid_options", message, f"Ask for opset {own}, or leave `opset` out.") from error
-        attach_weights(changed, weights)
+        FixInputsPass(weights)(changed)
         return ir.passes.PassResult(changed, modified=True)
-
-
-def attach_weights(model: ir.Model, weights: dict[str, ir.TensorProtocol]) -> None:
-    """Turn the inputs that stood in for these weights into them."""
-    graph = model.graph
-    stand_ins = [value for value in graph.inputs if value.name in weights]
-    graph.inputs[:] = [value for value in graph.inputs if value.name not in weights]
-    for value in stand_ins:
-        value.const_value = weights[str(value.name)]
-        graph.register_initializer(value)

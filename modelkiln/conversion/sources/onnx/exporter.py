@@ -10,8 +10,8 @@ from modelkiln.contract.edits import Edit
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.core.errors import ExportError
-from modelkiln.conversion.core.tensors import Shapes, probe_name
-from modelkiln.conversion.passes import ChangeOpsetPass
+from modelkiln.conversion.core.tensors import Shapes
+from modelkiln.conversion.passes import AddProbesPass, ChangeOpsetPass
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.sources.interface import Export, Exporter
 
@@ -42,16 +42,9 @@ class OnnxExporter(Exporter):
         return wanted
 
     def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
-        model = self._model.clone()
-        tensors = {value.name: value for node in model.graph for value in node.outputs}
-        for name in exposed:
-            if name not in tensors:
-                raise ExportError("invalid_options", f"{name} is lost in the change of opset.", "Leave `opset` out.")
-            probe = ir.node("Identity", [tensors[name]])
-            probe.outputs[0].name, probe.outputs[0].type = probe_name(name), tensors[name].type
-            model.graph.append(probe)
-            model.graph.outputs.append(probe.outputs[0])
-        return Export(model)
+        for name in (name for name in exposed if not self.can_expose(name)):
+            raise ExportError("invalid_options", f"{name} is lost in the change of opset.", "Leave `opset` out.")
+        return Export(AddProbesPass(exposed)(self._model.clone()).model)
 
     def can_expose(self, intermediate: str) -> bool:
         return intermediate in self._tensor_names

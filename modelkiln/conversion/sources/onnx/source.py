@@ -2,24 +2,32 @@
 
 from collections import Counter
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from modelkiln.contract.edits import Edit
-from modelkiln.contract.errors import listed
+from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.core.batch_axes import recurrent_batch_axes
 from modelkiln.conversion.core.errors import ExportError, RunError, RunOutOfMemory
+from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
 from modelkiln.conversion.core.operators import is_standard
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
-from modelkiln.conversion.passes import InferenceModePass, InferShapesPass, LowerIrVersionPass
+from modelkiln.conversion.passes import (
+    CutPass,
+    FixInputsPass,
+    InferenceModePass,
+    InferShapesPass,
+    LowerIrVersionPass,
+    RemoveInitializersFromInputsPass,
+)
 from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.onnx import cutting
 from modelkiln.conversion.sources.onnx.exporter import OnnxExporter
 from modelkiln.conversion.sources.onnx.original import OnnxOriginal
 from modelkiln.conversion.sources.onnx.reading import invalid, read_model
@@ -48,12 +56,10 @@ def load(found: FoundModel, context: Context) -> Source:
 
 def _edit(model: ir.Model, options: Options, findings: Findings) -> Tensors:
     """Make the exporter's copy what the options ask for. Returns the caller's constants, by input."""
-    if weights := cutting.drop_weights_from_inputs(model, options):
-        summary = f"Took {len(weights)} weights off the list of inputs."
-        findings.record(Edit.inferred("input_removed", summary, "Each has an initializer."))
+    _drop_weights_from_inputs(model, options, findings)
     in_use = {value for value in model.graph.inputs if value.uses()}
-    constants = cutting.asked_constants(model, options)
-    cutting.fix_constants(model, constants)
+    constants = _asked_constants(model, options)
+    FixInputsPass({name: ir.tensor(content, name=name) for name, content in constants.items()})(model)
     for name, given in zip(constants, options.constants.values(), strict=False):
         findings.record(
             Edit.asked("constant", f"Fixed {name} at {given!r:.80}, as `constants` asks.", "constants", [name])
@@ -62,7 +68,36 @@ def _edit(model: ir.Model, options: Options, findings: Findings) -> Tensors:
     if wrong := _infer_afresh(model):
         summary = f"Corrected the declared shape of {listed(wrong)}."
         findings.record(Edit.checked("declared_shape", summary, "Shape inference contradicts it.", wrong))
-    cutting.cut(model, options, in_use)
+    CutPass(options, in_use)(model)
+    return constants
+
+
+def _drop_weights_from_inputs(model: ir.Model, options: Options, findings: Findings) -> None:
+    """Take the weights off the list of inputs, where a runtime cannot fold them, unless `inputs` names them."""
+    asked, before = {entry.name for entry in options.inputs}, len(model.graph.inputs)
+    for value in (value for value in model.graph.inputs if value.is_initializer() and value.name in asked):
+        model.graph.initializers.pop(str(value.name))
+        value.const_value = None
+    RemoveInitializersFromInputsPass()(model)
+    if count := before - len(model.graph.inputs):
+        findings.record(
+            Edit.inferred("input_removed", f"Took {count} weights off the list of inputs.", "Each has an initializer.")
+        )
+
+
+def _asked_constants(model: ir.Model, options: Options) -> Tensors:
+    """The values in `constants` by input, each with that input's type and rank."""
+    inputs, constants = {str(value.name): value for value in model.graph.inputs}, {}
+    for typed, given in options.constants.items():
+        value = inputs[match_name(typed, inputs, "input")]
+        try:
+            content = np.asarray(given, (value.dtype or ir.DataType.FLOAT).numpy())
+            if value.shape is not None and content.ndim < len(value.shape):
+                content = np.broadcast_to(content, [size if isinstance(size, int) else 1 for size in value.shape])
+        except (ValueError, TypeError, OverflowError) as error:
+            message = f"{value.name} cannot be fixed at {given!r:.80}: {gist(error)}"
+            raise ModelkilnError("invalid_options", message, "Give a value of its type and shape.") from error
+        constants[str(value.name)] = content.copy()
     return constants
 
 

@@ -13,8 +13,7 @@ from modelkiln.contract.errors import gist, listed
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.operators import RECURRENT, bodies_of
 from modelkiln.conversion.core.tensors import Shapes, probe_name
-from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
-from modelkiln.conversion.passes.opset import attach_weights
+from modelkiln.conversion.passes import ChangeOpsetPass, FixInputsPass, RenameIoPass
 from modelkiln.conversion.sources.interface import Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
@@ -85,7 +84,7 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
     control_flow.separate_function_names(simplified)
 
     def finish(model: ir.Model) -> ir.Model:
-        attach_weights(model, weights)
+        FixInputsPass(weights)(model)
         refuse_leftovers(model, CUT_IT_OFF)
         RenameIoPass(list(frozen.inputs), list(results.values()))(model)
         return ChangeOpsetPass(opset)(model).model
