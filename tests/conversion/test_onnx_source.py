@@ -140,3 +140,8 @@ def test_a_softmax_of_huge_scores_may_break_a_tie_either_way(tmp_path):
         { a = Conv(x, w) b = Mul(a, scale) y = Softmax<axis = 1>(b) }"""
     w = np.float32([[1.1, 0.7], [3.3, 2.1]]).reshape(2, 2, 1, 1)
     convert(saved(tmp_path, graph, w=w, scale=np.float32([3e12, 1e12]).reshape(2, 1, 1))).passed()
+
+
+def test_a_model_whose_input_has_the_wrong_rank_for_its_operator_is_corrupt(tmp_path):
+    path = saved(tmp_path, "g (float[2, 3, 5] x) => (float[] y) { y = Gemm(x, w) }", w=noise(5, 7))
+    convert(path).failed("corrupt_model", "Gemm")

@@ -45,6 +45,9 @@ class OnnxOriginal(Original):
         _switch_to_inference(model)
         for value, spec in zip(model.graph.inputs, signature.inputs, strict=False):
             value.type = value.type or ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
+            value.shape = None if spec.shape is None else ir.Shape(spec.shape)
+        for value in model.graph.inputs[len(signature.inputs) :]:
+            value.shape = ir.Shape(constants[str(value.name)].shape)
         self.why_it_cannot_run = why_it_cannot_run(model, context.options)
         self._model, self._constants = model, constants
         self.rounding, self.random_operators = rounding_of(model), random_nodes(model)
@@ -74,16 +77,17 @@ class OnnxOriginal(Original):
 
 
 def _between(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
-    """A copy that begins and ends at these tensors. Its inputs take any shape.
+    """A copy that begins and ends at these tensors. A new input takes any shape.
 
     `ir.convenience.extract` refuses a graph that still needs another input, as dropout does until it is switched off.
     """
     model = model.clone()
     graph, tensors = model.graph, ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    shapes = {value.name: value.shape for value in graph.inputs}
     graph.outputs.clear()
     graph.inputs.clear()
     for name in inputs:
-        old, new = tensors[name], ir.val(name, type=tensors[name].type)
+        old, new = tensors[name], ir.val(name, type=tensors[name].type, shape=shapes.get(name))
         graph.initializers.pop(name, None)
         old.name = f"{name}_replaced"
         old.replace_all_uses_with(new)
