@@ -28,8 +28,9 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt requirements/trito
 	$(INSTALL) $(TORCH)
 	touch $@
 
+# In the files' own order, since by default the few slow tests of GPU workers would come last and run alone.
 test: install-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Needs an NVIDIA GPU. It installs TensorRT, unless Python finds one already.
 test-gpu: install-dev
