@@ -99,7 +99,7 @@ class Builder:
             wrong = wrong or result
             return result.validation.reason
 
-        for step, fault in (spoiling_steps(self._steps, self._source.exporter.fusions, attempt) or {}).items():
+        for step, fault in spoiling_steps(self._steps, self._source.exporter.fusions, attempt).items():
             self._findings.record(
                 Edit.checked("step_left_out", f"Left out {step}, which spoilt the model: {fault}", fault)
             )

@@ -146,18 +146,20 @@ class Candidate:
 
 
 class CandidateRunner(OnnxRunner):
-    """A runner for a candidate's saved model. It fetches intermediate tensors from the copy that exposes them."""
+    """A runner for a file of a candidate. Intermediate tensors that it lacks come from the copy that exposes them."""
 
-    def __init__(self, candidate: Candidate, path: Path, outputs: Collection[str], seconds: float) -> None:
+    def __init__(self, candidate: Candidate, path: Path, seconds: float) -> None:
         super().__init__(path, seconds)
-        self._candidate, self._outputs = candidate, set(outputs)
+        self._candidate, self._outputs = candidate, set(self.output_names)
         self._prober: OnnxRunner | None = None
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
-        if self._outputs.issuperset(names):
-            return super().run(feed, names)
-        self._prober = self._prober or OnnxRunner(self._candidate.with_probes, self._seconds)
-        results = self._prober.run(feed, [name if name in self._outputs else probe_name(name) for name in names])
+        fetched = [name if name in self._outputs else probe_name(name) for name in names]
+        if self._outputs.issuperset(fetched):
+            results = super().run(feed, fetched)
+        else:
+            self._prober = self._prober or OnnxRunner(self._candidate.with_probes, self._seconds)
+            results = self._prober.run(feed, fetched)
         return dict(zip(names, results.values(), strict=True))
 
     def release_probes(self) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 Attempt = Callable[[frozenset[str]], str | None]
 
 
-def spoiling_steps(steps: Sequence[str], fusions: Collection[str], attempt: Attempt) -> dict[str, str] | None:
-    """The steps to leave out, each with the fault that it causes. None if the model is wrong without them all.
+def spoiling_steps(steps: Sequence[str], fusions: Collection[str], attempt: Attempt) -> dict[str, str]:
+    """The steps to leave out, each with the fault that it causes. There are none if no attempt is right.
 
     The last attempt that came out right is the one with exactly the other steps.
     """
@@ -21,7 +21,7 @@ def spoiling_steps(steps: Sequence[str], fusions: Collection[str], attempt: Atte
     ladder = (frozenset(steps), frozenset(fusions), frozenset[str]())
     kept = next((chosen for chosen in ladder if fault_of(chosen) is None), None)
     if kept is None:
-        return None
+        return {}
     # Put the others back by bisection. A step may be wrong only beside another, so each group joins all kept so far.
     spoiling, groups = {}, [[step for step in steps if step not in kept]]
     while groups:

@@ -151,12 +151,11 @@ class Validator:
             onnx.checker.check_model(result.file.path, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             return f"The ONNX checker refuses it: {gist(error)}"
-        outputs = self.original.signature.output_names
         try:
-            result.runner = CandidateRunner(result.candidate, result.file.path, outputs, self.seconds)
+            result.runner = CandidateRunner(result.candidate, result.file.path, self.seconds)
             result.validation.reason = _why_not_comparable(reference, result.trials)
             if result.validation.reason:
-                result.runner.run(result.trials[0].first.feed, outputs)
+                result.runner.run(result.trials[0].first.feed, result.runner.output_names)
                 return None
         except RunOutOfMemory:
             raise

@@ -112,7 +112,10 @@ class _Check:
         arrays, upstream = self._expected[output], self._upstream_of(output)
         weak = weakness(arrays, self._allowances[output].floor)
         is_a_decision = arrays[0].dtype.kind in "biuO" or any(tensor.is_decisive for tensor in upstream)
-        if (weak or is_a_decision) and not (upstream and self._compare_intermediates(upstream)) and weak:
+        if not (weak or is_a_decision):
+            return
+        is_backed = bool(upstream) and self._compare_intermediates(upstream)
+        if weak and not is_backed:
             self._result.weak_outputs[output] = weak
 
     def _compare_intermediates(self, tensors: Sequence[Intermediate]) -> bool:

@@ -9,7 +9,7 @@ from modelkiln.conversion.check.reference import Reference
 from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
-from modelkiln.conversion.core.tensors import Array, Tensors
+from modelkiln.conversion.core.tensors import BATCH, Array, Tensors
 from modelkiln.conversion.core.trial import Call, Trial
 
 _FIRST_STYLES = (values.UNIT, values.PADDED_POSITIVE, *values.CAUTIOUS)
@@ -66,7 +66,7 @@ class ProfileTrials:
                 yield trial
 
     def _batch(self, point: Point) -> int:
-        return next((point.sizes[name][axis] for name, axis in self.reference.shapes.batch_axes.items()), 1)
+        return self.reference.shapes.axis_sizes(point.sizes).get(BATCH, 1)
 
     def _feeds(
         self, point: Point, samples: Sequence[Call], styles: Sequence[values.Style]

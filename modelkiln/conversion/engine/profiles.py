@@ -61,13 +61,13 @@ class Profiler:
         spans = {name: span for name, span in given.items() if name not in contents}
         for name, span in spans.items():
             self._check_fits(name, span)
-        usual = self._usual_sizes(given)
+        usual, lacking = self._usual_sizes(given), self._lacks_values(given)
         points: dict[str, Point] = {}
         trials: dict[str, Trial | None] = {}
         for name in ("opt", "min", "max"):
             pinned = Point(name, _at(spans, name), self._sampled_values(name) | _at(contents, name))
             candidates = self._candidates(pinned, usual, points.get("opt"))
-            points[name], trials[name] = self._first_that_runs(candidates, has_to_ask=self._lacks_values(given))
+            points[name], trials[name] = self._first_that_runs(candidates, has_to_ask=lacking)
         low, best, high = (points[name] for name in _POINTS)
         free = [name for name, shape in self._inputs.items() if any(isinstance(size, str) for size in shape)]
         profile = {name: ShapeRange(min=low.sizes[name], opt=best.sizes[name], max=high.sizes[name]) for name in free}
