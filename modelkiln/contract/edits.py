@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 # fmt: off
 EditKind = Literal[
-    "model_choice", "checkpoint_choice", "signature_choice", "weights_choice", "output_choice",
+    "model_choice", "checkpoint_choice", "signature_choice", "weights_choice", "output_choice", "unused_files",
     "cut", "constant", "input_removed", "input_pipeline", "batch_freed", "batch_kept", "resized", "renamed",
     "inference_mode", "training_switch", "dropout", "batch_norm", "training_output", "branch_removed", "assertion",
     "compatibility", "layout", "declared_shape", "opset", "image_cast", "quantisation", "step_left_out",

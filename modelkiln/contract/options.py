@@ -105,6 +105,7 @@ class ValidationOptions(_KnownKeysOnly):
     atol: float | None = Field(None, ge=0)
     rtol: float | None = Field(None, ge=0)
     required: bool = Field(True, description="Fail the job if the model could not be checked.")
+    strict: bool = Field(False, description="Fail the job on any warning about the check, and on any assumption.")
 
 
 Sizes = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=8)]
@@ -184,6 +185,10 @@ class Options(_KnownKeysOnly):
     signature: Name | None = None
     tag: Names = []
     checkpoint: Name | None = None
+    weights: Name | None = None
+    inference_mode: bool | None = Field(
+        None, description="Whether dropout and batch statistics that are wired into the model are switched off."
+    )
     moving_averages: bool = False
     rename_inputs: Renaming = []
     rename_outputs: Renaming = []

@@ -37,6 +37,12 @@ class Validation(BaseModel):
     reason: str | None = None
     inputs: Literal["generated", "samples"] | None = None
     trials: int = 0
+    edge_trials: int = Field(0, description="Further trials, on the values and sizes at which exports go wrong.")
+    edge_differences: list[str] = Field([], description="The edge trials and ties on which the two differ.")
+    explained: list[str] = Field([], description="Differences that were excused, each with its cause.")
+    upload_ran: bool | None = Field(
+        None, description="Whether the untouched upload was also run, and agreed with the reference."
+    )
     batch_sizes: list[int] = []
     sizes: dict[str, list[int]] = Field({}, description="The sizes tried for each free dimension but the batch.")
     outputs: list[OutputCheck] = []
@@ -145,6 +151,7 @@ class Findings(BaseModel):
     outputs: list[TensorSpec] = []
     candidate_outputs: list[str] = []
     signatures: list[str] = []
+    unused_files: list[str] = Field([], description="Uploaded files that could hold a model or weights.")
     operators: dict[str, int] = Field({}, description="How often each operator or layer occurs in the upload.")
     decisions: list[str] = []
     warnings: list[str] = []
@@ -155,6 +162,9 @@ class Findings(BaseModel):
         for edit in (edit for edit in edits if edit not in self.edits):
             self.edits.append(edit)
             (self.warnings if edit.status == "assumed" else self.decisions).append(edit.summary)
+
+    def assumptions(self) -> list[str]:
+        return [edit.summary for edit in self.edits if edit.status == "assumed"]
 
     def reference_changes(self) -> list[str]:
         return [edit.summary for edit in self.edits if edit.changes_reference]

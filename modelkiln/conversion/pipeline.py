@@ -33,7 +33,7 @@ from modelkiln.conversion.engine.readiness import readiness
 from modelkiln.conversion.engine.step import build_engine
 from modelkiln.conversion.passes.single_precision import has_doubles
 from modelkiln.conversion.precision.reducer import Reducer, reduction_failure, require_samples
-from modelkiln.conversion.recognise import FoundModel, recognise
+from modelkiln.conversion.recognise import FoundModel, recognise, record_unused_files
 from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows
 from modelkiln.conversion.sources import load_source
@@ -115,6 +115,7 @@ class _Step:
         findings.format = found.format
         self._begin("load")
         source = load_source(found, Context(options, limits, self.workspace.scratch, findings))
+        record_unused_files(found, options, findings)
         findings.candidate_outputs = findings.candidate_outputs or source.original.signature.output_names
         findings.record(*asked_edits(source.original.signature, options))
         source, options = with_adapted_io(source, options, findings)

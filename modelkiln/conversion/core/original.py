@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from modelkiln.conversion.core.runner import Intermediate
+from modelkiln.conversion.core.runner import Intermediate, Runner
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
 
@@ -21,6 +21,24 @@ class Rounding:
     quantised_inputs: frozenset[str] | None = None
 
 
+@dataclass(frozen=True)
+class InputFacts:
+    """What the upload itself shows about its inputs. An export that is wrong may have lost it."""
+
+    compared: Sequence[float] = ()  # The constants that it compares tensors with, or clamps them to. NaN for isnan.
+    offsets: Mapping[str, str] = field(default_factory=dict)  # Inputs with the starts of segments of another input.
+    example: Tensors | None = None  # The inputs that its author exported it with.
+
+
+@dataclass(frozen=True)
+class Untouched:
+    """The upload as its framework loads it, where the original runs from files or graphs that we have prepared."""
+
+    runner: Runner
+    # Set if it differs from the original by design: the cause, as in "TFLite rounds activations to eight bits".
+    differs_because: str | None = None
+
+
 class Original(ABC):
     """A runner for the upload in its own framework. It never runs anything that an exporter has changed.
 
@@ -30,6 +48,7 @@ class Original(ABC):
 
     signature: Signature
     rounding = Rounding()
+    input_facts = InputFacts()
     random_operators: Sequence[str] = ()
     may_run_during_export = False  # Whether `run` may be called in one thread while the exporter works in another.
     why_it_cannot_run: str | None = None
@@ -40,6 +59,10 @@ class Original(ABC):
 
     def reset(self) -> None:  # noqa: B027  Models with state are refused, so by default there is none to forget.
         """Forget whatever state earlier calls have left."""
+
+    def untouched(self) -> Untouched | None:
+        """Load the upload afresh, to prove this runner by. None if this is that already. Raises `RunError`."""
+        return None
 
     def intermediates(self) -> Mapping[str, str]:
         """Every inner tensor that it can fetch, in the order computed, with the operator that makes it."""

@@ -47,7 +47,9 @@ def choose_checkpoint(
     chosen = contenders[-1]
     why = "the `checkpoint` file names it" if pointed else "it has the highest step of those that are whole"
     summary = f"Took {chosen.prefix} of {len(checkpoints)} checkpoints: {why}. `checkpoint` chooses another."
-    findings.record(Edit.inferred("checkpoint_choice", summary, f"{why.capitalize()}.", [chosen.prefix]))
+    findings.record(
+        Edit.inferred("checkpoint_choice", summary, f"{why.capitalize()}.", [each.prefix for each in checkpoints])
+    )
     return chosen
 
 

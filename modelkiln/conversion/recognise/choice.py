@@ -1,8 +1,10 @@
 """Choose the one model to convert, and gather its files."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
@@ -28,6 +30,8 @@ _PREFERENCE = (
 )
 _CHECKPOINT_GRAPHS = (Kind.META_GRAPH, Kind.BARE_GRAPH)
 
+_Named = TypeVar("_Named", bound=File | Checkpoint)
+
 
 def choose_model(files: list[File], options: Options, findings: Findings) -> FoundModel:
     models = [file for kinds in _PREFERENCE for file in files if file.kind in kinds]
@@ -42,12 +46,11 @@ def choose_model(files: list[File], options: Options, findings: Findings) -> Fou
 
     found = _gather(contenders, files, options, findings)
     passed_over = [file.name for file in models if file not in contenders and file.kind is not Kind.BARE_GRAPH]
-    if passed_over and not options.model:
+    if passed_over and not (options.model or options.checkpoint):
         summary = f"Converted {found.main.name}, {found.main.kind.value}, and not {listed(passed_over)}."
         evidence = "Of these kinds of file, it is the likeliest to be what the author exported for serving."
-        findings.record(
-            Edit.inferred("model_choice", f"{summary} `model` chooses another.", evidence, [found.main.name])
-        )
+        places = [found.main.name, *passed_over]
+        findings.record(Edit.assumed("model_choice", f"{summary} `model` chooses one.", evidence, places))
     refuse_pointers(found.files)
     return replace(found, others=[file for file in files if file not in found.files])
 
@@ -61,6 +64,20 @@ def _named(asked: str, models: list[File]) -> File:
     return matches[0]
 
 
+def named_file(asked: str, files: Sequence[_Named], what: str) -> _Named:
+    """The file or checkpoint that an option names, by its whole path or by the end of it."""
+    path = asked.replace("\\", "/").strip("/")
+
+    def names(each: File | Checkpoint) -> list[str]:
+        return [each.name, *(part.name for part in (each.parts.values() if isinstance(each, Checkpoint) else ()))]
+
+    matches = [each for each in files if path in names(each)]
+    matches = matches or [each for each in files if any(name.endswith(f"/{path}") for name in names(each))]
+    if len(matches) != 1:
+        raise unknown_name(asked, [each.name for each in files], what)
+    return matches[0]
+
+
 def _gather(contenders: list[File], files: list[File], options: Options, findings: Findings) -> FoundModel:
     if contenders[0].kind in _CHECKPOINT_GRAPHS:
         return _with_checkpoint(contenders, files, options, findings)
@@ -71,7 +88,7 @@ def _gather(contenders: list[File], files: list[File], options: Options, finding
         case Kind.FROZEN_GRAPH:
             return FoundModel("tf_graph", main)
         case Kind.KERAS_JSON:
-            return FoundModel("keras", main, weights=_weights_for(main, files))
+            return FoundModel("keras", main, weights=_weights_for(main, files, options, findings))
         case Kind.ONNX:
             return FoundModel("onnx", main)
         case Kind.TFLITE:
@@ -79,7 +96,7 @@ def _gather(contenders: list[File], files: list[File], options: Options, finding
         case Kind.TORCH_EXPORT | Kind.TORCHSCRIPT:
             return FoundModel("pytorch", main)
         case Kind.PADDLE:
-            return FoundModel("paddle", main, weights=_paddle_weights_for(main, files))
+            return FoundModel("paddle", main, weights=_paddle_weights_for(main, files, options, findings))
         case _:
             return FoundModel("keras", main)
 
@@ -110,7 +127,7 @@ def _with_checkpoint(graphs: list[File], files: list[File], options: Options, fi
             f"{graphs[0].name} is a graph whose weights are in a checkpoint, and the upload has none.",
             "Add the checkpoint's .index and .data-* files, or upload a frozen graph.",
         )
-    checkpoint = choose_checkpoint(checkpoints, files, options.checkpoint, findings)
+    checkpoint = choose_checkpoint(checkpoints, files, options.checkpoint or options.weights, findings)
     own = [graph for graph in graphs if graph.name.lower() == f"{checkpoint.prefix}.meta".lower()]
     # A run may write its graph only with the first of its checkpoints.
     same_run = len({re.sub(r"[0-9]+", "", graph.name) for graph in graphs}) == 1
@@ -130,7 +147,7 @@ def _variables_of(saved_model: File, files: list[File]) -> Checkpoint | None:
     return require_whole(near[0]) if near else None
 
 
-def _weights_for(architecture: File, files: list[File]) -> File:
+def _weights_for(architecture: File, files: list[File], options: Options, findings: Findings) -> File:
     weights = [file for file in files if file.kind is Kind.KERAS_WEIGHTS]
     if not weights:
         refuse_pointers(files)
@@ -139,23 +156,34 @@ def _weights_for(architecture: File, files: list[File]) -> File:
                 raise file.damaged()
         message = f"{architecture.name} is a Keras architecture without its weights."
         raise ModelkilnError("missing_files", message, "Add the .h5 file that save_weights() wrote.")
-    return _belonging_to(architecture, weights)
+    return _belonging_to(architecture, weights, options, findings)
 
 
-def _paddle_weights_for(program: File, files: list[File]) -> File | None:
+def _paddle_weights_for(program: File, files: list[File], options: Options, findings: Findings) -> File | None:
     """The program's weights, if the upload has any. Only the program can say whether it needs them."""
     weights = [file for file in files if file.kind is Kind.PADDLE_WEIGHTS]
     if not weights:
         refuse_pointers(files)
-    return _belonging_to(program, weights) if weights else None
+    return _belonging_to(program, weights, options, findings) if weights or options.weights else None
 
 
-def _belonging_to(architecture: File, weights: list[File]) -> File:
+def _belonging_to(architecture: File, weights: list[File], options: Options, findings: Findings) -> File:
+    """An architecture's weights. Names do not tell the last weights from the best, so a choice is the caller's."""
+    if options.weights:
+        chosen = named_file(options.weights, weights, "single weights file")
+        findings.record(Edit.asked("weights_choice", f"Took the weights from {chosen.name}.", "weights", [chosen.name]))
+        return chosen
     stem = str(PurePosixPath(architecture.name).with_suffix(""))
-    namesakes = [file for file in weights if file.name.startswith(stem)]
     beside = [file for file in weights if file.folder == architecture.folder]
+    # `model` has chosen among several models, each of which comes with its own weights.
+    namesakes = [file for file in weights if options.model and file.name.startswith(f"{stem}.")]
     for choice in (weights, beside, namesakes):
         if len(choice) == 1:
             return choice[0]
-    message = f"Several weights files could belong to {architecture.name}: {listed(file.name for file in weights)}."
-    raise ModelkilnError("needs_options", message, "Upload the architecture with just one of them.")
+    names = [file.name for file in weights]
+    raise ModelkilnError(
+        "needs_options",
+        f"Several weights files could belong to {architecture.name}: {listed(names)}.",
+        "Name one with the `weights` option.",
+        suggested_options=[{"weights": name} for name in names],
+    )

@@ -66,6 +66,10 @@ class Checkpoint:
     prefix: str
     parts: dict[str, File]  # By the ending that TensorFlow expects after the prefix.
 
+    @property
+    def name(self) -> str:
+        return self.prefix
+
 
 @dataclass(frozen=True)
 class FoundModel:

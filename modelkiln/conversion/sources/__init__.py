@@ -15,7 +15,9 @@ COMMON_OPTIONS = {
     *("optimize", "precision", "validation", "tensorrt", "triton", "labels", "webhook"),
 }
 _IO = ("inputs", "outputs")
-_WITH_VARIABLES = (*_IO, "constants", "signature", "moving_averages")
+_GRAPH = (*_IO, "constants", "inference_mode")
+_WITH_VARIABLES = (*_GRAPH, "signature", "moving_averages", "weights")
+_FROM_TRAINING = (*_IO, "inference_mode", "weights")
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class SourceFormat:
 FORMATS = (
     SourceFormat((Kind.META_GRAPH, Kind.BARE_GRAPH), ".tensorflow.checkpoint", (*_WITH_VARIABLES, "checkpoint")),
     SourceFormat((Kind.SAVED_MODEL,), ".tensorflow.saved_model", (*_WITH_VARIABLES, "tag")),
-    SourceFormat((Kind.FROZEN_GRAPH,), ".tensorflow.frozen_graph", (*_IO, "constants")),
-    SourceFormat((Kind.KERAS_H5, Kind.KERAS_ZIP, Kind.KERAS_JSON), ".tensorflow.keras.source", _IO),
+    SourceFormat((Kind.FROZEN_GRAPH,), ".tensorflow.frozen_graph", _GRAPH),
+    SourceFormat((Kind.KERAS_H5, Kind.KERAS_ZIP, Kind.KERAS_JSON), ".tensorflow.keras.source", _FROM_TRAINING),
     SourceFormat((Kind.TFLITE,), ".tensorflow.tflite.source", (*_IO, "signature")),
-    SourceFormat((Kind.ONNX,), ".onnx.source", (*_IO, "constants")),
-    SourceFormat((Kind.TORCHSCRIPT, Kind.TORCH_EXPORT), ".pytorch.source", _IO),
-    SourceFormat((Kind.PADDLE,), ".paddle.source", _IO),
+    SourceFormat((Kind.ONNX,), ".onnx.source", _GRAPH),
+    SourceFormat((Kind.TORCHSCRIPT, Kind.TORCH_EXPORT), ".pytorch.source", _FROM_TRAINING),
+    SourceFormat((Kind.PADDLE,), ".paddle.source", (*_IO, "weights")),
 )
 
 
