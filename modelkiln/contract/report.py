@@ -41,7 +41,7 @@ class Validation(BaseModel):
     edge_differences: list[str] = Field([], description="The edge trials and ties on which the two differ.")
     explained: list[str] = Field([], description="Differences that were excused, each with its cause.")
     upload_ran: bool | None = Field(
-        None, description="Whether the untouched upload was also run, and agreed with the reference."
+        None, description="Whether the untouched upload could be run to prove the reference; null if not tried."
     )
     batch_sizes: list[int] = []
     sizes: dict[str, list[int]] = Field({}, description="The sizes tried for each free dimension but the batch.")

@@ -24,6 +24,7 @@ from modelkiln.conversion import artifacts
 from modelkiln.conversion.build.builder import Builder
 from modelkiln.conversion.build.diagnosis import failure_of
 from modelkiln.conversion.build.validation import ValidatedModel, Validator, tolerance_for
+from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.check.trials.samples import Samples, read_samples
 from modelkiln.conversion.core import trial_files
 from modelkiln.conversion.core.original import Original
@@ -169,7 +170,8 @@ class _Step:
         failure = failure_of(result, source, report.opset, validator)
         if not (failure or result.has_passed):
             result.warnings.append(f"This model was not checked. {result.validation.reason}")
-        return result, failure
+        doubts = [*report.assumptions(), *result.warnings]
+        return result, failure or strict_failure(result.validation, doubts, options.validation)
 
     def _reduce(
         self,
@@ -189,8 +191,12 @@ class _Step:
         model, path, report.reduction = reducer.reduce(model)
         report.readiness = readiness(model)
         report.warnings += reducer.warnings
-        artifacts.deliver_model(path, report.reduction.validation, options, report, self.workspace.output)
-        if failure := reduction_failure(report.reduction):
+        validation = report.reduction.validation
+        failure = reduction_failure(report.reduction) or strict_failure(
+            validation, reducer.warnings, options.validation
+        )
+        artifacts.deliver_model(path, validation, options, report, self.workspace.output)
+        if failure:
             raise failure
         return report.reduction.artifact
 

@@ -43,6 +43,8 @@ class Builder:
     def build(self) -> ValidatedModel:
         """The model to deliver. Its verdict may be `failed`, if no attempt was right."""
         result = self._with_the_best_batch()
+        if result.has_passed:
+            self._validator.prove_original(result)
         self._findings.record(*result.candidate.edits)
         result.validation.reference_changes = self._findings.reference_changes()
         return result

@@ -24,6 +24,7 @@ from modelkiln.conversion.check.trials.free_sizes import cropped_trial, refuse_r
 from modelkiln.conversion.check.trials.generation import NothingRuns, TrialGenerator, batch_sizes, trials_from_samples
 from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.check.upload import compare_with_upload
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.original import Original
@@ -100,6 +101,17 @@ class Validator:
         free.runner = None
         fixed = self._validate_at(candidate, shapes, shapes.new_batch, [shapes.new_batch] * len(batches))
         return replace(fixed, optimisation=free.optimisation)
+
+    def prove_original(self, result: ValidatedModel) -> None:
+        """Fail a model that has passed, if the original that it matches is not what the untouched upload computes."""
+        reference = Reference(self.original, result.shapes, result.candidate.layouts, self.cache)
+        tolerance = tolerance_for(self.original, result.file.model, self.options)
+        upload = compare_with_upload(reference, result.trials, tolerance)
+        result.validation.upload_ran = upload.has_run
+        result.validation.explained += filter(None, [upload.explanation])
+        result.warnings += filter(None, [upload.warning])
+        if upload.fault:
+            result.fail(upload.fault)
 
     def _validate_at(
         self, candidate: Candidate, shapes: InputShapes, batch: int | str, batches: Sequence[int]
@@ -182,8 +194,7 @@ class Validator:
             return result.fail(f"It ignores {listed(ignored)}, and the trials cannot show that it may")
         result.warnings += size_warnings(self.original.signature, shapes, validation.sizes, result.file.model)
         if not shapes.new_batch:
-            feed = reference.padded(trials[0].first.original_feed)
-            feed = shapes.take(feed, range(shapes.own_batch)) if shapes.own_batch else feed
+            feed = reference.at_own_batch(trials[0]).first.feed
             result.optimisation = result.candidate.optimisation(result.file, runner, feed, self.seconds)
         return result
 

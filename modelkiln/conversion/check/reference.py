@@ -74,6 +74,14 @@ class Reference:
         call = Call(feed, self._outputs(padded, batch, is_a_repeat=False), self._batch_of(feed), rows)
         return Trial(description, [call], is_from_samples)
 
+    def at_own_batch(self, trial: Trial) -> Trial:
+        """A trial cut or filled to the one batch size that the original takes, if it takes only one."""
+        size = self.shapes.own_batch
+        if not size:
+            return trial
+        feed = self.shapes.take(self.padded(trial.first.original_feed), range(size))
+        return self.record(trial.description, size, feed, is_from_samples=trial.is_from_samples)
+
     def padded(self, original_feed: Tensors) -> Tensors:
         """A call's inputs with their spare rows joined on."""
         feed = {name: original_feed[name] for name in self.shapes.shapes}

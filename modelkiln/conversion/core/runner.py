@@ -31,3 +31,16 @@ class Inspectable(Runner, Protocol):
 
     def upstream_of(self, output: str) -> Sequence[Intermediate]:
         """The tensors before an output's last rankings, thresholds and activations, in the order computed."""
+
+
+@dataclass(frozen=True)
+class OutputsOnly:
+    """A runner with its intermediate tensors hidden, to be compared with one that has none."""
+
+    runner: Runner
+
+    def reset(self) -> None:
+        self.runner.reset()
+
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        return self.runner.run(feed, names)

@@ -8,6 +8,7 @@ from modelkiln.contract.errors import REPORT_IT, ModelkilnError, gist, listed
 from modelkiln.contract.report import Obstacle, Report, Validation
 from modelkiln.contract.steps import ENGINE, TIMING_CACHE, TRIALS, StageStarted, StepRequest, Workspace
 from modelkiln.conversion.check.approximation import approximated_outputs
+from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.core import onnx_files, trial_files
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.tensors import Tensors
@@ -129,9 +130,11 @@ def _verify_and_deliver(
     except RunError as error:
         raise ModelkilnError("engine_build_failed", str(error), f"{REPORT_IT} {_ONNX_IS_KEPT}") from error
     engine.shape_outputs = [spec.name for spec in engine.outputs if loaded.is_shape_tensor(spec.name)]
+    warnings = []
     if trials:
         approximated = approximated_outputs(onnx_files.load(workspace.upload / engine.built_from))
-        report.warnings += verify(engine, trials, request.options, approximated, loaded.runner)
+        warnings = verify(engine, trials, request.options, approximated, loaded.runner)
+        report.warnings += warnings
     else:
         engine.validation = Validation(verdict="not_run", reason=report.validation.reason)
     if engine.validation and engine.validation.verdict == "failed":
@@ -139,6 +142,8 @@ def _verify_and_deliver(
         raise ModelkilnError(
             "validation_failed", f"The engine does not match the original. {engine.validation.reason}", hint
         )
+    if engine.validation and (failure := strict_failure(engine.validation, warnings, request.options.validation)):
+        raise failure
     draft = folder / "draft"
     draft.write_bytes(built.plan)
     draft.rename(folder / ENGINE)

@@ -4,7 +4,7 @@ The exporter's graph and the original's arrays are adapted separately, so valida
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -15,8 +15,8 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings, TensorSpec
 from modelkiln.conversion.core.input_shapes import asked_inputs
 from modelkiln.conversion.core.names import match_name
-from modelkiln.conversion.core.original import Original, Rounding
-from modelkiln.conversion.core.runner import Intermediate
+from modelkiln.conversion.core.original import InputFacts, Original, Rounding, Untouched
+from modelkiln.conversion.core.runner import Intermediate, Runner
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Array, Shapes, Tensors
 from modelkiln.conversion.passes import ChannelsFirstIoPass, RenameIoPass
@@ -36,6 +36,9 @@ class _Mapping:
     def shape(self, own: Sequence[_Size]) -> list[_Size]:
         return [own[axis] for axis in TO_NCHW] if self.is_transposed and len(own) == 4 else list(own)
 
+    def array(self, own: Array) -> Array:
+        return own.transpose(TO_NCHW).copy() if self.is_transposed else own
+
     def spec(self, own: TensorSpec) -> TensorSpec:
         return TensorSpec(name=self.name, dtype=own.dtype, shape=own.shape and self.shape(own.shape))
 
@@ -46,9 +49,8 @@ def with_adapted_io(source: Source, options: Options, findings: Findings) -> tup
         return source, options
     signature = source.original.signature
     asked = asked_inputs(signature.inputs, options)
-    # New names go in the order of `inputs`, as they do for tf2onnx.
     by_name = {spec.name: spec for spec in signature.inputs}
-    ordered = [by_name[name] for name in dict.fromkeys([*asked, *by_name])]
+    ordered = [by_name[name] for name in _order_of_new_names(list(by_name), list(asked), options, findings)]
     inputs = _mappings(ordered, options.rename_inputs, options.inputs_as_nchw, "input")
     outputs = _mappings(signature.outputs, options.rename_outputs, options.outputs_as_nchw, "output")
     names = [mapping.name for mapping in (*inputs.values(), *outputs.values())]
@@ -65,6 +67,18 @@ def with_adapted_io(source: Source, options: Options, findings: Findings) -> tup
         _AdaptedOriginal(source.original, inputs, outputs), _AdaptedExporter(source.exporter, inputs, outputs)
     )
     return adapted, options.model_copy(update={"inputs": entries})
+
+
+def _order_of_new_names(own: list[str], asked: list[str], options: Options, findings: Findings) -> list[str]:
+    """The order of a list in `rename_inputs`: the report's, unless `inputs` lists them all, as it does for tf2onnx."""
+    order = asked if len(asked) == len(own) else own
+    if options.rename_inputs and isinstance(options.rename_inputs, list) and asked != own[: len(asked)]:
+        summary = (
+            f"Took the names in `rename_inputs` to be for {listed(order)}, in that order. "
+            'An object settles it: {"old": "new"}.'
+        )
+        findings.record(Edit.assumed("renamed", summary, "`inputs` has another order than the model.", order))
+    return order
 
 
 def _mappings(
@@ -98,9 +112,37 @@ def _edits(mappings: dict[str, _Mapping], side: str) -> Iterator[Edit]:
         yield Edit.asked("layout", f"Put the channels first in {listed(names)}.", f"{side}_as_nchw", names)
 
 
+@dataclass(frozen=True)
+class _AdaptedRunner:
+    runner: Runner
+    inputs: dict[str, _Mapping]
+    outputs: dict[str, _Mapping]
+
+    def reset(self) -> None:
+        self.runner.reset()
+
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        shown = {mapping.name for mapping in self.inputs.values()}
+        own_feed = {name: array for name, array in feed.items() if name not in shown}
+        for name, mapping in self.inputs.items():
+            array = feed[mapping.name]
+            own_feed[name] = array.transpose(TO_NHWC).copy() if mapping.is_transposed else array
+        own_names = {mapping.name: name for name, mapping in self.outputs.items()}
+        results = self.runner.run(own_feed, [own_names.get(name, name) for name in names])
+        return {
+            name: self._shown(own_names[name], results[own_names[name]]) if name in own_names else results[name]
+            for name in names
+        }
+
+    def _shown(self, output: str, array: Array) -> Array:
+        if self.outputs[output].is_transposed and array.ndim != 4:
+            raise _not_an_image(output, "output")
+        return self.outputs[output].array(array)
+
+
 class _AdaptedOriginal(Original):
     def __init__(self, original: Original, inputs: dict[str, _Mapping], outputs: dict[str, _Mapping]) -> None:
-        self._original, self._inputs, self._outputs = original, inputs, outputs
+        self._original, self._runner = original, _AdaptedRunner(original, inputs, outputs)
         self._own_names = {mapping.name: name for name, mapping in outputs.items()}
         own, rounding = original.signature, original.rounding
         self.signature = Signature(
@@ -115,25 +157,22 @@ class _AdaptedOriginal(Original):
             rounding.quantised_inputs and frozenset(inputs[name].name for name in rounding.quantised_inputs),
         )
         self.random_operators, self.why_it_cannot_run = original.random_operators, original.why_it_cannot_run
-        self.may_run_during_export = original.may_run_during_export
+        self.may_run_during_export, facts = original.may_run_during_export, original.input_facts
+        self.input_facts = InputFacts(
+            facts.compared,
+            {inputs[starts].name: inputs[other].name for starts, other in facts.offsets.items()},
+            facts.example and {inputs[name].name: inputs[name].array(array) for name, array in facts.example.items()},
+        )
 
     def reset(self) -> None:
-        self._original.reset()
+        self._runner.reset()
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
-        own_feed = {name: array for name, array in feed.items() if name not in self.signature.input_names}
-        for name, mapping in self._inputs.items():
-            array = feed[mapping.name]
-            own_feed[name] = array.transpose(TO_NHWC).copy() if mapping.is_transposed else array
-        results = self._original.run(own_feed, [self._own_names.get(name, name) for name in names])
-        return {name: self._shown(name, results[self._own_names.get(name, name)]) for name in names}
+        return self._runner.run(feed, names)
 
-    def _shown(self, name: str, array: Array) -> Array:
-        if name not in self._own_names or not self._outputs[self._own_names[name]].is_transposed:
-            return array
-        if array.ndim != 4:
-            raise _not_an_image(self._own_names[name], "output")
-        return array.transpose(TO_NCHW).copy()
+    def untouched(self) -> Untouched | None:
+        own = self._original.untouched()
+        return own and replace(own, runner=replace(self._runner, runner=own.runner))
 
     def intermediates(self) -> Mapping[str, str]:
         return {name: kind for name, kind in self._original.intermediates().items() if name not in self._own_names}

@@ -27,7 +27,8 @@ def choose_weights(
     """The file to take the weights from, or None for the model's own. Raises `needs_options` if that is open."""
     findings = context.findings
     if asked := context.options.weights:
-        chosen = named_file(asked, [model, *beside], "single weights file")
+        files: list[File | Checkpoint] = [model, *beside]
+        chosen = named_file(asked, files, "single weights file")
         findings.record(Edit.asked("weights_choice", f"Took the weights from {chosen.name}.", "weights", [chosen.name]))
         other = next((each for each in beside if each is chosen), None)
         if other and fit_of(other) is Fit.UNFIT:

@@ -1,6 +1,7 @@
 """The original for an ONNX upload: the model as it was read, run node for node in ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -8,8 +9,8 @@ import onnx_ir as ir
 from modelkiln.contract.edits import Edit
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
-from modelkiln.conversion.core.operators import random_nodes
-from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.operators import is_random, random_nodes
+from modelkiln.conversion.core.original import Original, Untouched
 from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
@@ -21,9 +22,11 @@ from modelkiln.conversion.passes import (
     ResetShapesPass,
 )
 from modelkiln.conversion.passes.opset import opset_of
+from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.onnx.custom_operators import why_it_cannot_run
 from modelkiln.conversion.sources.onnx.properties import exposable_tensors, rounding_of, upstream_tensors
+from modelkiln.conversion.sources.onnx.reading import as_uploaded
 
 _OLDEST_RUNNABLE_OPSET = 7
 
@@ -31,8 +34,11 @@ _OLDEST_RUNNABLE_OPSET = 7
 class OnnxOriginal(Original):
     """The upload between the signature's tensors, in inference mode. The caller's constants are fed to it."""
 
-    def __init__(self, upload: ir.Model, signature: Signature, constants: Tensors, context: Context) -> None:
+    def __init__(
+        self, found: FoundModel, upload: ir.Model, signature: Signature, constants: Tensors, context: Context
+    ) -> None:
         self.signature, self._seconds = signature, context.limits.trial_seconds
+        self._found, self._scratch = found, context.scratch
         self._runners: dict[tuple[tuple[str, ...], tuple[str, ...]], OnnxRunner] = {}
         LowerIrVersionPass()(upload)
         if 0 < (opset := opset_of(upload)) < _OLDEST_RUNNABLE_OPSET:
@@ -42,7 +48,9 @@ class OnnxOriginal(Original):
             context.findings.record(edit.on_both_sides())
         InferShapesPass()(upload)  # For the types of the tensors that it is cut at.
         model = _between(upload, [*signature.input_names, *constants], signature.output_names)
-        _switch_to_inference(model)
+        is_switched = context.options.inference_mode is not False and _switch_to_inference(model)
+        is_cut = not {value.name for value in upload.graph.inputs}.issuperset(signature.input_names)
+        self._runs_as_uploaded = not (is_switched or is_cut or signature.saved_shapes)
         for value, spec in zip(model.graph.inputs, signature.inputs, strict=False):
             value.type = value.type or ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
             value.shape = None if spec.shape is None else ir.Shape(spec.shape)
@@ -60,6 +68,12 @@ class OnnxOriginal(Original):
         feed = feed | self._constants
         return self._runner(list(feed), names).run(feed, names)
 
+    def untouched(self) -> Untouched | None:
+        if not self._runs_as_uploaded:
+            return None
+        path = as_uploaded(self._found, self._scratch, self.signature.output_names)
+        return Untouched(_WithConstants(OnnxRunner(path, self._seconds, literal=True), self._constants))
+
     def _runner(self, inputs: Sequence[str], outputs: Sequence[str]) -> OnnxRunner:
         """A session without ONNX Runtime's optimiser, since that is also what makes the result."""
         key = (tuple(sorted(inputs)), tuple(outputs))
@@ -74,6 +88,18 @@ class OnnxOriginal(Original):
 
     def upstream_of(self, output: str) -> Sequence[Intermediate]:
         return self._upstream[output]
+
+
+@dataclass(frozen=True)
+class _WithConstants:
+    runner: OnnxRunner
+    constants: Tensors
+
+    def reset(self) -> None:
+        self.runner.reset()
+
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        return self.runner.run(feed | self.constants, names)
 
 
 def _between(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
@@ -98,13 +124,17 @@ def _between(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> 
     return model
 
 
-def _switch_to_inference(model: ir.Model) -> None:
-    """Clear each operator's own training flag, wherever nothing needs what it makes in training."""
+def _switch_to_inference(model: ir.Model) -> bool:
+    """Clear each operator's training flag, where nothing needs what it makes in training. Says if any was set."""
+    was_training = False
     for node in model.graph.all_nodes():
         if node.op_type == "Dropout":
+            was_training |= is_random(node)
             node.resize_inputs(1)  # Without its flag it is in inference mode, and ignores its ratio.
         is_needed = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
         if node.op_type == "BatchNormalization" and not is_needed:
+            was_training |= bool(node.attributes.get_int("training_mode", 0)) or len(node.outputs) > 1
             node.attributes.pop("training_mode", None)
             node.resize_outputs(1)
     RemoveUnusedNodesPass()(model)
+    return was_training

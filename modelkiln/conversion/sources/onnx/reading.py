@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +49,19 @@ def read_model(found: FoundModel, scratch: Path) -> ir.Model:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     model.graph.name = model.graph.name or "graph"
     return model
+
+
+def as_uploaded(found: FoundModel, scratch: Path, outputs: Sequence[str]) -> Path:
+    """A file of the upload that ONNX Runtime can be given as it is, but for further outputs and its weights' paths."""
+    proto, folder = onnx.load_from_string(found.main.path.read_bytes()), scratch / "external"
+    declared = {value.name for value in proto.graph.output}
+    if not found.also_read and declared.issuperset(outputs):
+        return found.main.path
+    _gather_external_data(proto, found, folder)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs if name not in declared)
+    folder.mkdir(exist_ok=True)
+    (path := folder / "upload.onnx").write_bytes(proto.SerializeToString())
+    return path
 
 
 def _comes_from_nowhere(value: ir.Value) -> bool:

@@ -46,7 +46,7 @@ def load(found: FoundModel, context: Context) -> Source:
     for value, spec in zip(model.graph.inputs, signature.inputs, strict=True):
         value.shape = None if spec.shape is None else ir.Shape(spec.shape)
     try:
-        original = OnnxOriginal(upload, signature, constants, context)
+        original = OnnxOriginal(found, upload, signature, constants, context)
     except RunOutOfMemory:
         raise
     except (onnx.checker.ValidationError, RunError, ExportError) as error:
@@ -64,7 +64,8 @@ def _edit(model: ir.Model, options: Options, findings: Findings) -> Tensors:
         findings.record(
             Edit.asked("constant", f"Fixed {name} at {given!r:.80}, as `constants` asks.", "constants", [name])
         )
-    _to_inference_mode(model, options, findings)
+    if options.inference_mode is not False:
+        _to_inference_mode(model, options, findings)
     if wrong := _infer_afresh(model):
         summary = f"Corrected the declared shape of {listed(wrong)}."
         findings.record(Edit.checked("declared_shape", summary, "Shape inference contradicts it.", wrong))
@@ -113,7 +114,14 @@ def _to_inference_mode(model: ir.Model, options: Options, findings: Findings) ->
         findings.record(Edit.inferred("training_output", summary, evidence, names).on_both_sides())
     if nodes := inference.batch_norms:
         summary = f"Made batch normalisation use its running statistics: {listed(nodes)}."
-        findings.record(Edit.inferred("batch_norm", summary, _IN_TRAINING_MODE, nodes).on_both_sides())
+        if options.inference_mode:
+            edit = Edit.asked("batch_norm", summary, "inference_mode", nodes)
+        elif inference.dropped_outputs:
+            edit = Edit.inferred("batch_norm", summary, _IN_TRAINING_MODE, nodes)
+        else:  # Some generators are meant to use each batch's own statistics.
+            summary += " It was in training mode. `inference_mode` false keeps that, and true confirms the change."
+            edit = Edit.assumed("batch_norm", summary, "Nothing else shows that the graph is for training.", nodes)
+        findings.record(edit.on_both_sides())
 
 
 def _infer_afresh(model: ir.Model) -> list[str]:
