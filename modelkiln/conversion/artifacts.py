@@ -38,13 +38,13 @@ def write(path: Path, content: bytes) -> None:
 def deliver(result: ValidatedModel, options: Options, report: Report, folder: Path) -> None:
     """Move model.onnx into the folder, store its trials beside it, and describe it in the report."""
     model = result.file.model
-    report.warnings += result.warnings
+    report.warnings += result.doubts
     report.validation, report.optimisation = result.validation, result.optimisation
     report.opset = opset_of(model) or report.opset
     report.inputs, report.outputs = input_specs(model), output_specs(model)
     deliver_model(result.file.path, report.validation, options, report, folder)
     if result.trials:
-        trial_files.write(folder / TRIALS, result.trials)
+        trial_files.write(folder / TRIALS, [*result.trials, *result.differing_trials])
 
 
 def deliver_model(path: Path, validation: Validation, options: Options, report: Report, folder: Path) -> None:

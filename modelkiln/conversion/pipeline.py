@@ -143,6 +143,8 @@ class _Step:
         try:
             if options.engine and not failure:  # Before delivery, since the verdict is written into the model.
                 plan = plan_engine(original, result, options, samples, report)
+            doubts = [*report.assumptions(), *result.doubts]
+            failure = failure or strict_failure(result.validation, doubts, options.validation)
         finally:
             artifacts.deliver(result, options, report, workspace.output)
             report.readiness = readiness(result.file.model)
@@ -158,7 +160,7 @@ class _Step:
             self._begin("profile")
             report.engine = plan.as_reported(best, len(result.trials), original.rounding, options.engine)
             if plan.trials:
-                trial_files.write(workspace.output / TRIALS, [*result.trials, *plan.trials])
+                trial_files.write(workspace.output / TRIALS, [*result.trials, *plan.trials, *result.differing_trials])
 
     def _build(
         self, source: Source, options: Options, samples: Samples | None, report: Report
@@ -170,8 +172,7 @@ class _Step:
         failure = failure_of(result, source, report.opset, validator)
         if not (failure or result.has_passed):
             result.warnings.append(f"This model was not checked. {result.validation.reason}")
-        doubts = [*report.assumptions(), *result.warnings]
-        return result, failure or strict_failure(result.validation, doubts, options.validation)
+        return result, failure
 
     def _reduce(
         self,

@@ -1,7 +1,8 @@
 """Build the best model that passes: with its batch free if that holds, and with every optional step that is right."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
@@ -11,11 +12,13 @@ from modelkiln.contract.steps import Stage
 from modelkiln.conversion.build.candidate import IMAGE_CAST, Candidate
 from modelkiln.conversion.build.diagnosis import why_rows_differ
 from modelkiln.conversion.build.fallback import spoiling_steps
+from modelkiln.conversion.build.first_axes import unnamed_first_axes, with_first_axes_named
 from modelkiln.conversion.build.shape_plan import plan_shapes
 from modelkiln.conversion.build.validation import ValidatedModel, Validator
 from modelkiln.conversion.check.trials.free_sizes import refuse_resizing
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.input_shapes import InputShapes
+from modelkiln.conversion.core.tensors import BATCH
 from modelkiln.conversion.passes import OPTIMISATIONS
 from modelkiln.conversion.sources.interface import Source
 
@@ -39,12 +42,17 @@ class Builder:
         self._signature, exporter = source.original.signature, source.exporter
         optimisations = [*exporter.optimisations, *OPTIMISATIONS] if options.optimize else []
         self._steps = [*exporter.fusions, *optimisations, *[IMAGE_CAST] * bool(options.optimize or options.engine)]
+        self._first_export: Candidate | None = None  # One with every step, made to find the shapes and not yet checked.
 
     def build(self) -> ValidatedModel:
         """The model to deliver. Its verdict may be `failed`, if no attempt was right."""
         result = self._with_the_best_batch()
         if result.has_passed:
             self._validator.prove_original(result)
+        for step, fault in result.left_out.items():
+            self._findings.record(
+                Edit.checked("step_left_out", f"Left out {step}, which spoilt the model: {fault}", fault)
+            )
         self._findings.record(*result.candidate.edits)
         result.validation.reference_changes = self._findings.reference_changes()
         return result
@@ -52,23 +60,16 @@ class Builder:
     def _with_the_best_batch(self) -> ValidatedModel:
         shapes, is_insisted = plan_shapes(self._signature, self._options)
         if not shapes.own_batch:
-            return self._build_with_fallback(shapes)
+            return self._build_with_fallback(self._with_first_axes_apart(shapes))
 
-        changed = None
-        try:
-            changed = self._build_with_fallback(shapes) if is_insisted else self._build(shapes, self._steps)
-            reason = changed.validation.reason
-        except ExportError as error:
-            reason = error.failure.message
-        if changed and changed.has_passed:
-            now = f"set it to {shapes.new_batch}" if shapes.new_batch else "made it free"
-            summary = f"The batch was fixed at {shapes.own_batch}; {now}, and checked it row for row."
-            evidence = "Each example gets what the original gives it at its own batch size."
-            self._findings.record(Edit.checked("batch_freed", summary, evidence, shapes.batched))
-        if changed and (changed.has_passed or (is_insisted and not changed.has_failed)):
-            return changed
-
+        changed, reason = self._with_another_batch(shapes, is_insisted)
+        if changed and not changed.has_failed and (is_insisted or (changed.has_passed and not _fault_of(changed))):
+            return self._as_freed(changed)
         kept = self._build_with_fallback(shapes.unchanged())
+        if kept.has_passed and kept.left_out and not is_insisted:
+            changed, reason = self._with_another_batch(shapes, is_insisted, kept.left_out)
+        if changed and changed.has_passed and (_fault_of(kept) or not _fault_of(changed)):
+            return self._as_freed(changed)
         if kept.has_passed:
             reason = (changed and why_rows_differ(changed, self._validator)) or reason
             if is_insisted:
@@ -79,13 +80,58 @@ class Builder:
             self._findings.record(Edit.checked("batch_kept", summary, str(reason), shapes.batched))
         return kept
 
+    def _with_another_batch(
+        self, shapes: InputShapes, is_insisted: bool, left_out: Mapping[str, str] | None = None
+    ) -> tuple[ValidatedModel | None, str | None]:
+        """The model with its batch changed, if it can be made, and what is wrong with it."""
+        try:
+            if is_insisted:
+                changed = self._build_with_fallback(shapes)
+            else:
+                changed = self._build(shapes, [step for step in self._steps if step not in (left_out or ())])
+                changed.left_out = dict(left_out or {})
+        except ExportError as error:
+            return None, error.failure.message
+        return changed, changed.validation.reason or _fault_of(changed)
+
+    def _as_freed(self, changed: ValidatedModel) -> ValidatedModel:
+        shapes = changed.shapes
+        if changed.has_passed:
+            now = f"set it to {shapes.new_batch}" if shapes.new_batch else "made it free"
+            summary = f"The batch was fixed at {shapes.own_batch}; {now}, and checked it row for row."
+            evidence = "Each example gets what the original gives it at its own batch size."
+            self._findings.record(Edit.checked("batch_freed", summary, evidence, shapes.batched))
+        return changed
+
+    def _with_first_axes_apart(self, shapes: InputShapes) -> InputShapes:
+        """The shapes, with a symbol of its own for each first axis that the original does not tie to the batch."""
+        unnamed = unnamed_first_axes(self._signature, shapes, self._options)
+        if len(unnamed) < 2 or self._source.original.why_it_cannot_run:
+            return shapes
+        try:
+            candidate = self._export(shapes, self._steps)
+        except ExportError:
+            return shapes
+        signature = with_first_axes_named(unnamed, candidate, shapes, self._validator)
+        if signature == self._signature:
+            self._first_export = candidate
+            return shapes
+        apart = plan_shapes(signature, self._options)[0]
+        names = [spec.name for spec in signature.inputs if spec.name in unnamed and (spec.shape or [])[:1] != [BATCH]]
+        summary = f"The first axis of {listed(names)} is independent of the batch."
+        self._findings.record(Edit.checked("declared_shape", summary, "The original runs at unequal sizes.", names))
+        return apart
+
     def _build_with_fallback(self, shapes: InputShapes) -> ValidatedModel:
-        """The model without the steps that spoil it; or, if it is wrong even without any, the first that was made."""
+        """The model without the steps that spoil it; or, if it is wrong even without any, the first that was made.
+
+        A step that spoils it only on edge trials is left out too, if the model is then right on all of them.
+        """
         right: ValidatedModel | None = None
         wrong: ValidatedModel | None = None
         errors: list[ExportError] = []
 
-        def attempt(steps: frozenset[str]) -> str | None:
+        def attempt(steps: frozenset[str], *, on_edges_too: bool) -> str | None:
             nonlocal right, wrong
             without = listed(step for step in self._steps if step not in steps) or "nothing"
             try:
@@ -94,24 +140,32 @@ class Builder:
                 _log.exception("The export failed, leaving out %s", without)
                 errors.append(error)
                 return error.failure.message
-            if not result.has_failed:
+            if not (fault := _fault_of(result) if on_edges_too or result.has_failed else None):
                 right = result
                 return None
-            _log.warning("The model is wrong, leaving out %s: %s", without, result.validation.reason)
+            _log.warning("The model is wrong, leaving out %s: %s", without, fault)
             wrong = wrong or result
-            return result.validation.reason
+            return fault
 
-        for step, fault in spoiling_steps(self._steps, self._source.exporter.fusions, attempt).items():
-            self._findings.record(
-                Edit.checked("step_left_out", f"Left out {step}, which spoilt the model: {fault}", fault)
-            )
+        fusions = self._source.exporter.fusions
+        left_out = spoiling_steps(self._steps, fusions, partial(attempt, on_edges_too=False))
+        if right and (edge_fault := _fault_of(right)):
+            rest = [step for step in self._steps if step not in left_out]
+            fusions = [step for step in fusions if step in rest]
+            left_out |= spoiling_steps(rest, fusions, partial(attempt, on_edges_too=True), edge_fault)
         if result := right or wrong:
+            result.left_out = left_out
             return result
         if not shapes.own_batch:
             refuse_resizing(self._signature, shapes, errors[-1].failure.message)
         raise errors[-1]
 
     def _build(self, shapes: InputShapes, steps: Collection[str]) -> ValidatedModel:
+        candidate, self._first_export = self._first_export or self._export(shapes, steps), None
+        self._begin("validate")
+        return self._validator.validate(candidate, shapes)
+
+    def _export(self, shapes: InputShapes, steps: Collection[str]) -> Candidate:
         original = self._source.original
         upstream = (tensor.name for name in self._signature.output_names for tensor in original.upstream_of(name))
         self._begin("export")
@@ -119,5 +173,9 @@ class Builder:
             candidate = Candidate(self._source, shapes, self._opset, steps, list(dict.fromkeys(upstream)))
             self._begin("optimise")
             candidate.apply_passes()
-        self._begin("validate")
-        return self._validator.validate(candidate, shapes)
+        return candidate
+
+
+def _fault_of(result: ValidatedModel) -> str | None:
+    """Why a model failed, or else its first difference on an edge trial."""
+    return result.validation.reason if result.has_failed else next(map(str, result.edges.differences), None)

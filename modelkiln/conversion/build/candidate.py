@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,13 +13,15 @@ from modelkiln.contract.errors import REPORT_IT, ModelkilnError, gist
 from modelkiln.contract.report import ModelFigures, Optimisation
 from modelkiln.contract.steps import METADATA_PREFIX
 from modelkiln.contract.versions import library_versions
+from modelkiln.conversion.check.trials.graph_constants import GraphConstants, graph_constants
 from modelkiln.conversion.check.trials.input_usage import Usage, usages
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.batch_axes import Layouts
+from modelkiln.conversion.core.data_flow import DataFlow
 from modelkiln.conversion.core.errors import ExportError, RunError
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
-from modelkiln.conversion.core.operators import random_nodes
+from modelkiln.conversion.core.operators import is_a_decision, random_nodes
 from modelkiln.conversion.core.tensors import Shapes, Tensors, probe_name
 from modelkiln.conversion.core.trial import Trial, calls_of
 from modelkiln.conversion.passes import (
@@ -33,6 +35,7 @@ from modelkiln.conversion.passes import (
     LowerIrVersionPass,
     RemoveUnusedNodesPass,
     ResetShapesPass,
+    RoundingNoisePass,
 )
 from modelkiln.conversion.sources.interface import Source
 
@@ -62,7 +65,7 @@ class Candidate:
         self._model, self._shapes, self._steps, self._probe_count = export.model, shapes, steps, len(exposed)
         self._optimisations = [make for name, make in OPTIMISATIONS.items() if name in steps]
         self._unoptimised = (export.unoptimised or export.model.clone()) if self._optimisations else None
-        self._outputs = source.original.signature.output_names
+        self._outputs, self._facts = source.original.signature.output_names, source.original.input_facts
         self._claimed = {str(value.name): value.shape for value in export.model.graph.outputs}
         self.edits: list[Edit] = []
         self.layouts: Layouts = {}
@@ -95,7 +98,12 @@ class Candidate:
         return _apply(model.clone(), *passes, RemoveUnusedNodesPass(), LowerIrVersionPass())
 
     def usages(self) -> dict[str, Usage]:
-        return usages(self._model)
+        return usages(self._model, self._facts)
+
+    def constants(self) -> GraphConstants:
+        """The graph's constants, and those that the upload compares with, which a wrong export may have lost."""
+        own = graph_constants(self._model)
+        return replace(own, compared=(*own.compared, *self._facts.compared))
 
     def random_operators(self) -> list[str]:
         return random_nodes(self._model)
@@ -107,6 +115,19 @@ class Candidate:
     def with_probes(self) -> Path:
         """A file of the model with its intermediate tensors as further outputs."""
         return onnx_files.save_draft(self._model)
+
+    def with_rounding_noise(self) -> Path:
+        """A file of the model with noise in place of other rounding."""
+        return onnx_files.save_draft(RoundingNoisePass()(self._model.clone()).model)
+
+    @cached_property
+    def decided_outputs(self) -> set[str]:
+        """The outputs that depend on a ranking, a threshold or a rounding of real numbers."""
+        flow, graph = DataFlow(self._model), self._model.graph
+        data = flow.downstream(graph.inputs)
+        decisions = [node for node in graph.all_nodes() if is_a_decision(node) and not data.isdisjoint(node.inputs)]
+        decided = flow.downstream(value for node in decisions for value in node.outputs)
+        return {str(value.name) for value in graph.outputs if value in decided}
 
     def save(self, shapes: Shapes, trials: Sequence[Trial]) -> OnnxFile:
         """The model for delivery, with these input shapes and with output shapes that the trials bear out."""
@@ -151,7 +172,9 @@ class CandidateRunner(OnnxRunner):
     def __init__(self, candidate: Candidate, path: Path, seconds: float) -> None:
         super().__init__(path, seconds)
         self._candidate, self._outputs = candidate, set(self.output_names)
+        self._path = path
         self._prober: OnnxRunner | None = None
+        self._noisy: OnnxRunner | None = None
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         fetched = [name if name in self._outputs else probe_name(name) for name in names]
@@ -162,9 +185,19 @@ class CandidateRunner(OnnxRunner):
             results = self._prober.run(feed, fetched)
         return dict(zip(names, results.values(), strict=True))
 
-    def release_probes(self) -> None:
-        """Free the second session's copy of the weights, until it is needed again."""
-        self._prober = None
+    def with_rounding_noise(self) -> OnnxRunner:
+        self._noisy = self._noisy or OnnxRunner(self._candidate.with_rounding_noise(), self._seconds, literal=True)
+        return self._noisy
+
+    def unfused(self) -> OnnxRunner:
+        return OnnxRunner(self._path, self._seconds, literal=True)
+
+    def follows_a_decision(self, output: str) -> bool:
+        return output in self._candidate.decided_outputs
+
+    def release_twins(self) -> None:
+        """Free the further sessions' copies of the weights, until they are needed again."""
+        self._prober = self._noisy = None
 
 
 def _apply(model: ir.Model, *passes: ir.passes.PassBase) -> ir.Model:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Collection, Sequence
 Attempt = Callable[[frozenset[str]], str | None]
 
 
-def spoiling_steps(steps: Sequence[str], fusions: Collection[str], attempt: Attempt) -> dict[str, str]:
+def spoiling_steps(
+    steps: Sequence[str], fusions: Collection[str], attempt: Attempt, fault_with_all: str | None = None
+) -> dict[str, str]:
     """The steps to leave out, each with the fault that it causes. There are none if no attempt is right.
 
-    The last attempt that came out right is the one with exactly the other steps.
+    The last attempt that came out right is the one with exactly the other steps. `fault_with_all` saves the first
+    attempt, where that has been made.
     """
-    faults: dict[frozenset[str], str | None] = {}
+    faults: dict[frozenset[str], str | None] = {frozenset(steps): fault_with_all} if fault_with_all else {}
 
     def fault_of(chosen: frozenset[str]) -> str | None:
         if chosen not in faults:

@@ -35,7 +35,7 @@ class _Planner:
         self._own = {spec.name: self._along_the_batch(spec.name, spec.shape) for spec in inputs if spec.shape}
         self._asked = {name: self._along_the_batch(name, entry.shape) for name, entry in asked.items() if entry.shape}
         self._symbol = _batch_symbol(inputs, [*self._asked.values()], [*self._own.values()])
-        stems = _symbol_stems(signature.input_names)
+        stems = symbol_stems(signature.input_names)
         self._shapes = {
             spec.name: _merged(spec, asked.get(spec.name), self._axes[spec.name], self._symbol, stems[spec.name])
             for spec in inputs
@@ -62,7 +62,8 @@ class _Planner:
                 return self._freed(own_batch), False
         planned = InputShapes(self._shapes, batch_symbol=self._symbol)
         # A size for one input's free batch is a size for all that share it.
-        pinned = [size for name, size in asked.items() if isinstance(size, int) and not isinstance(own.get(name), int)]
+        sharing = [name for name in asked if own.get(name) in (None, BATCH, self._symbol)]
+        pinned = [size for name in sharing if isinstance(size := asked[name], int)]
         return InputShapes(planned.with_batch(pinned[0])) if pinned else planned, False
 
     def _at_another_batch(self, own_batch: int, wanted: Dimension) -> InputShapes:
@@ -112,7 +113,7 @@ def _batch_symbol(inputs: list[TensorSpec], asked: list[Dimension], own: list[Di
     return next((size for size in (*asked, *named) if isinstance(size, str)), BATCH)
 
 
-def _symbol_stems(names: Sequence[str]) -> dict[str, str]:
+def symbol_stems(names: Sequence[str]) -> dict[str, str]:
     """What the symbols of each input's unnamed axes begin with. `a/b` and `a_b` must not get the same ones."""
     stems: dict[str, str] = {}
     for name in names:
@@ -140,7 +141,8 @@ def _merged(
     own = spec.shape if spec.shape is not None else shape
     if len(own) != len(shape):
         raise cannot_become(spec.name, own, shape, "the number of dimensions cannot change")
-    sizes = [size if axis == batch_at else size or own[axis] for axis, size in enumerate(shape)]
+    is_frozen_batch = [axis == batch_at and isinstance(size, int) for axis, size in enumerate(own)]
+    sizes = [size if is_frozen_batch[axis] else size or own[axis] for axis, size in enumerate(shape)]
     named = [BATCH if size == batch_symbol else size or f"{stem}_dim{axis}" for axis, size in enumerate(sizes)]
     is_one_image = len(sizes) == 3 and sizes[2] == 3 and not any(isinstance(size, int) for size in sizes[:2])
     if sizes[batch_at : batch_at + 1] == [None] and not is_one_image:

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -17,11 +16,20 @@ from modelkiln.contract.report import Optimisation, Validation
 from modelkiln.conversion.build.candidate import Candidate, CandidateRunner, OnnxFile
 from modelkiln.conversion.check.approximation import approximated_outputs
 from modelkiln.conversion.check.comparison import check
-from modelkiln.conversion.check.reference import NotRowByRow, Reference, ResultCache
-from modelkiln.conversion.check.results import CallInTrial, Comparison
+from modelkiln.conversion.check.edge_check import EdgeResults, check_edges
+from modelkiln.conversion.check.randomness import find_pins, pins_warning, unrepeatable_output
+from modelkiln.conversion.check.reference import NotRowByRow, Pin, Reference, ResultCache
+from modelkiln.conversion.check.results import Comparison, tie_warnings
 from modelkiln.conversion.check.tolerance import Tolerance
+from modelkiln.conversion.check.trials.edges import EdgeTrials
 from modelkiln.conversion.check.trials.free_sizes import cropped_trial, refuse_resizing, size_warnings, sizes_tried
-from modelkiln.conversion.check.trials.generation import NothingRuns, TrialGenerator, batch_sizes, trials_from_samples
+from modelkiln.conversion.check.trials.generation import (
+    NothingRuns,
+    TrialGenerator,
+    batch_sizes,
+    trial_from_example,
+    trials_from_samples,
+)
 from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.check.upload import compare_with_upload
@@ -29,6 +37,8 @@ from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.trial import Trial, calls_of
+
+_EDGE_RUNS = 3  # All edge trials together may take as long as this many runs may.
 
 
 @dataclass
@@ -45,6 +55,21 @@ class ValidatedModel:
     needs_samples: bool = False
     optimisation: Optimisation | None = None
     runner: CandidateRunner | None = None  # It is kept if the model runs and was not found wrong.
+    edges: EdgeResults = field(default_factory=EdgeResults)
+    pins: Sequence[Pin] = ()
+    left_out: dict[str, str] = field(default_factory=dict)  # The steps that spoil it, each with its fault.
+
+    @property
+    def doubts(self) -> list[str]:
+        """Every warning about its check."""
+        ties = [*(self.comparison.ties if self.comparison else ()), *self.edges.excused.ties]
+        return [*self.warnings, *self.edges.warnings(), *(tie_warnings(ties) if not self.has_failed else ())]
+
+    @property
+    def differing_trials(self) -> list[Trial]:
+        """The edge trials that its warnings are about."""
+        differing = (*self.edges.differences, *self.edges.excused.ties)
+        return list({id(each.place.trial): each.place.trial for each in differing}.values())
 
     @property
     def has_passed(self) -> bool:
@@ -83,7 +108,7 @@ class Validator:
         def run() -> None:
             reference, plain = Reference(self.original, shapes, {}, self.cache), defaultdict[str, Usage](Usage)
             with contextlib.suppress(NothingRuns, RunError):
-                _why_not_comparable(reference, TrialGenerator(reference, plain).make(batch_sizes(shapes)))
+                unrepeatable_output(reference, TrialGenerator(reference, plain).make(batch_sizes(shapes))[1:2])
 
         with ThreadPoolExecutor(1) as thread:
             if is_predictable and self.original.may_run_during_export and not self.cache:
@@ -100,11 +125,12 @@ class Validator:
             return free
         free.runner = None
         fixed = self._validate_at(candidate, shapes, shapes.new_batch, [shapes.new_batch] * len(batches))
-        return replace(fixed, optimisation=free.optimisation)
+        free.edges.write_into(fixed.validation)
+        return replace(fixed, optimisation=free.optimisation, edges=free.edges)
 
     def prove_original(self, result: ValidatedModel) -> None:
         """Fail a model that has passed, if the original that it matches is not what the untouched upload computes."""
-        reference = Reference(self.original, result.shapes, result.candidate.layouts, self.cache)
+        reference = Reference(self.original, result.shapes, result.candidate.layouts, self.cache, result.pins)
         tolerance = tolerance_for(self.original, result.file.model, self.options)
         upload = compare_with_upload(reference, result.trials, tolerance)
         result.validation.upload_ran = upload.has_run
@@ -127,6 +153,12 @@ class Validator:
             return unchecked(self.original.why_it_cannot_run, [])
         try:
             trials = self._trials(reference, candidate.usages(), batches)
+            randomness = _why_not_comparable(reference, trials)
+            if randomness and (pins := find_pins(reference, trials)):
+                reference.pins = pins
+                pinned = self._trials(reference, candidate.usages(), batches)
+                if not unrepeatable_output(reference, pinned):
+                    trials, randomness = pinned, None
         except NotRowByRow as error:
             return unchecked(None, []).fail(str(error))
         except NothingRuns as error:
@@ -134,17 +166,23 @@ class Validator:
             reason = f"The original model ran on none of the generated inputs: {error}"
             return replace(unchecked(reason, []), needs_samples=True)
 
-        result = unchecked(None, trials)
+        result = unchecked(randomness, trials)
+        result.pins = () if randomness else reference.pins
         result.validation.inputs = "samples" if self.samples else "generated"
         result.validation.sizes = sizes_tried(shapes, trials)
-        if fault := self._load(result, reference):
+        if fault := self._load(result):
             return result.fail(fault)
         return result if result.validation.reason else self._compare(result, reference)
 
     def _trials(self, reference: Reference, usages: dict[str, Usage], batches: Sequence[int]) -> list[Trial]:
         generator, shapes = TrialGenerator(reference, usages), reference.shapes
         if not self.samples:
-            return generator.make(batches)
+            try:
+                return generator.make(batches)
+            except NothingRuns:
+                if not (example := self.original.input_facts.example) or shapes.saved_sizes:
+                    raise
+                return [trial_from_example(example, reference)]
         try:
             trials = trials_from_samples(self.samples, reference, batches)
         except NothingRuns as error:
@@ -157,15 +195,14 @@ class Validator:
                 trials += generator.make(batches)
         return trials
 
-    def _load(self, result: ValidatedModel, reference: Reference) -> str | None:
-        """Give the result its runner, and its reason if it cannot be compared. Returns what is wrong with its form."""
+    def _load(self, result: ValidatedModel) -> str | None:
+        """Give the result its runner. Returns what is wrong with its form."""
         try:
             onnx.checker.check_model(result.file.path, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             return f"The ONNX checker refuses it: {gist(error)}"
         try:
             result.runner = CandidateRunner(result.candidate, result.file.path, self.seconds)
-            result.validation.reason = _why_not_comparable(reference, result.trials)
             if result.validation.reason:
                 result.runner.run(result.trials[0].first.feed, result.runner.output_names)
                 return None
@@ -173,7 +210,7 @@ class Validator:
             raise
         except RunError as error:
             return str(error)
-        random = result.candidate.random_operators()
+        random = [] if result.pins else result.candidate.random_operators()
         return f"The ONNX model has random operators, and the original has none: {listed(random)}" if random else None
 
     def _compare(self, result: ValidatedModel, reference: Reference) -> ValidatedModel:
@@ -181,7 +218,7 @@ class Validator:
         assert runner
         tolerance = tolerance_for(self.original, result.file.model, self.options)
         comparison = result.comparison = check(reference, runner, trials, tolerance)
-        runner.release_probes()
+        runner.release_twins()
         comparison.write_into(validation)
         validation.trials, result.warnings = len(trials), comparison.warnings()
         validation.batch_sizes = sorted({call.batch for call in calls_of(trials) if call.batch} or _fixed_batch(shapes))
@@ -193,19 +230,39 @@ class Validator:
             # An export that collapsed to constants agrees with any original that happens to be constant here.
             return result.fail(f"It ignores {listed(ignored)}, and the trials cannot show that it may")
         result.warnings += size_warnings(self.original.signature, shapes, validation.sizes, result.file.model)
+        result.warnings += [pins_warning(result.pins, self.original.random_operators)] if result.pins else []
         if not shapes.new_batch:
+            self._check_edges(result, tolerance)
             feed = reference.at_own_batch(trials[0]).first.feed
             result.optimisation = result.candidate.optimisation(result.file, runner, feed, self.seconds)
         return result
+
+    def _check_edges(self, result: ValidatedModel, tolerance: Tolerance) -> None:
+        candidate, shapes, runner = result.candidate, result.shapes, result.runner
+        assert runner
+        reference = Reference(self.original, shapes, candidate.layouts, pins=result.pins)
+        edges = EdgeTrials(reference, result.trials, candidate.usages(), candidate.constants())
+        result.edges = check_edges(reference, runner, edges, result.trials, tolerance, _EDGE_RUNS * self.seconds)
+        runner.release_twins()
+        result.edges.write_into(result.validation)
+        if not all(_has_the_declared_sizes(result.file.model, trial) for trial in result.edges.trials):
+            result.file = candidate.save(shapes.with_batch(shapes.batch_symbol), [*result.trials, *result.edges.trials])
+            result.runner = CandidateRunner(candidate, result.file.path, self.seconds)
+
+
+def _has_the_declared_sizes(model: ir.Model, trial: Trial) -> bool:
+    return all(
+        not isinstance(declared, int) or declared == size
+        for value in model.graph.outputs
+        for declared, size in zip(value.shape or (), trial.first.expected[str(value.name)].shape, strict=False)
+    )
 
 
 def _why_not_comparable(reference: Reference, trials: list[Trial]) -> str | None:
     if random := reference.original.random_operators:
         return f"The model is random at inference, so two runs cannot be compared: {listed(random)}."
-    place = CallInTrial(trials[min(1, len(trials) - 1)], 0)
-    for name, again in place.rerun(reference, list(place.call.expected), place.call.original_feed).items():
-        if not np.array_equal(again, place.call.expected[name], equal_nan=again.dtype.kind in "fc"):
-            return f"The original gives another {name} each time it runs on the same input."
+    if name := unrepeatable_output(reference, trials[1:2] or trials):
+        return f"The original gives another {name} each time it runs on the same input."
     return None
 
 

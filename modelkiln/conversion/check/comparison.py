@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from modelkiln.conversion.check.causes import Causes
 from modelkiln.conversion.check.difference import Difference, compare
 from modelkiln.conversion.check.perturbation import in_the_last_bit, largest_change, noise_between, with_other_rounding
 from modelkiln.conversion.check.results import CallInTrial, Comparison, Mismatch, TensorResult, top1_agreement
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.weakness import weakness
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
-from modelkiln.conversion.core.runner import Inspectable, Intermediate, Runner
+from modelkiln.conversion.core.runner import Inspectable, Intermediate, Perturbable, Runner
 from modelkiln.conversion.core.tensors import Array, Tensors
 from modelkiln.conversion.core.trial import Trial, calls_of
 
@@ -35,12 +36,21 @@ class _Check:
         self._expected = {name: [call.expected[name] for call in calls_of(trials)] for name in trials[0].first.expected}
         self._allowances = {name: tolerance.for_tensor(name, arrays) for name, arrays in self._expected.items()}
         self._result = Comparison()
+        self._causes = (
+            Causes(original, candidate, tolerance) if original and isinstance(candidate, Perturbable) else None
+        )
+        self._unexcused: dict[str, TensorResult] = {}  # For each output, its first tie as the difference that it is.
 
     def run(self) -> Comparison:
         for trial in self._trials:
             self._candidate.reset()
             for position in range(len(trial.calls)):
                 self._compare_outputs(CallInTrial(trial, position))
+        if self._tolerance.is_for_edges:
+            return self._result
+        for name, arrays in self._expected.items():
+            if sum(tie.tensor == name for tie in self._result.ties) == len(arrays):  # Then nothing shows it right.
+                self._result.output_results.append(self._unexcused[name])
         if not self._result.mismatch:
             for name in self._expected:
                 self._back_with_upstream(name)
@@ -56,11 +66,34 @@ class _Check:
             self._result.run_failure = self._result.run_failure or Mismatch(None, f"does not run: {error}", place)
             return
         for name in expected:
-            difference = self._compare(name, expected[name], actual[name], place, {})
+            ours = _where_defined(expected[name], actual[name]) if self._tolerance.is_for_edges else actual[name]
+            difference = compare(expected[name], ours, self._allowances[name])
             if not difference.acceptable:
-                difference = self._allowing_ties(name, actual[name], place) or difference
-            agreement = top1_agreement(expected[name], actual[name]) if self._tolerance.loss else None
+                difference = self._excused(name, ours, difference, place)
+            agreement = top1_agreement(expected[name], ours) if self._tolerance.loss else None
             self._result.output_results.append(TensorResult(name, difference, place, agreement))
+
+    def _excused(self, name: str, actual: Array, difference: Difference, place: CallInTrial) -> Difference:
+        """An output's difference, which is acceptable if its cause can be shown. The cause is then recorded."""
+        expected, explained = place.call.expected[name], self._result.explained
+        with_noise = self._compare(name, expected, actual, place, {})
+        if with_noise.acceptable:
+            explained.setdefault((name, "the original moves as far when its inputs are rounded differently"), place)
+            return with_noise
+        if with_ties := self._allowing_ties(name, actual, place):
+            explained.setdefault((name, "the scores agree, and given ours the original decides as we did"), place)
+            return with_ties
+        if not self._causes or self._result.mismatch:  # The search is costly, and cannot save a model that has failed.
+            return with_noise
+        cause = self._causes.of(name, expected, actual, self._allowances[name], place)
+        if cause is None:
+            return with_noise
+        if cause.is_a_tie:
+            self._result.ties.append(Mismatch(name, f"{difference.description}, since {cause.description}", place))
+            self._unexcused.setdefault(name, TensorResult(name, difference, place))
+        else:
+            explained.setdefault((name, cause.description), place)
+        return replace(difference, tolerance_used=1)
 
     def _compare(self, name: str, expected: Array, actual: Array, place: CallInTrial, forced: Tensors) -> Difference:
         """Compare one tensor. If it fails, allow for how far the original itself moves under rounding."""
@@ -121,7 +154,8 @@ class _Check:
     def _compare_intermediates(self, tensors: Sequence[Intermediate]) -> bool:
         """Compare these tensors on every call. Returns whether any was compared and is not weak itself."""
         names, seen = [tensor.name for tensor in tensors], defaultdict[str, list[Array]](list)
-        for place in (CallInTrial(trial, at) for trial in self._trials for at in range(len(trial.calls))):
+        decided = [trial for trial in self._trials if all(tie.place.trial is not trial for tie in self._result.ties)]
+        for place in (CallInTrial(trial, at) for trial in decided for at in range(len(trial.calls))):
             forced: Tensors = {}
             try:
                 ours, theirs = place.rerun(self._candidate, names, place.call.feed), self._fetch(names, place, {})
@@ -136,6 +170,13 @@ class _Check:
             except RunError:
                 return False
         return any(not weakness(arrays) for arrays in seen.values())
+
+
+def _where_defined(expected: Array, actual: Array) -> Array:
+    """The candidate's result, but for the places where the original has NaN or infinity and so has no answer."""
+    if expected.dtype.kind != "f" or (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+        return actual
+    return np.where(np.isfinite(expected), actual, expected)
 
 
 def _is_huge(scores: Array) -> bool:

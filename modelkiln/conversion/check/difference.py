@@ -102,6 +102,17 @@ def compare(expected: Array, actual: Array, allowance: Allowance) -> Difference:
     return Difference(float(errors.max()), float(used[worst]), description)
 
 
+def wrong_places(expected: Array, actual: Array, allowance: Allowance) -> Array:
+    """A mask of the elements that are too far off, in two arrays of one shape and type."""
+    if expected.dtype.kind != "f":
+        return np.asarray(expected != actual)
+    finite = np.isfinite(expected)
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(actual.astype(np.float64) - expected)
+    allowed = allowance.allowed(np.atleast_1d(np.where(finite, expected, 0)).astype(np.float64)).reshape(expected.shape)
+    return np.where(finite, ~(errors <= allowed), (expected != actual) & ~(np.isnan(expected) & np.isnan(actual)))
+
+
 def _compare_exactly(expected: Array, actual: Array, budget: LossBudget | None) -> Difference:
     wrong = np.asarray(expected != actual)
     if not wrong.any():

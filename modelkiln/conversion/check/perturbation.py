@@ -9,6 +9,7 @@ from modelkiln.conversion.core.tensors import Array, Tensors
 _MOVED_SHARE = 0.02
 _STEPS_IN_A_RANGE = 255
 _REPEATS = 8
+_JITTER = 2**-19
 
 
 def with_other_rounding(feed: Tensors, quantised: Collection[str]) -> Iterator[Tensors]:
@@ -39,6 +40,18 @@ def in_the_last_bit(feed: Tensors) -> Tensors:
         return np.where(array == np.round(array), array, np.nextafter(array, towards))
 
     return {name: nudge(array) if array.dtype.kind == "f" else array for name, array in feed.items()}
+
+
+def jittered(feed: Tensors) -> Iterator[Tensors]:
+    """Feeds with every real number moved by a few steps of float32, zeros and whole numbers too."""
+    random = np.random.default_rng(0)
+
+    def moved(array: Array) -> Array:
+        scale = np.where(array == 0, 1, np.abs(array))
+        return np.asarray(array + scale * random.uniform(-_JITTER, _JITTER, array.shape), array.dtype)
+
+    for _ in range(_REPEATS):
+        yield {name: moved(array) if array.dtype.kind == "f" else array for name, array in feed.items()}
 
 
 def noise_between(expected: Array, nudged: Array) -> float:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,13 +26,37 @@ class NotRowByRow(RunError):
     """The original's results cannot be split into rows."""
 
 
+@dataclass(frozen=True)
+class Pin:
+    """A value at which an input is held in every trial, because a random original then repeats itself."""
+
+    name: str
+    index: int | None  # Along the input's last axis, or None for the whole of it.
+    value: int
+
+    def __str__(self) -> str:
+        return f"{self.name}{'' if self.index is None else f'[{self.index}]'} at {self.value}"
+
+    @staticmethod
+    def applied(pins: Sequence["Pin"], feed: Tensors) -> Tensors:
+        pinned = feed | {pin.name: feed[pin.name].copy() for pin in pins}
+        for pin in pins:
+            pinned[pin.name][... if pin.index is None else (..., pin.index)] = pin.value
+        return pinned
+
+
 class Reference:
     """The original, run in slices of its own batch size where it takes no other."""
 
     def __init__(
-        self, original: Original, shapes: InputShapes, layouts: Layouts, cache: ResultCache | None = None
+        self,
+        original: Original,
+        shapes: InputShapes,
+        layouts: Layouts,
+        cache: ResultCache | None = None,
+        pins: Sequence[Pin] = (),
     ) -> None:
-        self.original, self.shapes = original, shapes
+        self.original, self.shapes, self.pins = original, shapes, pins
         self._layouts, self._cache = layouts, {} if cache is None else cache
 
     def reset(self) -> None:
@@ -67,6 +92,7 @@ class Reference:
 
         The spare rows must not be copies, since a model that mixes rows could give the same results for copies.
         """
+        padded = Pin.applied(self.pins, padded)
         feed, spare = padded, range(batch, self.rows_needed(batch))
         if self.shapes.own_batch:
             feed = self.shapes.take(padded, range(batch))
@@ -85,11 +111,12 @@ class Reference:
     def padded(self, original_feed: Tensors) -> Tensors:
         """A call's inputs with their spare rows joined on."""
         feed = {name: original_feed[name] for name in self.shapes.shapes}
-        return feed | {
+        feed |= {
             name: np.concatenate([feed[name], original_feed[_SPARE + name]], axis)
             for name, axis in self.shapes.batch_axes.items()
             if _SPARE + name in original_feed
         }
+        return Pin.applied(self.pins, feed)
 
     def _batch_of(self, feed: Tensors) -> int | None:
         return next((feed[name].shape[axis] for name, axis in self.shapes.batch_axes.items()), None)

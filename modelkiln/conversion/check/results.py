@@ -68,6 +68,9 @@ class Comparison:
     intermediate_results: list[TensorResult] = field(default_factory=list)
     weak_outputs: dict[str, str] = field(default_factory=dict)  # Those whose agreement shows little, and why.
     run_failure: Mismatch | None = None
+    # The differences whose cause was shown: by the output and the cause, the first call that had one.
+    explained: dict[tuple[str, str], CallInTrial] = field(default_factory=dict)
+    ties: list[Mismatch] = field(default_factory=list)  # Differences on calls whose result rounding decides.
 
     @property
     def mismatch(self) -> Mismatch | None:
@@ -98,6 +101,8 @@ class Comparison:
             self.intermediate_results + other.intermediate_results,
             {name: why for name, why in self.weak_outputs.items() if name in other.weak_outputs},
             self.run_failure or other.run_failure,
+            other.explained | self.explained,
+            self.ties + other.ties,
         )
 
     def write_into(self, validation: Validation) -> None:
@@ -106,6 +111,16 @@ class Comparison:
         validation.verdict, validation.reason = ("failed", str(mismatch)) if mismatch else ("passed", None)
         validation.outputs = _summaries(self.output_results)
         validation.inner_tensors = _summaries(self.intermediate_results)
+        self.write_causes_into(validation)
+
+    def write_causes_into(self, validation: Validation) -> None:
+        """Add the differences that were excused, and the ties."""
+        for (name, cause), place in self.explained.items():
+            if not any(
+                said.startswith(f"{name} differs") and said.endswith(f"{cause}.") for said in validation.explained
+            ):
+                validation.explained.append(f"{name} differs on {place}, but {cause}.")
+        validation.edge_differences += [str(tie) for tie in self.ties if str(tie) not in validation.edge_differences]
 
     def warnings(self, artifact: str | None = None) -> list[str]:
         """A sentence on each weak output. `artifact` names the candidate, unless that is the ONNX model itself."""
@@ -115,6 +130,17 @@ class Comparison:
             "Send `samples` of real inputs."
             for name, why in self.weak_outputs.items()
         ]
+
+
+def tie_warnings(ties: Sequence[Mismatch]) -> list[str]:
+    if not ties:
+        return []
+    outputs = listed(dict.fromkeys(str(tie.tensor) for tie in ties))
+    inputs = listed(dict.fromkeys(tie.place.trial.description for tie in ties))
+    return [
+        f"Where scores tie, the ONNX model may choose otherwise than the original. That changed {outputs} on {inputs}; "
+        "noise of the size of rounding errors changes the same values."
+    ]
 
 
 def top1_agreement(expected: Array, actual: Array) -> tuple[int, int] | None:

@@ -9,6 +9,10 @@ from modelkiln.conversion.core.tensors import Array
 
 RECURRENT = {"GRU", "LSTM", "RNN"}
 LAYERS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", *RECURRENT}
+DECISIONS = {
+    *("ArgMax", "ArgMin", "Ceil", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonMaxSuppression"),
+    *("Round", "Sign", "TopK"),
+}
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _PLUGIN_DOMAINS = ("", "trt", "trt.plugins", "tensorrt")
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
@@ -55,6 +59,16 @@ def computed_from(graph: ir.Graph, sources: Iterable[ir.Value], *, by_value: boo
         if not (by_value and node.op_type in ("Shape", "Size")) and not reached.isdisjoint(operands_of(node)):
             reached.update(node.outputs)
     return reached
+
+
+def is_a_decision(node: ir.Node) -> bool:
+    """Whether a node ranks, compares or rounds real numbers, so that a tiny change can flip its result."""
+    is_real = [
+        bool(value and value.dtype and value.dtype.is_floating_point()) for value in (*node.inputs, *node.outputs)
+    ]
+    if node.op_type == "Cast":
+        return is_real == [True, False]
+    return node.op_type in (*DECISIONS, "Equal") and any(is_real)
 
 
 def random_nodes(model: ir.Model) -> list[str]:

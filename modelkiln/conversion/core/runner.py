@@ -44,3 +44,17 @@ class OutputsOnly:
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         return self.runner.run(feed, names)
+
+
+@runtime_checkable
+class Perturbable(Runner, Protocol):
+    """A runner with twins that round differently, which can show that rounding is the cause of a difference."""
+
+    def with_rounding_noise(self) -> Runner:
+        """A twin that adds noise of the size of rounding errors, anew in each run. Raises `RunError`."""
+
+    def unfused(self) -> Runner:
+        """A twin that runs node for node, without the runtime's fused kernels. Raises `RunError`."""
+
+    def follows_a_decision(self, output: str) -> bool:
+        """Whether an output depends on a ranking, a threshold or a rounding of real numbers."""

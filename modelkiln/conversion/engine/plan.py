@@ -45,7 +45,7 @@ def plan_engine(
 ) -> EnginePlan:
     """Choose the profiles and check the model at their shapes. If it differs there, its verdict becomes `failed`."""
     assert options.engine
-    reference = Reference(original, result.shapes, result.candidate.layouts)
+    reference = Reference(original, result.shapes, result.candidate.layouts, pins=result.pins)
     profiler = Profiler(reference, result, samples)
     planned = profiler.plan(options.engine.profiles)
     findings.decisions += dict.fromkeys(profiler.decisions)

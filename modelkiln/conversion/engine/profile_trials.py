@@ -8,8 +8,9 @@ import numpy as np
 from modelkiln.conversion.check.reference import Reference
 from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.check.trials.input_usage import Usage
+from modelkiln.conversion.check.trials.resizing import tiled
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
-from modelkiln.conversion.core.tensors import BATCH, Array, Tensors
+from modelkiln.conversion.core.tensors import BATCH, Tensors
 from modelkiln.conversion.core.trial import Call, Trial
 
 _FIRST_STYLES = (values.UNIT, values.PADDED_POSITIVE, *values.CAUTIOUS)
@@ -78,7 +79,7 @@ class ProfileTrials:
             for name, shape in point.sizes.items()
         }
         for padded in (self.reference.padded(call.original_feed) for call in samples):
-            yield "your samples", {name: _tiled(array, sizes[name]) for name, array in padded.items()}
+            yield "your samples", {name: tiled(array, sizes[name]) for name, array in padded.items()}
         for style in () if self.samples else styles:
             seed = (*_FIRST_STYLES, *_FURTHER_STYLES).index(style)  # Styles alone do not change a uint8 image.
             yield style.name, values.generate(self.reference.original.signature.inputs, sizes, self.usages, style, seed)
@@ -96,9 +97,3 @@ class ProfileTrials:
 
 def _is_finite(trial: Trial) -> bool:
     return all(np.isfinite(array).all() for array in trial.first.expected.values() if array.dtype.kind == "f")
-
-
-def _tiled(array: Array, shape: Sequence[int]) -> Array:
-    for axis, size in enumerate(shape):
-        array = array.take(range(size), axis, mode="wrap")
-    return array

@@ -28,6 +28,7 @@ from modelkiln.conversion.passes.narrowing import NarrowPrecisionPass, RoundingT
 from modelkiln.conversion.passes.opset import ChangeOpsetPass
 from modelkiln.conversion.passes.pool_padding import FusePadIntoMaxPoolPass
 from modelkiln.conversion.passes.probes import AddProbesPass
+from modelkiln.conversion.passes.rounding_noise import RoundingNoisePass
 from modelkiln.conversion.passes.shape_inference import (
     CompleteRanksPass,
     DeclareOutputShapesPass,
@@ -64,6 +65,8 @@ __all__ = [  # noqa: RUF022  They are in the order of use.
     # On the model that is delivered.
     "CompleteRanksPass",
     "DeclareOutputShapesPass",
+    # To show that rounding causes a difference.
+    "RoundingNoisePass",
     # For reduced precision.
     "SinglePrecisionPass",
     "NarrowPrecisionPass",

@@ -54,27 +54,45 @@ def trials_from_samples(samples: Samples, reference: Reference, batches: Sequenc
     shapes = reference.shapes
     if shapes.own_batch or len(set(batches)) == 1:  # The batch size is then not the samples' to choose.
         samples = samples.as_rows(shapes.shapes, shapes.batched)
-    count = samples.count(shapes.shapes)
-    fixed_rows = [shape[0] for shape in shapes.shapes.values() if shape and isinstance(shape[0], int)]
-    stacked = any(samples.arrays[name].ndim > len(shape) > 0 for name, shape in shapes.shapes.items())
     trials: list[Trial] = []
-    start, refusal = 0, None
-    for number, batch in enumerate(islice(cycle(batches), _MAX_SAMPLE_TRIALS)):
-        if start >= count and number >= len(set(batches)):
-            break
+    refusal = None
+    for batch, start in _sample_runs(samples, shapes, batches):
         feed = samples.feed(shapes.shapes, reference.rows_needed(batch), start)
         try:
-            trials.append(
-                reference.record(f"your samples from number {start % count}", batch, feed, is_from_samples=True)
-            )
+            trials.append(reference.record(f"your samples from number {start}", batch, feed, is_from_samples=True))
         except NotRowByRow:
             raise
         except RunError as error:
             refusal = error
-        start += 1 if stacked else batch if shapes.batched else min(fixed_rows, default=1)
     if not trials:
         raise NothingRuns(str(refusal))
     return trials
+
+
+def trial_from_example(example: Tensors, reference: Reference) -> Trial:
+    """The trial on the inputs that the original was exported with."""
+    batch = reference.shapes.axis_sizes({name: array.shape for name, array in example.items()}).get(BATCH, 1)
+    try:
+        return reference.record("the example that it was exported with", batch, example)
+    except RunError as error:
+        raise NothingRuns(str(error)) from error
+
+
+def _sample_runs(samples: Samples, shapes: InputShapes, batches: Sequence[int]) -> list[tuple[int, int]]:
+    """Each trial's batch size and first example. Too many samples are drawn from end to end, and at their extremes."""
+    count = samples.count(shapes.shapes)
+    fixed_rows = [shape[0] for shape in shapes.shapes.values() if shape and isinstance(shape[0], int)]
+    stacked = any(samples.arrays[name].ndim > len(shape) > 0 for name, shape in shapes.shapes.items())
+    runs, start = [], 0
+    for number, batch in enumerate(islice(cycle(batches), _MAX_SAMPLE_TRIALS)):
+        if start >= count and number >= len(set(batches)):
+            break
+        runs.append((batch, start % count))
+        start += 1 if stacked else batch if shapes.batched else min(fixed_rows, default=1)
+    if start >= count:
+        return runs
+    spread = [(batch, at + (count - start) * number // (len(runs) - 1)) for number, (batch, at) in enumerate(runs)]
+    return [*spread, *((batches[0], at) for at in samples.extremes(shapes.shapes))]
 
 
 class TrialGenerator:
@@ -95,6 +113,8 @@ class TrialGenerator:
         if sizings:
             if any(usage.table_rows for usage in self._usages.values()):
                 trials += self._first_good(batches[1], sizings[0], [values.NEGATIVE_IDS])
+            if self._has_a_range_of_its_own():
+                trials += self._first_good(batches[1], sizings[0], [values.NORMALISED])
             if len(self._free_inputs()) > 1 and not self._shapes.saved_sizes and sizings[0] == _Sizing(sizings[0].free):
                 trials += self._first_good(batches[0], replace(sizings[0], later_ratio=2), [values.UNIT])
         # NaN or empty results are better than none: the check is then reported as weak.
@@ -103,6 +123,20 @@ class TrialGenerator:
         if not trials:
             raise self._refusal if isinstance(self._refusal, RunOutOfMemory) else NothingRuns(str(self._refusal))
         return trials
+
+    def first(self, batch: int) -> Trial:
+        """The first trial that the original accepts."""
+        for sizing in (sizing for family in self._sizing_families() for sizing in family):
+            if trials := self._first_good(batch, sizing, (values.UNIT, *values.CAUTIOUS)):
+                return trials[0]
+        raise NothingRuns(str(self._refusal))
+
+    def _has_a_range_of_its_own(self) -> bool:
+        """Whether some input is normalised in a way that the usual ranges, of pixels too, do not suit."""
+        return any(
+            usage.normalisation and not (usage.is_pixels and len(self._shapes.shapes[name]) == 4)
+            for name, usage in self._usages.items()
+        )
 
     def _free_inputs(self) -> list[str]:
         return [name for name, shape in self._shapes.shapes.items() if _free_axes(shape)]

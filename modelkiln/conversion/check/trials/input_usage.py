@@ -1,12 +1,16 @@
 """What each input is to the model, read from how the ONNX graph uses it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.conversion.core.operators import constant
+from modelkiln.conversion.check.trials.graph_constants import compared_with
+from modelkiln.conversion.check.trials.normalisation import Normalisation, normalisation_of
+from modelkiln.conversion.core.data_flow import DataFlow
+from modelkiln.conversion.core.operators import constant, input_at
+from modelkiln.conversion.core.original import InputFacts
 
 _MOVES = {
     *("Cast", "Concat", "Expand", "Flatten", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize"),
@@ -16,6 +20,10 @@ _INDEX_ARITHMETIC = {"Add", "Clip", "Div", "Max", "Min", "Mod", "Mul", "Sub", "W
 _LOOKUPS = {"Gather", "GatherElements", "GatherND"}
 _LENGTH_INPUT = {"ReverseSequence": 1, "LSTM": 4, "GRU": 4, "RNN": 4, "Range": 1, "Loop": 0}
 _LENGTH_TESTS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ReduceMax"}
+_SIZE_INPUTS = {
+    "ConstantOfShape": (0,), "Expand": (1,), "Loop": (0,), "OneHot": (1,), "Pad": (1,), "Range": (0, 1, 2),
+    "Resize": (2, 3), "Tile": (1,),
+}
 _PIXEL_SIZED = 50  # A constant this large, taken from an input or divided into it, means pixels up to 255.
 
 _Use = tuple[ir.Node, int]
@@ -30,10 +38,26 @@ class Usage:
     is_length: bool = False
     is_pixels: bool = False
     divides: float | None = None  # It is divided into this constant, so it is likely of that size.
+    is_index: bool = False  # Its values index a table as they are, with no arithmetic between.
+    compared: tuple[float, ...] = ()  # Its values are compared with these, as they are.
+    normalisation: Normalisation | None = None
+    offsets_into: str | None = None  # It holds the starts of segments of this other input.
+    decides_sizes: bool = False  # A large value may ask for any amount of memory.
+    decides_loops: bool = False  # An odd value may keep a loop going for ever.
 
 
-def usages(model: ir.Model) -> dict[str, Usage]:
-    return {str(value.name): _usage(value) for value in model.graph.inputs}
+def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
+    flow, found = DataFlow(model), {}
+    sizes = {input_at(node, at) for node in model.graph.all_nodes() for at in _SIZE_INPUTS.get(node.op_type, ())}
+    for value in model.graph.inputs:
+        reached = flow.downstream([value])
+        found[str(value.name)] = replace(
+            _usage(value),
+            offsets_into=facts.offsets.get(str(value.name)),
+            decides_sizes=not reached.isdisjoint(sizes),
+            decides_loops=not reached.isdisjoint(flow.loop_conditions()),
+        )
+    return found
 
 
 def _usage(value: ir.Value) -> Usage:
@@ -54,6 +78,9 @@ def _usage(value: ir.Value) -> Usage:
         and any(_LENGTH_INPUT.get(node.op_type) == at or node.op_type in _LENGTH_TESTS for node, at in direct),
         is_pixels=any(_scales_pixels(node, at) for node, at in direct),
         divides=next(filter(None, (_dividend(node) for node, at in direct if (node.op_type, at) == ("Div", 1))), None),
+        is_index=bool(rows and limit),
+        compared=tuple(dict.fromkeys(each for node, _ in direct for each in compared_with(node))),
+        normalisation=normalisation_of(value),
     )
 
 

@@ -40,6 +40,15 @@ class Samples:
             self.arrays | {name: np.concatenate(self.arrays[name], shapes[name].index(BATCH)) for name in stacked}
         )
 
+    def extremes(self, shapes: Shapes) -> list[int]:
+        """The examples with the largest array's highest and lowest value."""
+        name = max(self.arrays, key=lambda name: self.arrays[name].size)
+        array, shape = self.arrays[name], shapes[name]
+        if array.dtype.kind not in "fiu" or not array.ndim:
+            return []
+        axis = shape.index(BATCH) if array.ndim == len(shape) and BATCH in shape else 0
+        return sorted({int(np.unravel_index(at, array.shape)[axis]) for at in (array.argmax(), array.argmin())})
+
     def feed(self, shapes: Shapes, batch: int, start: int) -> Tensors:
         """Examples from `start` on, going round again when they run out."""
         return {name: _take(array, shapes[name], batch, start) for name, array in self.arrays.items()}

@@ -1,6 +1,9 @@
 """Seeded input values that reach the whole model."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,16 +26,21 @@ class Style:
     padded: bool = False
     negative_ids: bool = False
     id_fraction: float = 1
+    normalised: bool = False  # Whether an input gets the range that its normalisation implies, if it has one.
+    ordered: bool = False  # Whether a list of integers rises, as segment ids and row splits must.
+    choice: int = 0  # Which constant a single integer gets, of those that it is compared with.
 
 
 UNIT = Style("values in 0…1", (0, 1), (0, 1), (0, 1))
-SIGNED = Style("signed values with zero padding", (-2.5, 2.5), (-1, 1), (-9, 9), padded=True)
-WIDE = Style("wide values", (-12, 12), (0, 255), (-100, 100))
+SIGNED = Style("signed values with zero padding", (-2.5, 2.5), (-1, 1), (-9, 9), padded=True, choice=1)
+WIDE = Style("wide values", (-12, 12), (0, 255), (-100, 100), choice=2)
 NEGATIVE_IDS = Style("negative ids", (-1, 1), (0, 1), (-9, 9), negative_ids=True)
+NORMALISED = Style("values in the range that the model normalises", (-1, 1), (0, 1), (1, 9), normalised=True)
 # For a model that refuses one of the above, or makes NaN or nothing of it.
 PADDED_POSITIVE = Style("positive values with zero padding", (0.05, 3), (0, 1), (1, 9), padded=True)
 CAUTIOUS = (
     Style("small positive values", (0.1, 0.9), (0.1, 0.9), (1, 2), id_fraction=0.5),
+    Style("rising integers", (0.1, 0.9), (0.1, 0.9), (0, 3), ordered=True),
     # Thresholds this low let a detector find something in any picture.
     Style("values near zero", (1e-4, 1e-3), (0.1, 0.9), (0, 0), id_fraction=0),
 )
@@ -42,14 +50,33 @@ def generate(
     specs: list[TensorSpec], sizes: dict[str, list[int]], usages: dict[str, Usage], style: Style, seed: int
 ) -> Tensors:
     random = np.random.default_rng(seed)
-    steps = next((shape[1] for shape in sizes.values() if len(shape) > 1 and shape[1] > 1), None)
-    return {
-        spec.name: np.asarray(
-            _values(random, spec, sizes[spec.name], usages[spec.name], style, steps),
-            dtype=object if spec.dtype == "string" else spec.dtype,
-        )
-        for spec in specs
-    }
+    feed, steps = {}, time_steps(sizes.values())
+    for spec in specs:
+        shape, usage = sizes[spec.name], usages[spec.name]
+        if usage.offsets_into:
+            array = offsets(random, shape, math.prod(sizes[usage.offsets_into]))
+        elif style.ordered and len(shape) == 1 and "int" in spec.dtype and not (usage.is_index or usage.is_length):
+            array = offsets(random, shape, max(own[0] for own in sizes.values() if own))
+        else:
+            array = _values(random, spec, shape, usage, style, steps)
+        feed[spec.name] = np.asarray(array, dtype=object if spec.dtype == "string" else spec.dtype)
+    return feed
+
+
+def time_steps(shapes: Iterable[Sequence[int]]) -> int | None:
+    """The likely size of the axis that lengths count along."""
+    return next((shape[1] for shape in shapes if len(shape) > 1 and shape[1] > 1), None)
+
+
+def offsets(random: np.random.Generator, shape: Sequence[int], end: int) -> Array:
+    """Integers that rise from 0 to `end`. Equal ones make an empty segment."""
+    starts = np.sort(random.integers(0, end + 1, math.prod(shape)))
+    starts[-1], starts[0] = end, 0
+    return starts.reshape(shape)
+
+
+def is_mask(name: str, dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "b" or (dtype.kind in "iu" and "mask" in name.lower())
 
 
 def _values(
@@ -60,13 +87,19 @@ def _values(
     if usage.table_rows:
         return _pad(_ids(random, shape, usage.table_rows, style), style)
     kind = np.dtype(spec.dtype).kind
-    if kind == "b" or (kind in "iu" and "mask" in spec.name.lower()):
+    if is_mask(spec.name, np.dtype(spec.dtype)):
         return _pad(random.random(shape) < 0.75, style)
+    if kind in "iu" and not shape and (settings := [each for each in usage.compared if 1 < each < 2**31]):
+        return np.asarray(settings[style.choice] if style.choice < len(settings) else 1)  # A mode, or a sample rate.
+    if kind == "f" and style.normalised and usage.normalisation:
+        restored = usage.normalisation.restore(np.asarray(random.standard_normal(shape)))
+        if restored is not None:
+            return restored
     if kind in "iu" and usage.is_length and steps and shape[1:] in ([], [1]):
         lengths = np.asarray(random.integers(1, steps + 1, shape))
         lengths.flat[0] = steps  # Many graphs take the longest length for the size of the time axis.
         return lengths
-    if _is_image(shape) and (kind == "f" or spec.dtype == "uint8" or usage.is_pixels):
+    if is_image(shape) and (kind == "f" or spec.dtype == "uint8" or usage.is_pixels):
         low, high = (0, 255) if usage.is_pixels or kind != "f" else style.pixels
         return low + (min(high, 127) if spec.dtype == "int8" else high - low) * _images(random, shape)
     if kind in "iu":
@@ -110,7 +143,7 @@ def _pad(values: Array, style: Style) -> Array:
     return values
 
 
-def _is_image(shape: list[int]) -> bool:
+def is_image(shape: Sequence[int]) -> bool:
     if len(shape) == 3:
         return shape[2] == 3 and min(shape[:2]) >= 16
     return len(shape) == 4 and (

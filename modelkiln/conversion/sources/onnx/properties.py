@@ -6,16 +6,12 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.conversion.core.operators import LAYERS, computed_from, constant
+from modelkiln.conversion.core.operators import DECISIONS, LAYERS, computed_from, constant
 from modelkiln.conversion.core.original import EIGHT_BIT_RESOLUTION, Rounding
 from modelkiln.conversion.core.runner import Intermediate
 
 _RESOLUTIONS = {ir.DataType.FLOAT16: 2**-10, ir.DataType.BFLOAT16: 2**-7}
 _QUANTISERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
-_DECISIONS = {
-    *("ArgMax", "ArgMin", "Ceil", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonMaxSuppression"),
-    *("Round", "Sign", "TopK"),
-}
 _SQUASHES = {"Clip", "Exp", "HardSigmoid", "Log", "Relu", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
 _MOVES = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _MAX_DECISIONS = 32
@@ -73,7 +69,7 @@ def upstream_tensors(output: ir.Value, exposable: list[ir.Value]) -> list[Interm
             continue
         seen.add(node)
         taken = dict.fromkeys(value for value in node.inputs if value is not None and value in real)
-        if node.op_type in _DECISIONS or (node.op_type == "Cast" and node.outputs[0] not in real):
+        if node.op_type in DECISIONS or (node.op_type == "Cast" and node.outputs[0] not in real):
             decisions |= taken
         elif node.op_type in _SQUASHES:
             squashed |= taken

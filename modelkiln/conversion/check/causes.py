@@ -1,0 +1,127 @@
+"""Show that rounding is the cause of a difference, by making the same difference with rounding alone."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from modelkiln.conversion.check.difference import Allowance, compare, wrong_places
+from modelkiln.conversion.check.perturbation import jittered
+from modelkiln.conversion.check.results import CallInTrial
+from modelkiln.conversion.check.tolerance import Tolerance
+from modelkiln.conversion.core.errors import RunError
+from modelkiln.conversion.core.runner import Perturbable, Runner
+from modelkiln.conversion.core.tensors import Array
+
+# A value on a boundary falls on the original's side in nearly half of the runs, so all of these miss it once in 10⁸.
+_RUNS = 32
+_RUNS_FOR_A_SIGN = 8
+_REACH = 4  # Noise accounts for an error of up to this many times the largest move that it makes.
+_RARE = 0.01
+_NOISE_CAP = 0.01  # Of the largest value, where only the candidate can be shown to move.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The reason for a difference that is no fault."""
+
+    description: str
+    is_a_tie: bool = False  # Rounding decides the result, so that the trial does not show whether it is right.
+
+
+@dataclass
+class _Moves:
+    """What noise does to the wrong elements of one output, over several runs."""
+
+    errors: Array
+    largest: Array  # For each of them.
+    is_reproduced: Array  # Whether it took the original's value in some run.
+    largest_anywhere: float = 0
+    changes_shape: bool = False
+
+    @property
+    def cover_the_errors(self) -> bool:
+        return bool((self.errors <= _REACH * self.largest).all())
+
+
+class Causes:
+    """The search for the causes of one candidate's differences."""
+
+    def __init__(self, original: Runner, candidate: Perturbable, tolerance: Tolerance) -> None:
+        self._original, self._candidate, self._tolerance = original, candidate, tolerance
+
+    @cached_property
+    def _noisy(self) -> Runner:
+        return self._candidate.with_rounding_noise()
+
+    @cached_property
+    def _unfused(self) -> Runner:
+        return self._candidate.unfused()
+
+    def of(self, name: str, expected: Array, actual: Array, allowance: Allowance, place: CallInTrial) -> Cause | None:
+        """The cause of an output's difference, if that can be shown to be rounding."""
+        is_quantised, is_an_edge = self._tolerance.rounding.quantised_inputs is not None, self._tolerance.is_for_edges
+        is_decided = self._candidate.follows_a_decision(name)
+        if not (is_decided or is_quantised or is_an_edge) or expected.dtype != actual.dtype or allowance.is_the_callers:
+            return None
+        try:
+            if expected.shape != actual.shape:
+                runs = (place.rerun(self._noisy, [name], place.call.feed)[name] for _ in range(_RUNS))
+                return _TIE if is_decided and any(run.shape != actual.shape for run in runs) else None
+            wrong = wrong_places(expected, actual, allowance)
+            moves = self._moves(name, expected, actual, wrong, allowance, place)
+            if is_quantised and moves.errors.max() <= 2 * moves.largest_anywhere and self._agrees_unfused(name, place):
+                return Cause("ONNX Runtime's fused kernels round to eight bits differently; without them it agrees")
+            if is_decided and moves.is_reproduced.all() and wrong.mean() <= _RARE:
+                return Cause("a few values lie within rounding of a boundary, and noise of that size flips them back")
+            if is_an_edge and moves.cover_the_errors and self._is_unstable(name, expected, moves, place):
+                return Cause("the model amplifies rounding on this input, and noise of that size moves it as far")
+        except RunError as error:
+            _log.info("No cause could be shown: %s", error)
+            return None
+        return _TIE if is_decided and (moves.cover_the_errors or moves.changes_shape) else None
+
+    def _moves(
+        self, name: str, expected: Array, actual: Array, wrong: Array, allowance: Allowance, place: CallInTrial
+    ) -> _Moves:
+        errors = np.nan_to_num(_distance(expected, actual)[wrong], nan=np.inf, posinf=np.inf)
+        moves = _Moves(errors, np.zeros(len(errors)), np.zeros(len(errors), bool))
+        for number in range(_RUNS):
+            run = place.rerun(self._noisy, [name], place.call.feed)[name]
+            if run.shape == actual.shape:
+                distance = np.nan_to_num(_distance(actual, run), nan=0, posinf=0)
+                moves.largest = np.maximum(moves.largest, distance[wrong])
+                moves.largest_anywhere = max(moves.largest_anywhere, float(distance.max()))
+                moves.is_reproduced |= ~wrong_places(expected, run, allowance)[wrong]
+            moves.changes_shape |= run.shape != actual.shape
+            is_hopeless = number >= _RUNS_FOR_A_SIGN and not (errors <= _REACH * moves.largest).any()
+            if is_hopeless or (moves.is_reproduced.all() and moves.cover_the_errors):
+                break
+        return moves
+
+    def _agrees_unfused(self, name: str, place: CallInTrial) -> bool:
+        unfused = place.rerun(self._unfused, [name], place.call.feed)[name]
+        return compare(place.call.expected[name], unfused, Tolerance().for_tensor(name)).acceptable
+
+    def _is_unstable(self, name: str, expected: Array, moves: _Moves, place: CallInTrial) -> bool:
+        """Whether the original is as sensitive as the candidate. A candidate's own poor formula must not excuse it."""
+        feed, error = place.call.original_feed, moves.errors.max()
+        if expected.dtype.kind != "f":
+            return False
+        if not any(array.dtype.kind == "f" for array in feed.values()):
+            return bool(error <= _NOISE_CAP * np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        runs = (place.rerun(self._original, [name], each)[name] for each in jittered(feed))
+        return any(run.shape != expected.shape or (error <= _REACH * _distance(expected, run)).any() for run in runs)
+
+
+_TIE = Cause("scores lie so close that rounding decides between them", is_a_tie=True)
+
+
+def _distance(one: Array, other: Array) -> Array:
+    if one.dtype.kind == "O":
+        return np.asarray(one != other, float)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.abs(one.astype(np.result_type(one, np.float64)) - other))

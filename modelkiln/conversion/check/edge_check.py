@@ -1,0 +1,83 @@
+"""Compare a candidate that is right on ordinary inputs with the original on edge trials."""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from modelkiln.contract.errors import listed
+from modelkiln.contract.report import Validation
+from modelkiln.conversion.check.comparison import check
+from modelkiln.conversion.check.results import Comparison, Mismatch
+from modelkiln.conversion.check.tolerance import Tolerance
+from modelkiln.conversion.core.errors import RunOutOfMemory
+from modelkiln.conversion.core.runner import Runner
+from modelkiln.conversion.core.trial import Trial, calls_of
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class EdgeResults:
+    """The outcome of the edge trials."""
+
+    trials: list[Trial] = field(default_factory=list)
+    differences: list[Mismatch] = field(default_factory=list)  # Those without a cause, one for each such trial.
+    excused: Comparison = field(default_factory=Comparison)
+    is_cut_short: bool = False
+
+    def write_into(self, validation: Validation) -> None:
+        validation.edge_trials = len(self.trials)
+        validation.edge_differences += map(str, self.differences)
+        self.excused.write_causes_into(validation)
+
+    def warnings(self) -> list[str]:
+        warnings = []
+        if self.differences:
+            inputs = listed(each.place.trial.description for each in self.differences)
+            warnings.append(
+                f"The ONNX model agrees with the original on ordinary inputs, but differs on {inputs}. "
+                f"{self.differences[0]} Do not use it on such inputs."
+            )
+        if self.is_cut_short:
+            warnings.append(f"The model is slow, so only {len(self.trials)} of its edge trials ran.")
+        return warnings
+
+
+def check_edges(
+    original: Runner,
+    candidate: Runner,
+    edges: Iterable[Trial],
+    ordinary: Sequence[Trial],
+    tolerance: Tolerance,
+    seconds: float,
+) -> EdgeResults:
+    """Check each edge trial by itself. No further one is begun after `seconds`."""
+    results, deadline = EdgeResults(), time.monotonic() + seconds
+    tolerance = replace(
+        tolerance, ordinary_scales={name: _scale(name, ordinary) for name in ordinary[0].first.expected}
+    )
+    for trial in edges:
+        if time.monotonic() > deadline:
+            results.is_cut_short = True
+            break
+        try:
+            comparison = check(original, candidate, [trial], tolerance)
+        except RunOutOfMemory:
+            _log.warning("There is too little memory for %s", trial.description)
+            continue
+        results.trials.append(trial)
+        if mismatch := comparison.mismatch:
+            results.differences.append(mismatch)
+        else:
+            results.excused += comparison
+    return results
+
+
+def _scale(name: str, trials: Sequence[Trial]) -> float:
+    """An output's largest value on the ordinary trial where that is least."""
+    arrays = [call.expected[name] for call in calls_of(trials) if call.expected[name].dtype.kind == "f"]
+    sizes = [float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in arrays]
+    return min(filter(None, sizes), default=0)

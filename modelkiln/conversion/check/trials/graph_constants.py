@@ -1,0 +1,93 @@
+"""The constants of an ONNX graph near which it behaves differently: thresholds, markers, strides and windows."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.conversion.core.data_flow import DataFlow
+from modelkiln.conversion.core.operators import constant, input_at
+
+_THRESHOLDS = {"Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}
+_SELECTIONS = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+_WINDOWS = {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool", "QLinearConv"}
+_SIZE_OPERANDS = {"Slice": (1, 2, 4), "Pad": (1,), "TopK": (1,), "Trilu": (1,), "Reshape": (1,), "Split": (1,)}
+_SIZE_ARITHMETIC = {"Add", "Div", "Equal", "Mod", "Sub", *_THRESHOLDS}
+_LARGEST_READ = 8  # Elements. A larger constant is a weight.
+
+
+@dataclass(frozen=True)
+class GraphConstants:
+    """What a graph holds its values and its sizes against. Those that matter most come first."""
+
+    compared: tuple[float, ...] = ()  # NaN and infinity are among them if it tests for those.
+    divisors: tuple[int, ...] = ()  # Of integers.
+    size_limits: tuple[int, ...] = ()  # Sizes are compared with them, shifted or divided by them, or resized to them.
+    windows: tuple[int, ...] = ()  # Kernels, strides, slices and pads.
+    selects: bool = False  # Whether the size of some result depends on values.
+
+
+def graph_constants(model: ir.Model) -> GraphConstants:
+    flow, nodes = DataFlow(model), list(model.graph.all_nodes())
+    data = flow.downstream(model.graph.inputs)
+    sizes = flow.downstream(node.outputs[0] for node in nodes if node.op_type in ("Shape", "Size")) - data
+    on_data = [node for node in nodes if not data.isdisjoint(node.inputs)]
+    on_sizes = [node for node in nodes if node.op_type in _SIZE_ARITHMETIC and not sizes.isdisjoint(node.inputs)]
+    dividing = [node for node in on_data if node.op_type in ("Div", "Mod")]
+    compared = (value for node in sorted(on_data, key=_is_no_marker) for value in compared_with(node))
+    limits = (value for node in on_sizes if data.isdisjoint(node.inputs) for value in _contents(node, 0, 1, 2))
+    resized = (value for node in nodes if node.op_type == "Resize" for value in _resized_to(node))
+    return GraphConstants(
+        compared=tuple(dict.fromkeys(compared)),
+        divisors=_sizes(value for node in dividing for value in _contents(node, 1)),
+        size_limits=_sizes([*limits, *resized]),
+        windows=_sizes(value for node in on_data for value in _windows(node)),
+        selects=any(node.op_type in _SELECTIONS for node in on_data),
+    )
+
+
+def compared_with(node: ir.Node) -> list[float]:
+    """The constants that a node compares a tensor with, or clamps it to."""
+    if node.op_type in ("IsNaN", "IsInf"):
+        return [math.nan] if node.op_type == "IsNaN" else [math.inf, -math.inf]
+    return _contents(node, 0, 1, 2) if node.op_type in ("Equal", *_THRESHOLDS) else []
+
+
+def _is_no_marker(node: ir.Node) -> bool:
+    return node.op_type in _THRESHOLDS
+
+
+def _contents(node: ir.Node, *positions: int) -> list[float]:
+    """The elements of the small constants among these operands. Exporters often cast or stack them first."""
+    contents = []
+    for value in filter(None, (input_at(node, position) for position in positions)):
+        maker, array = value.producer(), constant(value)
+        if array is not None and array.size <= _LARGEST_READ and array.dtype.kind in "fiu":
+            contents += np.ravel(array).tolist()
+        elif maker and maker.op_type in ("Cast", "CastLike", "Unsqueeze", "Concat"):
+            contents += _contents(maker, *range(len(maker.inputs) if maker.op_type == "Concat" else 1))
+    return contents
+
+
+def _resized_to(node: ir.Node) -> Iterator[float]:
+    """Sizes from which a resize's sampling points fall exactly on or between pixels."""
+    for size in _contents(node, 3):
+        yield from (2 * size, size, size // 2, 3 * size // 2)
+    yield from (round(1 / scale) for scale in _contents(node, 2) if 0 < scale < 1)
+
+
+def _windows(node: ir.Node) -> Iterator[float]:
+    yield from _contents(node, *_SIZE_OPERANDS.get(node.op_type, ()))
+    if node.op_type in _WINDOWS:
+        weights = input_at(node, 1)
+        kernel = node.attributes.get_ints("kernel_shape") or (weights.shape[2:] if weights and weights.shape else ())
+        dilations = node.attributes.get_ints("dilations") or [1] * len(kernel)
+        yield from node.attributes.get_ints("strides") or ()
+        yield from ((size - 1) * gap + 1 for size, gap in zip(kernel, dilations, strict=False) if isinstance(size, int))
+    yield node.attributes.get_int("blocksize", 0)
+
+
+def _sizes(values: Iterable[float]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(int(abs(value)) for value in values if 1 < abs(value) < math.inf and value % 1 == 0))
