@@ -14,6 +14,7 @@ def edge_sizes(constants: GraphConstants, least: int) -> list[int]:
         # Each remainder of a stride may be padded differently.
         range(least, least + stride + 1),
         [size + step for size in constants.size_limits for step in (0, 1, -1)],
+        constants.resized_from,
         [size + step for size in constants.windows for step in (0, 1, -1)],
         [2 * size + step for size in (*constants.size_limits, *constants.windows) for step in (0, 1)],
     )

@@ -21,9 +21,13 @@ _BATCH_SIZES = (1, 4, 8)
 _STYLES = (values.UNIT, values.SIGNED, values.WIDE)
 # Odd sizes, which no stride divides, alternate with the round ones that a U-Net insists on.
 _AREAS = ((32, 48), (37, 29), (45, 54), (64, 64), (96, 64), (64, 128), (131, 157), (224, 224), (256, 256), (512, 512))
-_LENGTHS = ((12, 8), (7, 11), (33, 5), (64, 32), (101, 75), (128, 128), (1024, 256), (4001, 16), (16000, 16))
+_LENGTHS = (
+    *((12, 8), (7, 11), (33, 5), (64, 32), (101, 75), (128, 128)),
+    *((256, 64), (301, 40), (512, 80), (1024, 256), (4001, 16), (16000, 16)),
+)
 _RATIOS = (2, 3, 4, 8)  # Between two inputs' sizes, as when an upscaler also takes a plainly enlarged image.
 _SHARES_OF_SAVED = (1, 0.7, 1.5, 0.5, 2, 0.75)
+_MAX_ELEMENTS = 2**24  # Where the batch grows with the other free axes.
 _MAX_TIMEOUTS = 2
 _MAX_SAMPLE_TRIALS = 12
 
@@ -40,6 +44,7 @@ class _Sizing:
     first_ratio: int = 1
     later_ratio: int = 1
     batch_is_a_length: bool = False
+    others_follow_the_batch: bool = False  # An input without a batch has it unnamed, as a recurrent state does.
     of_saved: float = 1  # The share of its saved size that a dimension gets, where the upload has fixed it.
 
 
@@ -159,6 +164,8 @@ class TrialGenerator:
             yield [_Sizing(free, of_saved=share) for share, free in zip(_SHARES_OF_SAVED, cycle(sizes), strict=False)]
             return
         yield [_Sizing(free) for free in (sizes if self._free_inputs() else sizes[:1])]
+        if self._shapes.batched and set(self._free_inputs()).difference(self._shapes.batched):
+            yield [_Sizing(free, others_follow_the_batch=True) for free in sizes]
         if len(self._free_inputs()) > 1:
             for ratio in _RATIOS:
                 yield [_Sizing(free, later_ratio=ratio) for free in sizes[:4]]
@@ -170,6 +177,8 @@ class TrialGenerator:
         """The trial for the first style that the original takes and gives real numbers for, if any."""
         batch = sizing.free[0] if sizing.batch_is_a_length else batch
         sizes = self._sizes(self._reference.rows_needed(batch), sizing)
+        if sizing.batch_is_a_length and sum(map(math.prod, sizes.values())) > _MAX_ELEMENTS:
+            return []
         for style in styles:
             if self._timeouts >= _MAX_TIMEOUTS:
                 break
@@ -204,8 +213,9 @@ class TrialGenerator:
         symbols[BATCH] = rows
         for name, shape in self._shapes.shapes.items():
             ratio = sizing.first_ratio if [name] == free_inputs[:1] else sizing.later_ratio
+            follows = sizing.others_follow_the_batch and BATCH not in shape
             for axis, size in zip(_free_axes(shape), cycle(sizing.free), strict=False):
-                symbols.setdefault(str(shape[axis]), size * ratio)
+                symbols.setdefault(str(shape[axis]), rows if follows else size * ratio)
         return self._shapes.at(symbols)
 
 

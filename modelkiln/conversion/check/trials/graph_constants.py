@@ -24,7 +24,8 @@ class GraphConstants:
 
     compared: tuple[float, ...] = ()  # NaN and infinity are among them if it tests for those.
     divisors: tuple[int, ...] = ()  # Of integers.
-    size_limits: tuple[int, ...] = ()  # Sizes are compared with them, shifted or divided by them, or resized to them.
+    size_limits: tuple[int, ...] = ()  # Sizes are compared with them, shifted or divided by them.
+    resized_from: tuple[int, ...] = ()  # From these sizes, a resize samples exactly on or between pixels.
     windows: tuple[int, ...] = ()  # Kernels, strides, slices and pads.
     selects: bool = False  # Whether the size of some result depends on values.
 
@@ -38,11 +39,12 @@ def graph_constants(model: ir.Model) -> GraphConstants:
     dividing = [node for node in on_data if node.op_type in ("Div", "Mod")]
     compared = (value for node in sorted(on_data, key=_is_no_marker) for value in compared_with(node))
     limits = (value for node in on_sizes if data.isdisjoint(node.inputs) for value in _contents(node, 0, 1, 2))
-    resized = (value for node in nodes if node.op_type == "Resize" for value in _resized_to(node))
+    resized = (value for node in nodes if node.op_type == "Resize" for value in _resized_from(node))
     return GraphConstants(
         compared=tuple(dict.fromkeys(compared)),
         divisors=_sizes(value for node in dividing for value in _contents(node, 1)),
-        size_limits=_sizes([*limits, *resized]),
+        size_limits=_sizes(limits),
+        resized_from=_sizes(resized),
         windows=_sizes(value for node in on_data for value in _windows(node)),
         selects=any(node.op_type in _SELECTIONS for node in on_data),
     )
@@ -71,10 +73,11 @@ def _contents(node: ir.Node, *positions: int) -> list[float]:
     return contents
 
 
-def _resized_to(node: ir.Node) -> Iterator[float]:
-    """Sizes from which a resize's sampling points fall exactly on or between pixels."""
+def _resized_from(node: ir.Node) -> Iterator[float]:
     for size in _contents(node, 3):
-        yield from (2 * size, size, size // 2, 3 * size // 2)
+        yield from (size * ratio for ratio in (2, 1, 0.5, 1.5))
+        # Floating point holds no thirds, fifths or sevenths, so such a point is rounded one way or the other.
+        yield from (size * even / odd for even in (10, 14, 2, 4, 22) for odd in (3, 5, 7) if even % odd)
     yield from (round(1 / scale) for scale in _contents(node, 2) if 0 < scale < 1)
 
 
