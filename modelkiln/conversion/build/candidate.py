@@ -172,9 +172,9 @@ class CandidateRunner(OnnxRunner):
     def __init__(self, candidate: Candidate, path: Path, seconds: float) -> None:
         super().__init__(path, seconds)
         self._candidate, self._outputs = candidate, set(self.output_names)
-        self._path = path
         self._prober: OnnxRunner | None = None
         self._noisy: OnnxRunner | None = None
+        self._literal: OnnxRunner | None = None
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         fetched = [name if name in self._outputs else probe_name(name) for name in names]
@@ -189,15 +189,18 @@ class CandidateRunner(OnnxRunner):
         self._noisy = self._noisy or OnnxRunner(self._candidate.with_rounding_noise(), self._seconds, literal=True)
         return self._noisy
 
-    def unfused(self) -> OnnxRunner:
-        return OnnxRunner(self._path, self._seconds, literal=True)
+    def unoptimised(self) -> OnnxRunner:
+        self._literal = self._literal or OnnxRunner(
+            onnx_files.save_draft(self._candidate.literal), self._seconds, literal=True
+        )
+        return self._literal
 
     def follows_a_decision(self, output: str) -> bool:
         return output in self._candidate.decided_outputs
 
     def release_twins(self) -> None:
         """Free the further sessions' copies of the weights, until they are needed again."""
-        self._prober = self._noisy = None
+        self._prober = self._noisy = self._literal = None
 
 
 def _apply(model: ir.Model, *passes: ir.passes.PassBase) -> ir.Model:

@@ -1,8 +1,8 @@
 """Show that rounding is the cause of a difference, by making the same difference with rounding alone."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -39,7 +39,6 @@ class _Moves:
     errors: Array
     largest: Array  # For each of them.
     is_reproduced: Array  # Whether it took the original's value in some run.
-    largest_anywhere: float = 0
     changes_shape: bool = False
 
     @property
@@ -53,14 +52,6 @@ class Causes:
     def __init__(self, original: Runner, candidate: Perturbable, tolerance: Tolerance) -> None:
         self._original, self._candidate, self._tolerance = original, candidate, tolerance
 
-    @cached_property
-    def _noisy(self) -> Runner:
-        return self._candidate.with_rounding_noise()
-
-    @cached_property
-    def _unfused(self) -> Runner:
-        return self._candidate.unfused()
-
     def of(self, name: str, expected: Array, actual: Array, allowance: Allowance, place: CallInTrial) -> Cause | None:
         """The cause of an output's difference, if that can be shown to be rounding."""
         is_quantised, is_an_edge = self._tolerance.rounding.quantised_inputs is not None, self._tolerance.is_for_edges
@@ -69,12 +60,13 @@ class Causes:
             return None
         try:
             if expected.shape != actual.shape:
-                runs = (place.rerun(self._noisy, [name], place.call.feed)[name] for _ in range(_RUNS))
-                return _TIE if is_decided and any(run.shape != actual.shape for run in runs) else None
+                return (
+                    _TIE if is_decided and any(run.shape != actual.shape for run in self._runs(name, place)) else None
+                )
+            if is_quantised and self._is_from_fusion(name, actual, place):
+                return Cause("fused operators flip some roundings to eight bits, and node for node it agrees")
             wrong = wrong_places(expected, actual, allowance)
             moves = self._moves(name, expected, actual, wrong, allowance, place)
-            if is_quantised and moves.errors.max() <= 2 * moves.largest_anywhere and self._agrees_unfused(name, place):
-                return Cause("ONNX Runtime's fused kernels round to eight bits differently; without them it agrees")
             if is_decided and moves.is_reproduced.all() and wrong.mean() <= _RARE:
                 return Cause("a few values lie within rounding of a boundary, and noise of that size flips them back")
             if is_an_edge and moves.cover_the_errors and self._is_unstable(name, expected, moves, place):
@@ -84,17 +76,19 @@ class Causes:
             return None
         return _TIE if is_decided and (moves.cover_the_errors or moves.changes_shape) else None
 
+    def _runs(self, name: str, place: CallInTrial) -> Iterator[Array]:
+        noisy = self._candidate.with_rounding_noise()
+        return (place.rerun(noisy, [name], place.call.feed)[name] for _ in range(_RUNS))
+
     def _moves(
         self, name: str, expected: Array, actual: Array, wrong: Array, allowance: Allowance, place: CallInTrial
     ) -> _Moves:
         errors = np.nan_to_num(_distance(expected, actual)[wrong], nan=np.inf, posinf=np.inf)
         moves = _Moves(errors, np.zeros(len(errors)), np.zeros(len(errors), bool))
-        for number in range(_RUNS):
-            run = place.rerun(self._noisy, [name], place.call.feed)[name]
+        for number, run in enumerate(self._runs(name, place)):
             if run.shape == actual.shape:
                 distance = np.nan_to_num(_distance(actual, run), nan=0, posinf=0)
                 moves.largest = np.maximum(moves.largest, distance[wrong])
-                moves.largest_anywhere = max(moves.largest_anywhere, float(distance.max()))
                 moves.is_reproduced |= ~wrong_places(expected, run, allowance)[wrong]
             moves.changes_shape |= run.shape != actual.shape
             is_hopeless = number >= _RUNS_FOR_A_SIGN and not (errors <= _REACH * moves.largest).any()
@@ -102,9 +96,15 @@ class Causes:
                 break
         return moves
 
-    def _agrees_unfused(self, name: str, place: CallInTrial) -> bool:
-        unfused = place.rerun(self._unfused, [name], place.call.feed)[name]
-        return compare(place.call.expected[name], unfused, Tolerance().for_tensor(name)).acceptable
+    def _is_from_fusion(self, name: str, actual: Array, place: CallInTrial) -> bool:
+        """Whether the export agrees node for node, and optimising moves it no further than other rounding does."""
+        expected = place.call.expected[name]
+        unoptimised = place.rerun(self._candidate.unoptimised(), [name], place.call.feed)[name]
+        if not compare(expected, unoptimised, Tolerance().for_tensor(name)).acceptable:
+            return False
+        errors = _distance(expected, actual)
+        moves = (_distance(actual, run) for run in self._runs(name, place) if run.shape == actual.shape)
+        return any(errors.max() <= 2 * each.max() and errors.mean() <= 2 * each.mean() for each in moves)
 
     def _is_unstable(self, name: str, expected: Array, moves: _Moves, place: CallInTrial) -> bool:
         """Whether the original is as sensitive as the candidate. A candidate's own poor formula must not excuse it."""

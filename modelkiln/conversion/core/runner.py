@@ -53,8 +53,8 @@ class Perturbable(Runner, Protocol):
     def with_rounding_noise(self) -> Runner:
         """A twin that adds noise of the size of rounding errors, anew in each run. Raises `RunError`."""
 
-    def unfused(self) -> Runner:
-        """A twin that runs node for node, without the runtime's fused kernels. Raises `RunError`."""
+    def unoptimised(self) -> Runner:
+        """A twin that runs node for node, with neither our optimisations nor the runtime's. Raises `RunError`."""
 
     def follows_a_decision(self, output: str) -> bool:
         """Whether an output depends on a ranking, a threshold or a rounding of real numbers."""

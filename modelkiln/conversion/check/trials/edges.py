@@ -22,7 +22,7 @@ _ROWS = 4
 _LARGE = 2**15  # Elements in one example: a picture of about 100 by 100.
 _MAX_SIZE_TRIALS = 24
 _MAX_BATCH_TRIALS = 4
-_ELEMENTS_FOR_SIZES = 2**20  # In all size trials together.
+_ELEMENTS_FOR_SIZES = 2**20  # In the inputs, or the outputs, of all size trials together.
 _LARGEST_SIZE = 2**12
 
 _log = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ class EdgeTrials:
         call = ordinary[min(1, len(ordinary) - 1)].first
         self._feed, self._batch = reference.padded(call.original_feed), call.batch or 1
         self._sizes = self._shapes.axis_sizes(call.input_sizes)
-        self._is_large = sum(array.size for array in call.feed.values()) > _LARGE * self._batch
+        self._is_large = _elements(call.feed) > _LARGE * self._batch
+        # Large outputs from small inputs, as of an encoder of ids, mean much work for each element.
+        self._growth = max(_elements(call.expected) // max(_elements(call.feed), 1), 1)
         self._has_timed_out = False
 
     def __iter__(self) -> Iterator[Trial]:
@@ -93,7 +95,7 @@ class EdgeTrials:
         elements, count = _ELEMENTS_FOR_SIZES, 0
         for number, size in enumerate(sizes[: 2 * _MAX_SIZE_TRIALS]):
             for choice in self._choices(symbols, size, sizes[number - 1], number):
-                cost = sum(map(math.prod, self._shapes.at({**self._sizes, **choice}).values()))
+                cost = self._growth * sum(map(math.prod, self._shapes.at({**self._sizes, **choice}).values()))
                 if (cost <= elements or not count) and (trials := self._at(choice)):
                     elements, count = elements - cost, count + 1
                     yield from trials
@@ -130,7 +132,7 @@ class EdgeTrials:
         """A graph that branches on its batch size has that size among its constants."""
         if not self._shapes.batched or self._shapes.own_batch or self._shapes.other_axes:
             return
-        most = _ELEMENTS_FOR_SIZES * self._batch // _MAX_BATCH_TRIALS // sum(x.size for x in self._feed.values())
+        most = _ELEMENTS_FOR_SIZES * self._batch // _MAX_BATCH_TRIALS // _elements(self._feed)
         sizes = (size + step for size in self._constants.size_limits for step in (1, 0))
         for size in [size for size in sizes if size <= min(most, _LARGEST_SIZE)][:_MAX_BATCH_TRIALS]:
             yield from self._at({BATCH: size})
@@ -144,3 +146,7 @@ class EdgeTrials:
         if self._shapes.at(sizes) == given:
             with contextlib.suppress(NothingRuns):
                 yield trial_from_example(example, self._reference)
+
+
+def _elements(tensors: Tensors) -> int:
+    return sum(array.size for array in tensors.values())

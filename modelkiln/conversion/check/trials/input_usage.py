@@ -21,8 +21,14 @@ _LOOKUPS = {"Gather", "GatherElements", "GatherND"}
 _LENGTH_INPUT = {"ReverseSequence": 1, "LSTM": 4, "GRU": 4, "RNN": 4, "Range": 1, "Loop": 0}
 _LENGTH_TESTS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ReduceMax"}
 _SIZE_INPUTS = {
-    "ConstantOfShape": (0,), "Expand": (1,), "Loop": (0,), "OneHot": (1,), "Pad": (1,), "Range": (0, 1, 2),
-    "Resize": (2, 3), "Tile": (1,),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Loop": (0,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Tile": (1,),
 }
 _PIXEL_SIZED = 50  # A constant this large, taken from an input or divided into it, means pixels up to 255.
 
@@ -80,7 +86,7 @@ def _usage(value: ir.Value) -> Usage:
         divides=next(filter(None, (_dividend(node) for node, at in direct if (node.op_type, at) == ("Div", 1))), None),
         is_index=bool(rows and limit),
         compared=tuple(dict.fromkeys(each for node, _ in direct for each in compared_with(node))),
-        normalisation=normalisation_of(value),
+        normalisation=None if is_integer else normalisation_of(value),
     )
 
 

@@ -12,6 +12,7 @@ from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.core.tensors import Array, Tensors
 
 _CHANNEL_COUNTS = (1, 3, 4)
+_MOST_SETTINGS = 8
 _WORDS = ("the", "kiln", "Model 42", "naïve", "")
 
 
@@ -108,6 +109,8 @@ def _values(
     if not shape:  # A threshold, a temperature, a rate, or a size that a scale is derived from.
         fraction = random.uniform(0.3, 0.9)
         return np.asarray(usage.divides / fraction if usage.divides else fraction * min(style.reals[1], 1))
+    if usage.decides_sizes and len(shape) == 1 and shape[0] <= _MOST_SETTINGS:  # A speed, which stretches the result.
+        return random.uniform(0.3, 1.2, shape)
     low, high = (0, 255) if usage.is_pixels and style is not SIGNED else style.reals
     values = random.uniform(low, high, shape)
     return _pad(values, style) if len(shape) == 3 else values
