@@ -2,6 +2,7 @@
 
 import pytest
 import tensorflow as tf
+import torch
 
 from tests.conversion.graphs import frozen, new_graph, placeholder, v1
 from tests.support import assert_close, convert, noise
@@ -66,3 +67,24 @@ def test_a_tag_chooses_among_a_saved_models_graphs(tmp_path):
 
     assert_close(convert(tmp_path / "saved", tag="gpu,serve").passed().only_output(noise(1, 2)), noise(1, 2) * 3)
     convert(tmp_path / "saved", tag="train").failed("invalid_options", "serve")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "order", "is_doubtful"),
+    [
+        ([], ["p", "q"], False),
+        (["b"], ["p", "q"], True),
+        (["a", "b"], ["p", "q"], False),
+        (["b", "a"], ["q", "p"], True),
+    ],
+)
+def test_a_list_of_new_names_goes_by_the_report_unless_inputs_lists_all(tmp_path, inputs, order, is_doubtful):
+    class Difference(torch.nn.Module):
+        def forward(self, a, b):
+            return a - b
+
+    torch.jit.trace(Difference(), (torch.zeros(1, 3), torch.zeros(1, 3))).save(path := tmp_path / "model.pt")
+    result = convert(path, inputs=[{"name": name} for name in inputs], rename_inputs=["p", "q"]).passed()
+    assert result.names("inputs") == order
+    assert_close(result.only_output(noise(2, 3), noise(2, 3, seed=1)), noise(2, 3) - noise(2, 3, seed=1))
+    assert any("rename_inputs" in warning for warning in result.report.warnings) == is_doubtful

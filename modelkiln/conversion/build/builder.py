@@ -1,7 +1,8 @@
 """Build the best model that passes: with its batch free if that holds, and with every optional step that is right."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from modelkiln.contract.edits import Edit
@@ -19,6 +20,7 @@ from modelkiln.conversion.check.trials.free_sizes import refuse_resizing
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.tensors import BATCH
+from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.passes import OPTIMISATIONS
 from modelkiln.conversion.sources.interface import Source
 
@@ -131,16 +133,16 @@ class Builder:
         wrong: ValidatedModel | None = None
         errors: list[ExportError] = []
 
-        def attempt(steps: frozenset[str], *, on_edges_too: bool) -> str | None:
+        def attempt(steps: frozenset[str], suspects: Sequence[Trial] = ()) -> str | None:
             nonlocal right, wrong
             without = listed(step for step in self._steps if step not in steps) or "nothing"
             try:
-                result = self._build(shapes, steps)
+                result = self._build(shapes, steps, suspects)
             except ExportError as error:
                 _log.exception("The export failed, leaving out %s", without)
                 errors.append(error)
                 return error.failure.message
-            if not (fault := _fault_of(result) if on_edges_too or result.has_failed else None):
+            if not (fault := _fault_of(result) if suspects or result.has_failed else None):
                 right = result
                 return None
             _log.warning("The model is wrong, leaving out %s: %s", without, fault)
@@ -148,11 +150,12 @@ class Builder:
             return fault
 
         fusions = self._source.exporter.fusions
-        left_out = spoiling_steps(self._steps, fusions, partial(attempt, on_edges_too=False))
+        left_out = spoiling_steps(self._steps, fusions, attempt)
         if right and (edge_fault := _fault_of(right)):
             rest = [step for step in self._steps if step not in left_out]
             fusions = [step for step in fusions if step in rest]
-            left_out |= spoiling_steps(rest, fusions, partial(attempt, on_edges_too=True), edge_fault)
+            suspects = [right.edges.differences[0].place.trial]
+            left_out |= spoiling_steps(rest, fusions, partial(attempt, suspects=suspects), edge_fault)
         if result := right or wrong:
             result.left_out = left_out
             return result
@@ -160,10 +163,10 @@ class Builder:
             refuse_resizing(self._signature, shapes, errors[-1].failure.message)
         raise errors[-1]
 
-    def _build(self, shapes: InputShapes, steps: Collection[str]) -> ValidatedModel:
+    def _build(self, shapes: InputShapes, steps: Collection[str], suspects: Sequence[Trial] = ()) -> ValidatedModel:
         candidate, self._first_export = self._first_export or self._export(shapes, steps), None
         self._begin("validate")
-        return self._validator.validate(candidate, shapes)
+        return replace(self._validator, suspects=suspects).validate(candidate, shapes)
 
     def _export(self, shapes: InputShapes, steps: Collection[str]) -> Candidate:
         original = self._source.original

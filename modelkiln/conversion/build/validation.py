@@ -99,6 +99,8 @@ class Validator:
     samples: Samples | None
     seconds: float
     cache: ResultCache = field(default_factory=dict)
+    # Edge trials on which an earlier candidate differed. One that differs on them too is spared the others.
+    suspects: Sequence[Trial] = ()
 
     @contextlib.contextmanager
     def running_ahead(self, shapes: InputShapes) -> Iterator[None]:
@@ -241,8 +243,10 @@ class Validator:
         candidate, shapes, runner = result.candidate, result.shapes, result.runner
         assert runner
         reference = Reference(self.original, shapes, candidate.layouts, pins=result.pins)
-        edges = EdgeTrials(reference, result.trials, candidate.usages(), candidate.constants())
-        result.edges = check_edges(reference, runner, edges, result.trials, tolerance, _EDGE_RUNS * self.seconds)
+        for edges in (self.suspects, EdgeTrials(reference, result.trials, candidate.usages(), candidate.constants())):
+            result.edges = check_edges(reference, runner, edges, result.trials, tolerance, _EDGE_RUNS * self.seconds)
+            if result.edges.differences:
+                break
         runner.release_twins()
         result.edges.write_into(result.validation)
         if not all(_has_the_declared_sizes(result.file.model, trial) for trial in result.edges.trials):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -54,17 +55,17 @@ class Causes:
 
     def of(self, name: str, expected: Array, actual: Array, allowance: Allowance, place: CallInTrial) -> Cause | None:
         """The cause of an output's difference, if that can be shown to be rounding."""
-        is_quantised, is_an_edge = self._tolerance.rounding.quantised_inputs is not None, self._tolerance.is_for_edges
-        is_decided = self._candidate.follows_a_decision(name)
-        if not (is_decided or is_quantised or is_an_edge) or expected.dtype != actual.dtype or allowance.is_the_callers:
+        is_an_edge, is_decided = self._tolerance.is_for_edges, self._candidate.follows_a_decision(name)
+        if expected.dtype != actual.dtype or allowance.is_the_callers:
             return None
         try:
             if expected.shape != actual.shape:
-                return (
-                    _TIE if is_decided and any(run.shape != actual.shape for run in self._runs(name, place)) else None
-                )
-            if is_quantised and self._is_from_fusion(name, actual, place):
-                return Cause("fused operators flip some roundings to eight bits, and node for node it agrees")
+                varies = is_decided and any(run.shape != actual.shape for run in self._runs(name, place))
+                return _TIE if varies else None
+            if self._is_from_fusion(name, actual, place):
+                return Cause("node for node it agrees, and fused operators move it no further than rounding does")
+            if not (is_decided or is_an_edge):
+                return None
             wrong = wrong_places(expected, actual, allowance)
             moves = self._moves(name, expected, actual, wrong, allowance, place)
             if is_decided and moves.is_reproduced.all() and wrong.mean() <= _RARE:
@@ -91,7 +92,9 @@ class Causes:
                 moves.largest = np.maximum(moves.largest, distance[wrong])
                 moves.is_reproduced |= ~wrong_places(expected, run, allowance)[wrong]
             moves.changes_shape |= run.shape != actual.shape
-            is_hopeless = number >= _RUNS_FOR_A_SIGN and not (errors <= _REACH * moves.largest).any()
+            is_hopeless = (number + 1) * min(len(errors), _RUNS // _RUNS_FOR_A_SIGN) >= _RUNS and not (
+                errors <= _REACH * moves.largest
+            ).any()
             if is_hopeless or (moves.is_reproduced.all() and moves.cover_the_errors):
                 break
         return moves
@@ -99,11 +102,14 @@ class Causes:
     def _is_from_fusion(self, name: str, actual: Array, place: CallInTrial) -> bool:
         """Whether the export agrees node for node, and optimising moves it no further than other rounding does."""
         expected = place.call.expected[name]
+        errors, is_quantised = _distance(expected, actual), self._tolerance.rounding.quantised_inputs is not None
+        if not is_quantised and (expected.dtype.kind != "f" or not errors.max() <= _NOISE_CAP * np.abs(expected).max()):
+            return False
         unoptimised = place.rerun(self._candidate.unoptimised(), [name], place.call.feed)[name]
         if not compare(expected, unoptimised, Tolerance().for_tensor(name)).acceptable:
             return False
-        errors = _distance(expected, actual)
-        moves = (_distance(actual, run) for run in self._runs(name, place) if run.shape == actual.shape)
+        runs = islice(self._runs(name, place), _RUNS_FOR_A_SIGN)
+        moves = (_distance(actual, run) for run in runs if run.shape == actual.shape)
         return any(errors.max() <= 2 * each.max() and errors.mean() <= 2 * each.mean() for each in moves)
 
     def _is_unstable(self, name: str, expected: Array, moves: _Moves, place: CallInTrial) -> bool:
@@ -117,7 +123,7 @@ class Causes:
         return any(run.shape != expected.shape or (error <= _REACH * _distance(expected, run)).any() for run in runs)
 
 
-_TIE = Cause("scores lie so close that rounding decides between them", is_a_tie=True)
+_TIE = Cause("rounding decides it, as where scores tie", is_a_tie=True)
 
 
 def _distance(one: Array, other: Array) -> Array:

@@ -93,7 +93,7 @@ class _Check:
             self._unexcused.setdefault(name, TensorResult(name, difference, place))
         else:
             explained.setdefault((name, cause.description), place)
-        return replace(difference, tolerance_used=1)
+        return replace(difference, tolerance_used=1, is_cumulative=False)
 
     def _compare(self, name: str, expected: Array, actual: Array, place: CallInTrial, forced: Tensors) -> Difference:
         """Compare one tensor. If it fails, allow for how far the original itself moves under rounding."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from modelkiln.contract.errors import listed
 from modelkiln.contract.report import Validation
 from modelkiln.conversion.check.comparison import check
-from modelkiln.conversion.check.results import Comparison, Mismatch
+from modelkiln.conversion.check.results import Comparison, Mismatch, described
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.core.errors import RunOutOfMemory
 from modelkiln.conversion.core.runner import Runner
@@ -36,7 +35,7 @@ class EdgeResults:
     def warnings(self) -> list[str]:
         warnings = []
         if self.differences:
-            inputs = listed(each.place.trial.description for each in self.differences)
+            inputs = described(self.differences)
             warnings.append(
                 f"The ONNX model agrees with the original on ordinary inputs, but differs on {inputs}. "
                 f"{self.differences[0]} Do not use it on such inputs."

@@ -27,7 +27,7 @@ def unrepeatable_output(reference: Reference, trials: Sequence[Trial]) -> str | 
 
 def find_pins(reference: Reference, trials: Sequence[Trial]) -> list[Pin]:
     """The fewest input values to hold at 0, or at 1, so that the original repeats itself. Empty if there are none."""
-    feeds = [reference.at_own_batch(trial).first.feed for trial in trials[-2:]]
+    feeds = [reference.at_own_batch(trial).first.feed for trial in trials[:2]]
     places = _settings(reference, feeds[0])
     for value in (0, 1):
         pins = [Pin(name, index, value) for name, index in places]

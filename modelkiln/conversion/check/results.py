@@ -132,14 +132,18 @@ class Comparison:
         ]
 
 
+def described(mismatches: Sequence[Mismatch]) -> str:
+    """The trials of these mismatches, for a message. Each is in quotes, since it may have commas of its own."""
+    return listed(dict.fromkeys(f'"{each.place.trial.description}"' for each in mismatches), limit=6)
+
+
 def tie_warnings(ties: Sequence[Mismatch]) -> list[str]:
     if not ties:
         return []
     outputs = listed(dict.fromkeys(str(tie.tensor) for tie in ties))
-    inputs = listed(dict.fromkeys(tie.place.trial.description for tie in ties))
     return [
-        f"Where scores tie, the ONNX model may choose otherwise than the original. That changed {outputs} on {inputs}; "
-        "noise of the size of rounding errors changes the same values."
+        f"Where scores tie, the ONNX model may choose otherwise than the original. That changed {outputs} on {described(ties)}. "
+        "Noise of the size of rounding errors changes the same values."
     ]
 
 

@@ -57,6 +57,7 @@ class EdgeTrials:
     def _record(self, description: str, batch: int, feed: Tensors) -> list[Trial]:
         if self._has_timed_out:
             return []
+        _log.info("Trying %s", description)
         try:
             with np.errstate(all="ignore"):
                 return [self._reference.record(description, batch, feed)]
