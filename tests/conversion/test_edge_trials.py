@@ -126,7 +126,7 @@ def test_strict_fails_on_an_assumption_until_an_option_settles_it(tmp_path):
     running = convert(path, validation=strict, inference_mode=True).passed().only_output(x)
     np.testing.assert_allclose(running, (x - m) / np.sqrt(v) * k + c, atol=1e-4)
     own = convert(path, validation=strict, inference_mode=False).passed("batch_kept").only_output(x)
-    np.testing.assert_allclose(own, (x - x.mean(0)) / x.std(0) * k + c, atol=1e-3)
+    np.testing.assert_allclose(own, (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) * k + c, atol=1e-3)
 
 
 def test_a_step_that_spoils_only_an_edge_is_left_out(tmp_path, monkeypatch):
