@@ -1,24 +1,35 @@
 """A `.pt2` archive from torch.export.save()."""
 
+import functools
 import re
 import tempfile
 import zipfile
-from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
+from torch.export.graph_signature import InputKind, OutputKind, SymIntArgument, TensorArgument
+from torch.fx.experimental.symbolic_shapes import PendingUnbackedSymbolNotFound
 from torch.utils import _pytree as pytree
 
-from modelkiln.contract.errors import ModelkilnError, gist
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.report import Dimension, TensorSpec
 from modelkiln.conversion.core.tensors import BATCH, Shapes
 from modelkiln.conversion.recognise.found import File
-from modelkiln.conversion.sources.pytorch.program import TRAINING_ARGUMENT, dtype_name
+from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
+from modelkiln.conversion.sources.pytorch.analysis.input_facts import offset_inputs
+from modelkiln.conversion.sources.pytorch.analysis.program_reader import read_program
+from modelkiln.conversion.sources.pytorch.analysis.training import LoweredDropout, Switches, lowered_dropouts
+from modelkiln.conversion.sources.pytorch.edits.clamp_bounds import unify_clamp_bounds
+from modelkiln.conversion.sources.pytorch.edits.training import switch_off_in_program
+from modelkiln.conversion.sources.pytorch.eval_mode import EvalInterpreter, EvalMode
+from modelkiln.conversion.sources.pytorch.program import Weights, dtype_name
+from modelkiln.conversion.sources.pytorch.translations import translation_table
 
 _CONTAINER_TYPE = re.compile(rb'\\"type\\": \\"((?!builtins\.|collections\.)[\w.]+)\\"')
 
@@ -27,6 +38,7 @@ class ExportedProgram:
     """A program from a file that `refuse_unsafe_export` has accepted."""
 
     opset = 18
+    is_scripted = has_training_flags = False
 
     def __init__(self, file: File) -> None:
         _stand_in_for_containers(file)
@@ -40,34 +52,73 @@ class ExportedProgram:
                 hint = "Export it with torch.onnx.export where that library is installed, and upload the ONNX model."
                 raise ModelkilnError("unsupported_op", message, hint) from error
             raise file.damaged(f"PyTorch {torch.__version__} cannot load it: {gist(error)}") from error
+        saved = self._program._example_inputs
         # Guards are Python source, which running or exporting the program would execute.
         self._program._guards_code, self._program._example_inputs = [], None
-        self.was_training = _switch_training_off(self._program.graph_module)
-        calls = (node for node in self._program.graph.nodes if node.op == "call_function")
-        self.operators = Counter(_operator(node) for node in calls)
         self._user_inputs = [
             spec.arg for spec in self._program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT
         ]
         examples = {node.name: node.meta.get("val") for node in self._program.graph.find_nodes(op="placeholder")}
+        if sizes := [arg.name for arg in self._user_inputs if isinstance(arg, SymIntArgument)]:
+            message = f"{file.name} takes the integer {listed(sizes)}, and an ONNX model takes only tensors."
+            raise ModelkilnError(
+                "unsupported_op", message, "Pass it as a tensor or fix it, and export the model again."
+            )
         tensors = {arg.name: examples[arg.name] for arg in self._user_inputs if isinstance(arg, TensorArgument)}
-        self.inputs = _specs(tensors)
+        self.inputs = _specs(tensors, offset_inputs(self.dataflow(), list(tensors)))
+        self.example = [leaf for leaf in pytree.tree_leaves(saved) if isinstance(leaf, torch.Tensor)] or None
+        self._mode, self._dropouts = EvalMode(Switches(noise=False, statistics=False)), list[LoweredDropout]()
+
+    def dataflow(self) -> Dataflow:
+        return read_program(self._program)
+
+    def weights(self) -> Weights:
+        return dict(self._program.state_dict)
+
+    def parameter_names(self) -> list[str]:
+        return list(self._program.graph_signature.parameters)
+
+    def unused_parts(self) -> list[Edit]:
+        fixed = [arg for arg in self._user_inputs if not isinstance(arg, TensorArgument)]
+        if not fixed:
+            return []
+        summary = f"The program was exported for {listed(f'{arg.name}={arg.value!r}' for arg in fixed)} only."
+        evidence = "torch.export fixes each argument that is not a tensor."
+        return [Edit.inferred("constant", summary, evidence, [arg.name for arg in fixed])]
+
+    def as_reference(self, is_eval: bool, switches: Switches) -> None:
+        self._mode, self._dropouts = EvalMode(switches), lowered_dropouts(self.dataflow()) if switches.noise else []
+
+    def resolve_flags(self, is_eval: bool) -> None:
+        """A program has no flags: exporting has resolved them."""
+
+    def switch_off(self, switches: Switches) -> None:
+        switch_off_in_program(self._program, switches)
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Interpret the graph with its state given as inputs, so that no source is generated from the upload."""
+        own = [result for spec, result in self._interpret(tensors) if spec.kind == OutputKind.USER_OUTPUT]
+        return pytree.tree_unflatten(own, self._program.call_spec.out_spec)
+
+    def after_a_call(self, tensors: Sequence[torch.Tensor]) -> Dataflow:
+        state = self._program.state_dict | self._program.constants
+        for spec, result in self._interpret(tensors):
+            if spec.kind != OutputKind.USER_INPUT_MUTATION and spec.target in state:
+                state[spec.target].copy_(result)
+        return self.dataflow()
+
+    def _interpret(self, tensors: Sequence[torch.Tensor]) -> list[tuple[Any, Any]]:
+        """Interpret the graph with its weights given as inputs, so that no source is generated from the upload."""
         program, given = self._program, iter(tensors)
         state = program.state_dict | program.constants
 
         def argument(spec: Any) -> Any:
             if spec.kind == InputKind.USER_INPUT:
                 return next(given) if isinstance(spec.arg, TensorArgument) else spec.arg.value
-            # A graph may write to its buffers, and each run has to start from the same ones.
-            return state[spec.target].clone() if spec.kind == InputKind.BUFFER else state[spec.target]
+            return state[spec.target]
 
-        arguments = map(argument, program.graph_signature.input_specs)
-        results = torch.fx.Interpreter(program.graph_module).run(*arguments, enable_io_processing=False)
-        kinds = (spec.kind for spec in program.graph_signature.output_specs)
-        own = [result for result, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
-        return pytree.tree_unflatten(own, program.call_spec.out_spec)
+        interpreter = EvalInterpreter(program.graph_module, self._mode, self._dropouts)
+        results = interpreter.run(*map(argument, program.graph_signature.input_specs), enable_io_processing=False)
+        return list(zip(program.graph_signature.output_specs, results, strict=True))
 
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model:
         model, names = to_onnx(self._program, opset), {spec.name for spec in self.inputs}
@@ -76,8 +127,24 @@ class ExportedProgram:
 
 
 def to_onnx(program: torch.export.ExportedProgram, opset: int) -> ir.Model:
+    unify_clamp_bounds(program)
     version = max(opset, ExportedProgram.opset)
-    exported = torch.onnx.export(program, opset_version=version, dynamo=True, optimize=False, verbose=False)
+    export = functools.partial(
+        torch.onnx.export,
+        program,
+        opset_version=version,
+        dynamo=True,
+        optimize=False,
+        verbose=False,
+        custom_translation_table=translation_table(version),
+    )
+    try:
+        exported = export()
+    except torch.onnx.OnnxExporterError as error:
+        # The first export of a loaded program trips on a size that depends on data, and clears it in doing so.
+        if not isinstance(error.__cause__, PendingUnbackedSymbolNotFound):
+            raise
+        exported = export()
     assert exported is not None
     model: ir.Model = exported.model
     ClearMetadataAndDocStringPass()(model)  # Stack traces, with the paths of the author's machine.
@@ -106,32 +173,16 @@ def _field_names(context: Any) -> Any:
     return context[0] if context and isinstance(context[0], list) else context
 
 
-def _operator(node: Any) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-def _switch_training_off(root: Any) -> bool:
-    changed = False
-    for module in (part for part in root.modules() if isinstance(part, torch.fx.GraphModule)):
-        for node in module.graph.nodes:
-            argument = TRAINING_ARGUMENT.get(_operator(node)) if node.op == "call_function" else None
-            names = [entry.name for entry in node.target._schema.arguments] if argument else []
-            given = dict(zip(names, node.args, strict=False))
-            if argument and given.get(argument) is True and given.get("running_mean", True) is not None:
-                node.update_arg(names.index(argument), False)
-                changed = True
-        module.recompile()
-    return changed
-
-
-def _specs(tensors: dict[str, Any]) -> list[TensorSpec]:
+def _specs(tensors: dict[str, Any], offsets: Mapping[str, str]) -> list[TensorSpec]:
     """The inputs' specs. PyTorch numbers its symbols, so each is named after the first place where it occurs."""
-    symbols: dict[str, str] = {}
+    # Where offsets divide an input into examples, they count the batch and that input does not.
+    counts = [size for name in offsets for size in tensors[name].shape if not isinstance(size, int)]
+    symbols = {str(size): BATCH for size in counts[:1]}
 
     def dimension(name: str, axis: int, size: Any) -> Dimension:
         if isinstance(size, int):
             return size
-        is_first = axis == 0 and BATCH not in symbols.values()
+        is_first = axis == 0 and BATCH not in symbols.values() and name not in offsets.values()
         return symbols.setdefault(str(size), BATCH if is_first else f"{name}_dim{axis}")
 
     return [

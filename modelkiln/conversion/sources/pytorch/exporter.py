@@ -2,15 +2,17 @@
 
 import logging
 import re
+import traceback
 from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from modelkiln.contract.errors import gist
+from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.conversion.core.errors import ExportError
+from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
@@ -19,7 +21,7 @@ from modelkiln.conversion.sources.leftovers import refuse_leftovers
 from modelkiln.conversion.sources.pytorch.program import Program
 
 _REPLACE_IT = "Replace that operator in the model's code and save it again, or try another `opset`."
-_UNSUPPORTED = re.compile(r"operator '?(\w+::\w+)|No ONNX function found for <OpOverload\(op='([\w.]+)'")
+_UNSUPPORTED = re.compile(r"operator '?(\w+::\w+)|(?:found for <OpOverload\(op='|target=torch\.ops\.)(\w+\.\w+)")
 
 _log = logging.getLogger(__name__)
 
@@ -50,15 +52,11 @@ class TorchExporter(Exporter):
 
     def _export(self, shapes: Shapes, opset: int) -> ir.Model:
         # The exporter runs the examples, and bakes in the sizes that are not free.
-        examples = [
-            torch.zeros(
-                [size if isinstance(size, int) else own for size, own in zip(shape, example.shape, strict=True)],
-                dtype=example.dtype,
-            )
-            for shape, example in zip(shapes.values(), self._examples, strict=True)
-        ]
+        examples = [_resized(example, shape) for shape, example in zip(shapes.values(), self._examples, strict=True)]
         try:
             model = self._program.export(examples, shapes, max(opset, self._program.opset))
+        except ModelkilnError:
+            raise
         except Exception as error:  # The exporters raise whatever they trip over.
             raise _refusal(error) from error
         refuse_leftovers(model, _REPLACE_IT)
@@ -78,6 +76,7 @@ class TorchExporter(Exporter):
         RenameIoPass(list(shapes), self._result_names)(model)
         by_name = {value.name: value for value in model.graph.outputs}
         model.graph.outputs[:] = [by_name[name] for name in self._signature.output_names]
+        _cast_to_reference_dtypes(model, self._signature)
         try:
             return ChangeOpsetPass(opset)(model).model
         except ExportError:
@@ -86,12 +85,35 @@ class TorchExporter(Exporter):
             return model
 
 
+def _cast_to_reference_dtypes(model: ir.Model, signature: Signature) -> None:
+    """A loaded trace holds its numbers as doubles, so an integer times one is a double, unlike in its export."""
+    editor = GraphEditor(model, "dtype")
+    for value, spec in zip(list(model.graph.outputs), signature.outputs, strict=True):
+        if spec.dtype == "float64" and value.dtype == ir.DataType.FLOAT:
+            editor.cast_output(value, ir.DataType.DOUBLE)
+
+
+def _resized(example: torch.Tensor, shape: Sequence[int | str]) -> torch.Tensor:
+    sizes = [size if isinstance(size, int) else own for size, own in zip(shape, example.shape, strict=True)]
+    return example.clone() if sizes == list(example.shape) else example.new_ones(sizes) * example.min()
+
+
+def _operator_at(error: BaseException) -> str | None:
+    """The operator that an exporter was translating when it raised this."""
+    if found := _UNSUPPORTED.search(str(error)):
+        return found[1] or found[2]
+    nodes = [frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    kinds = [node.kind() for node in nodes if isinstance(node, torch.Node)]
+    return next((kind for kind in reversed(kinds) if kind.startswith("aten::")), None)
+
+
 def _refusal(error: BaseException) -> ExportError:
     _log.exception("The PyTorch exporter failed")
+    operator = _operator_at(error)
     while error.__cause__:
         error = error.__cause__
-    if found := _UNSUPPORTED.search(str(error)):
-        operator = found[1] or found[2]
+        operator = _operator_at(error) or operator
+    if operator:
         return ExportError(
             "unsupported_op",
             f"{operator} cannot be converted to ONNX: {gist(error, 200)}",

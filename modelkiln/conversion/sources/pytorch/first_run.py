@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import InputOption, Options
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.input_shapes import asked_inputs, normal_dtype
 from modelkiln.conversion.core.tensors import BATCH, Tensors
-from modelkiln.conversion.sources.pytorch.program import Program, named_results
+from modelkiln.conversion.sources.pytorch.analysis.input_facts import offset_inputs
+from modelkiln.conversion.sources.pytorch.program import Program, dtype_name, named_results
 
 _EXAMPLE_SIZES = (32, 64, 224, 12, 512)
 _EXAMPLE_BATCHES = (2, 1)  # An exporter takes a size of 1 for broadcasting, so that comes second.
@@ -45,6 +47,21 @@ def with_what_was_asked(inputs: list[TensorSpec], options: Options) -> list[Tens
     return inputs
 
 
+def input_edits(own: list[TensorSpec], inputs: list[TensorSpec], options: Options) -> Iterator[Edit]:
+    """What was made of the file's inputs, beyond what it and the options say."""
+    pairs, typed = list(zip(own, inputs, strict=True)), {entry.name for entry in options.inputs if entry.dtype}
+    if renamed := [f"{new.name} for {old.name}" for old, new in pairs if old.name != new.name]:
+        summary = f"Matched `inputs` to the arguments of forward() by position: {listed(renamed)}."
+        yield Edit.asked("renamed", summary, "inputs", [spec.name for spec in inputs])
+    if open_types := [new for old, new in pairs if not old.dtype and new.name not in typed]:
+        summary = (
+            f"Took {listed(f'{spec.name} to be {spec.dtype}' for spec in open_types)}, which the module runs on. "
+            "`dtype` in `inputs` gives another type."
+        )
+        evidence = "The file holds no types; float32 is tried first, then int64."
+        yield Edit.inferred("declared_shape", summary, evidence, [spec.name for spec in open_types])
+
+
 def _completed(spec: TensorSpec, asked: InputOption) -> TensorSpec:
     shape = asked.shape if spec.shape is None else spec.shape
     return TensorSpec(name=spec.name, dtype=spec.dtype or normal_dtype(asked.dtype or ""), shape=shape)
@@ -53,20 +70,49 @@ def _completed(spec: TensorSpec, asked: InputOption) -> TensorSpec:
 def first_run(program: Program, inputs: list[TensorSpec]) -> tuple[list[TensorSpec], list[torch.Tensor], Tensors]:
     """Find types and sizes that the program takes. Only running it shows what it returns."""
     refusal = None
-    for typed in _typings(inputs):
-        for batch, size in itertools.product(_EXAMPLE_BATCHES, _EXAMPLE_SIZES):
-            examples = [_example(spec, batch, size) for spec in typed]
-            try:
-                return typed, examples, run_program(program, examples)
-            except RunError as error:
-                refusal = refusal or error
-            if all(isinstance(entry, int) for spec in typed for entry in spec.shape or ()):
-                break
+    for typed, examples in _attempts(program, inputs):
+        try:
+            return typed, examples, run_program(program, [example.clone() for example in examples])
+        except RunError as error:
+            refusal = refusal or error
     shapes = listed(f"{spec.name} {spec.shape}" for spec in inputs)
     raise ModelkilnError(
         "invalid_options",
         f"The model does not run on {shapes}: {refusal}",
         "Correct the `shape` or `dtype` in `inputs`.",
+    )
+
+
+def _attempts(program: Program, inputs: list[TensorSpec]) -> Iterator[tuple[list[TensorSpec], list[torch.Tensor]]]:
+    offsets = offset_inputs(program.dataflow(), [spec.name for spec in inputs])
+    for typed in _typings(inputs):
+        for batch, size in itertools.product(_EXAMPLE_BATCHES, _EXAMPLE_SIZES):
+            examples = {spec.name: _example(spec, batch, size) for spec in typed}
+            for name, divided in offsets.items():  # The last offset may have to be the end.
+                examples[name].zero_().view(-1)[1:] = examples[divided].numel()
+            yield typed, list(examples.values())
+            if all(isinstance(entry, int) for spec in typed for entry in spec.shape or ()):
+                break
+    if example := authors_example(program, inputs):
+        yield inputs, example
+
+
+def authors_example(program: Program, inputs: list[TensorSpec]) -> list[torch.Tensor] | None:
+    """The inputs that the program was recorded with, if the file has them and they suit these specs."""
+
+    def suits(spec: TensorSpec, tensor: torch.Tensor) -> bool:
+        is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
+        if not is_plain or dtype_name(tensor.dtype) != spec.dtype or tensor.dim() != len(spec.shape or ()):
+            return False
+        return all(
+            size == own for size, own in zip(spec.shape or (), tensor.shape, strict=True) if isinstance(size, int)
+        )
+
+    example = program.example or []
+    return (
+        [each.detach() for each in example]
+        if len(example) == len(inputs) and all(map(suits, inputs, example))
+        else None
     )
 
 

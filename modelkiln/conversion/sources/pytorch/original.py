@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from modelkiln.conversion.core.original import Original, Rounding
+from modelkiln.conversion.core.original import InputFacts, Original, Rounding
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.sources.pytorch.first_run import run_program
-from modelkiln.conversion.sources.pytorch.program import RANDOM, Program
+from modelkiln.conversion.sources.pytorch.program import Program
 
 _RESOLUTIONS = {"float16": 2**-10}
 
@@ -17,9 +17,16 @@ _RESOLUTIONS = {"float16": 2**-10}
 class TorchOriginal(Original):
     """The program in PyTorch, in eval mode. `result_names` has a name for each tensor that it returns."""
 
-    def __init__(self, program: Program, signature: Signature, result_names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        signature: Signature,
+        result_names: Sequence[str],
+        input_facts: InputFacts,
+        random_operators: Sequence[str],
+    ) -> None:
         self._program, self.signature, self._result_names = program, signature, result_names
-        self.random_operators = sorted(RANDOM & program.operators.keys())
+        self.input_facts, self.random_operators = input_facts, random_operators
         self.rounding = Rounding(
             max(_RESOLUTIONS.get(spec.dtype, 0) for spec in (*signature.inputs, *signature.outputs))
         )

@@ -1,6 +1,5 @@
 """What TorchScript and torch.export programs have in common."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -8,28 +7,47 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.tensors import Array, Shapes
+from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
+from modelkiln.conversion.sources.pytorch.analysis.training import Switches
 
-# Operators that are told whether the model is training, and the name of that argument.
-TRAINING_ARGUMENT = {
-    **dict.fromkeys(("dropout", "dropout_", "feature_dropout", "feature_dropout_", "native_dropout"), "train"),
-    **dict.fromkeys(("alpha_dropout", "alpha_dropout_", "feature_alpha_dropout", "feature_alpha_dropout_"), "train"),
-    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), "train"),
-    **dict.fromkeys(("batch_norm", "rrelu", "rrelu_"), "training"),
-}
-RANDOM = {"bernoulli", "multinomial", "normal", "rand", "rand_like", "randint", "randn", "randn_like", "randperm"}
+Weights = Mapping[str, torch.Tensor]
 
 
 class Program(Protocol):
-    """A PyTorch model that has been opened and put in eval mode."""
+    """A PyTorch model that has been opened. Its graph is the upload's until `resolve_flags` edits it."""
 
     inputs: list[TensorSpec]  # A shape or a type is missing where the file does not hold it.
-    operators: Counter[str]
-    was_training: bool
+    example: list[torch.Tensor] | None  # The inputs that it was exported with.
+    is_scripted: bool  # It holds its author's code, and not only the path that one call took.
+    has_training_flags: bool  # Some module of it was saved in training mode.
     opset: int  # The oldest that its exporter writes well.
 
+    def dataflow(self) -> Dataflow: ...
+
+    def weights(self) -> Weights:
+        """Its own parameters and buffers, by the names that a state_dict has for them."""
+
+    def parameter_names(self) -> list[str]: ...
+
+    def unused_parts(self) -> list[Edit]:
+        """What its author declared, and the result will not have."""
+
+    def as_reference(self, is_eval: bool, switches: Switches) -> None:
+        """Make its calls behave as in eval mode, without a change to its graph."""
+
+    def resolve_flags(self, is_eval: bool) -> None:
+        """Take the modules' `training` flags into the graph, either cleared or as saved."""
+
+    def switch_off(self, switches: Switches) -> None:
+        """Edit the calls in its graph that are wired for training."""
+
     def call(self, tensors: Sequence[torch.Tensor]) -> Any: ...
+
+    def after_a_call(self, tensors: Sequence[torch.Tensor]) -> Dataflow:
+        """Call it, and keep whatever the call stores."""
 
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model: ...
 
@@ -40,7 +58,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def named_results(results: Any) -> dict[str, Array]:
     """A model's results as arrays: by their keys or fields, else as `output`, or `output_0`, `output_1`, …"""
-    return {name: np.asarray(tensor.detach().cpu()) for name, tensor in _leaves(results, "")}
+    arrays: dict[str, Array] = {}
+    for name, tensor in _leaves(results, ""):
+        while name in arrays:  # As {"a_b": …, "a": {"b": …}} would have it.
+            name += "_"
+        arrays[name] = np.asarray(tensor.detach().cpu()).copy()  # It may be a buffer, which the next call writes.
+    return arrays
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:

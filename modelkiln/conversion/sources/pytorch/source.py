@@ -1,23 +1,34 @@
 """Load a PyTorch upload. The original and the exporter each open it for themselves."""
 
 import contextlib
+from collections import Counter
+
+import torch
 
 from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.batch_axes import recurrent_batch_axes
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.core.original import InputFacts
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.core.signature import Signature
-from modelkiln.conversion.recognise.found import FoundModel, Kind
+from modelkiln.conversion.recognise.found import File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context, Source
+from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
+from modelkiln.conversion.sources.pytorch.analysis.input_facts import compared_constants, offset_inputs
+from modelkiln.conversion.sources.pytorch.analysis.state import find_state
+from modelkiln.conversion.sources.pytorch.analysis.training import random_operators
 from modelkiln.conversion.sources.pytorch.exported_program import ExportedProgram
 from modelkiln.conversion.sources.pytorch.exporter import TorchExporter
-from modelkiln.conversion.sources.pytorch.first_run import first_run, with_what_was_asked
+from modelkiln.conversion.sources.pytorch.first_run import authors_example, first_run, input_edits, with_what_was_asked
+from modelkiln.conversion.sources.pytorch.mode_choice import choose_switches
 from modelkiln.conversion.sources.pytorch.original import TorchOriginal
 from modelkiln.conversion.sources.pytorch.program import Program
 from modelkiln.conversion.sources.pytorch.safety import refuse_unsafe_export, refuse_unsafe_torchscript
 from modelkiln.conversion.sources.pytorch.torchscript import TorchScript
+from modelkiln.conversion.sources.pytorch.weights import other_weights, replace_weights
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
@@ -27,17 +38,25 @@ def load(found: FoundModel, context: Context) -> Source:
     (refuse_unsafe_torchscript if is_script else refuse_unsafe_export)(found.main)
 
     def open_program() -> Program:
-        return TorchScript(found.main) if is_script else ExportedProgram(found.main)
+        asked = [entry.name for entry in options.inputs]
+        return TorchScript(found.main, asked) if is_script else ExportedProgram(found.main)
 
     program = open_program()
-    findings.operators = dict(program.operators.most_common())
-    if program.was_training:
-        summary = f"Put the {'module' if is_script else 'program'} in eval mode; it was saved in training mode."
-        evidence = "Its modules or its operators have their training flag set."
-        findings.record(Edit.inferred("inference_mode", summary, evidence).on_both_sides())
+    findings.operators = _operators(program.dataflow())
     findings.inputs = [spec.model_copy(update={"dtype": spec.dtype or "float32"}) for spec in program.inputs]
+    findings.record(*program.unused_parts())
+    edited, is_eval = open_program(), options.inference_mode is not False
+    replace_weights([program, edited], other_weights(found, program, context))
+
+    edited.resolve_flags(is_eval)
+    switches = choose_switches(edited, context)
+    edited.switch_off(switches)
+    program.as_reference(is_eval, switches)
 
     inputs, examples, results = first_run(program, with_what_was_asked(program.inputs, options))
+    findings.record(*input_edits(program.inputs, inputs, options))
+    _refuse_state(edited, examples, found.main)
+    flow = edited.dataflow()
     names = [name + "_output" * any(name == spec.name for spec in inputs) for name in results]
     specs = {
         name: TensorSpec(name=name, dtype=array.dtype.name, shape=None)
@@ -45,13 +64,51 @@ def load(found: FoundModel, context: Context) -> Source:
     }
     asked = dict.fromkeys(match_name(name, specs, "output") for name in options.outputs)
     outputs = [specs[name] for name in asked or specs]
-    exporter = TorchExporter(open_program(), Signature(inputs, outputs), names, examples, options.opset)
+    exporter = TorchExporter(edited, Signature(inputs, outputs), names, examples, options.opset)
 
     batch_axes: dict[str, int] = {}
-    if _RECURRENT & program.operators.keys():
+    if _RECURRENT & findings.operators.keys():
         with contextlib.suppress(ExportError):
             sizes = {spec.name: list(example.shape) for spec, example in zip(inputs, examples, strict=True)}
             batch_axes = recurrent_batch_axes(exporter.export(sizes, exporter.choose_opset(None), ()).model)
     relaxed = RelaxedShapes(inputs, options, batch_axes)
+    if relaxed.saved_shapes and not program.is_scripted:
+        findings.record(_resized_recording(list(relaxed.saved_shapes)))
     signature = Signature(relaxed.inputs, outputs, batch_axes, relaxed.saved_shapes)
-    return Source(TorchOriginal(program, signature, names), exporter)
+    facts, random = _input_facts(program, inputs), random_operators(flow)
+    return Source(TorchOriginal(program, signature, names, facts, random), exporter)
+
+
+def _resized_recording(names: list[str]) -> Edit:
+    summary = (
+        f"The model was recorded at one size of {listed(names)}. Any number that its code worked out from that size "
+        "in Python is fixed in the file, so at other sizes the result is checked against the file and may differ "
+        "from the code. Leave those sizes out of `inputs`, or export the model with `dynamic_shapes`."
+    )
+    return Edit.assumed("resized", summary, "A recording does not show where its constants came from.", names)
+
+
+def _operators(flow: Dataflow) -> dict[str, int]:
+    kinds = (
+        call.node.kind() if isinstance(call.node, torch.Node) else call.operator for call in flow.graph.all_calls()
+    )
+    return dict(Counter(kind.removeprefix("aten::") for kind in kinds if not kind.startswith("prim::")).most_common())
+
+
+def _refuse_state(program: Program, examples: list[torch.Tensor], file: File) -> None:
+    with torch.no_grad():
+        state = find_state(program.dataflow(), lambda: program.after_a_call([each.clone() for each in examples]))
+    if state:
+        raise ModelkilnError(
+            "unsupported_op",
+            f"{file.name} keeps state from one call to the next, in {listed(state)}, and an ONNX model keeps none.",
+            "Make forward() take the state as an input and return its new value. If it is updated only for training, "
+            "call eval() before saving the model.",
+            state=state,
+        )
+
+
+def _input_facts(program: Program, inputs: list[TensorSpec]) -> InputFacts:
+    flow, names, example = program.dataflow(), [spec.name for spec in inputs], authors_example(program, inputs)
+    arrays = {name: tensor.numpy() for name, tensor in zip(names, example, strict=True)} if example else None
+    return InputFacts(compared_constants(flow), offset_inputs(flow, names), arrays)

@@ -1,0 +1,1 @@
+"""Read a TorchScript or torch.export graph as one kind of dataflow, and find what matters in it."""

@@ -1,0 +1,14 @@
+"""Our own ONNX forms of PyTorch operators, for both exporters, where theirs are wrong or missing."""
+
+from modelkiln.conversion.sources.pytorch.translations import (  # noqa: F401  Importing them lists their translations.
+    arithmetic,
+    division,
+    indexing,
+    layers,
+    windows,
+)
+from modelkiln.conversion.sources.pytorch.translations.builder import Untranslatable
+from modelkiln.conversion.sources.pytorch.translations.for_export import translation_table
+from modelkiln.conversion.sources.pytorch.translations.for_torchscript import symbolics_registered
+
+__all__ = ["Untranslatable", "symbolics_registered", "translation_table"]

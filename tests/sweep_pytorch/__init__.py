@@ -1,0 +1,1 @@
+"""Tiny PyTorch models, one for each setting of an operator, converted and then compared with eager PyTorch."""
