@@ -12,7 +12,10 @@ MAY_COPY = {
     "type_as",
 }
 # These return their input or a view of it, though their schemas do not say so.
-_UNDECLARED_VIEWS = {"alpha_dropout", "data", "dropout", "feature_alpha_dropout", "feature_dropout", "type_as"}
+_UNDECLARED_VIEWS = {
+    *("alpha_dropout", "broadcast_tensors", "data", "dropout", "feature_alpha_dropout", "feature_dropout"),
+    *("meshgrid", "type_as"),
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Call:
                 self.written += values * entry.alias_info.is_write
         if self.operator in _UNDECLARED_VIEWS and not self.aliased:
             self.aliased = values_in(self.arguments)[:1]
+        if self.operator == "einsum" and _only_moves_axes(str(self.arguments["equation"])):
+            self.aliased = values_in(self.arguments["tensors"])
 
 
 @dataclass
@@ -68,6 +73,11 @@ class Dataflow:
 
     graph: Block
     stored: dict[Value, Any]
+
+
+def _only_moves_axes(equation: str) -> bool:
+    given, _, result = equation.replace(" ", "").partition("->")
+    return "," not in given and set(given) == set(result)
 
 
 def values_in(argument: Any) -> list[Value]:
