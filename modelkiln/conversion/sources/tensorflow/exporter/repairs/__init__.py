@@ -8,18 +8,25 @@ from unittest import mock
 
 from tf2onnx import graph, handler, shape_inference, tfonnx, utils
 from tf2onnx.optimizer import TransposeOptimizer
+from tf2onnx.tflite_handlers import tfl_math, tfl_nn
 
 from modelkiln.contract.errors import gist
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: F401  Importing them registers their handlers.
     convolution,
     division,
     einsum,
+    empty_tensors,
     functions,
+    integers,
     lookup,
+    nearest,
     pooling,
     quantisation,
     resizing,
+    segments,
     selection,
+    sigmoid,
+    tflite,
 )
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.bias import only_along_channels
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.control_flow import cautious_about_merges, innermost_first
@@ -64,8 +71,11 @@ def applied(tables: Mapping[str, Table], *, with_fusion: bool) -> Iterator[None]
         return int(node.__dict__.setdefault("_serial", next(serials)))
 
     infer_shape = cautious_about_merges(shape_inference.infer_shape_for_op, in_loops_too=not with_fusion)
+    separate_activation = tflite.with_every_activation(tfl_math.separate_fused_activation_function)
     replacements = [
         (handler.tf_op, "create_mapping", mapping),
+        (handler.tfl_op, "create_tfl_to_tf_mapping", _tflite_renaming().copy),
+        *((module, "separate_fused_activation_function", separate_activation) for module in (tfl_math, tfl_nn)),
         (graph.Node, "__hash__", stable_hash),
         (utils, "INTERNAL_NAME", 1),
         (TransposeOptimizer, "_add_handler", only_along_channels(TransposeOptimizer._add_handler)),
@@ -77,6 +87,18 @@ def applied(tables: Mapping[str, Table], *, with_fusion: bool) -> Iterator[None]
         for owner, name, replacement in replacements:
             patches.enter_context(mock.patch.object(owner, name, replacement))
         yield
+
+
+def _tflite_renaming() -> dict[str, Any]:
+    """tf2onnx's first step for TFLite, which renames operators to TensorFlow's. Those that we convert are left out."""
+    stock = handler.tfl_op.create_tfl_to_tf_mapping()
+    convert_dense, settings = stock["TFL_FULLY_CONNECTED"]
+    kept = {name: entry for name, entry in stock.items() if name not in HANDLERS}
+    return kept | {
+        "TFL_FULLY_CONNECTED": (tflite.keeping_the_bias(convert_dense), settings),
+        # It takes an If whose branches have no inputs for one that is converted already.
+        "TFL_IF": (stock["TFL_IF"][0], {"tf_op": "StatelessIf"}),
+    }
 
 
 def _handler(operator: str, stock: Mapping[str, Any], tables: Mapping[str, Table]) -> Callable[..., None]:

@@ -2,19 +2,36 @@
 
 import numpy as np
 
+from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.sources.tensorflow.exporter.repairs import same_padding
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Operand, Site, repairs
 
 
-@repairs("Conv2D", "DepthwiseConv2dNative")
+@repairs("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 def convolution(site: Site) -> None:
-    """At free sizes tf2onnx leaves "same" padding to the runtime, and ONNX Runtime cannot do that with dilation."""
-    dilations, strides = site.spatial("dilations"), site.spatial("strides")
-    if site.attribute("padding") == "SAME" and max(dilations) > 1 and max(strides) == 1:
-        totals = (np.array(site.sizes(site.inputs[1])[:2]) - 1) * dilations
-        pairs = [int(amount) for total in totals for amount in (total // 2, total - total // 2)]
-        site.node.set_attr("padding", "EXPLICIT")
-        site.node.set_attr("explicit_paddings", [0, 0, 0, 0, *pairs] if site.channels_first else [0, 0, *pairs, 0, 0])
+    """Convert a convolution.
+
+    At free sizes tf2onnx leaves "same" padding to the runtime. ONNX Runtime cannot do that with dilation, and shifts
+    the window where the stride is larger than the kernel.
+    """
+    strides = np.array(site.spatial("strides"))
+    dilations = np.array(site.spatial("dilations") if site.attribute("dilations") else 1)
+    if same_padding.is_left_to_runtime(site, len(strides)):
+        reach = (np.array(site.sizes(site.inputs[1])[: len(strides)]) - 1) * dilations + 1
+        needs_repair = reach.min() > 0 and (dilations.max() > 1 or (strides > reach).any())
+        if needs_repair and not same_padding.make_explicit(site, reach, strides):
+            _pad_beforehand(site, reach, strides)
     site.as_stock()
+
+
+def _pad_beforehand(site: Site, reach: Array, strides: Array) -> None:
+    count, shape = len(strides), site.sizes(site.inputs[0])
+    image = site.to_channels_first(site.inputs[0], count)
+    padded = site.to_own_layout(site.op("Pad", image, same_padding.computed(site, image, reach, strides)), count)
+    channels = [shape[1], *[-1] * count] if site.channels_first else [*[-1] * count, shape[-1]]
+    site.graph.set_shape(padded, [shape[0], *channels])
+    site.replace_input(0, padded)
+    site.node.set_attr("padding", "VALID")
 
 
 @repairs("ExtractImagePatches")

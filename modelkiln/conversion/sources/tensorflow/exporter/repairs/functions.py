@@ -5,29 +5,12 @@ import numpy as np
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
 
 _SERIES_BELOW = 0.01  # Nearer to zero, 1 + x has lost too many of x's digits.
-_INTEGER_EXTREMES_SINCE = 12
 
 
 @repairs("Erfc")
 def erfc(site: Site) -> None:
     """Every exact GELU has one."""
     site.becomes(site.op("Sub", site.number(1), site.op("Erf", site.inputs[0])))
-
-
-@repairs("TFL_GELU")
-def gelu(site: Site) -> None:
-    (x,) = site.inputs
-    if site.attribute("approximate"):
-        cubic = site.op("Add", x, site.op("Mul", site.op("Pow", x, site.number(3)), site.number(0.044715)))
-        gate = site.op("Tanh", site.op("Mul", cubic, site.number(np.sqrt(2 / np.pi))))
-    else:
-        gate = site.op("Erf", site.op("Div", x, site.number(np.sqrt(2))))
-    site.becomes(site.op("Mul", site.op("Mul", x, site.op("Add", gate, site.number(1))), site.number(0.5)))
-
-
-@repairs("TFL_RELU_0_TO_1", "TFL_RELU_N1_TO_1")
-def relu_to_one(site: Site) -> None:
-    site.becomes(site.op("Clip", site.inputs[0], site.number(-1 if "N1" in site.operator else 0), site.number(1)))
 
 
 @repairs("Log1p")
@@ -61,23 +44,10 @@ def atan2(site: Site) -> None:
     def is_negative(value: str) -> str:
         return site.op("Less", site.op("Add", value, site.op("Reciprocal", value)), site.number(0))
 
-    slope = site.op("Where", site.op("Equal", y, site.number(0)), site.number(0), site.op("Div", y, x))
+    is_diagonal = site.op("Equal", site.op("Abs", y), site.op("Abs", x))  # 0 / 0 and inf / inf would be NaN.
+    slope = site.op("Where", is_diagonal, site.op("Mul", site.op("Sign", y), site.op("Sign", x)), site.op("Div", y, x))
     half_turn = site.op("Where", is_negative(y), site.number(-np.pi), site.number(np.pi))
     site.becomes(site.op("Add", site.op("Atan", slope), site.op("Where", is_negative(x), half_turn, site.number(0))))
-
-
-@repairs("Maximum", "Minimum")
-def extreme(site: Site) -> None:
-    """Convert a maximum or a minimum.
-
-    Before ONNX had them for integers, tf2onnx goes through float32, which changes large ones.
-    """
-    first, second = site.inputs
-    if site.opset >= _INTEGER_EXTREMES_SINCE or site.dtype(first) not in (np.int32, np.int64):
-        site.as_stock()
-        return
-    test = site.op("Greater" if site.operator == "Maximum" else "Less", first, second)
-    site.becomes(site.op("Where", test, first, second))
 
 
 @repairs("EuclideanNorm")

@@ -3,6 +3,7 @@
 import numpy as np
 
 from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.sources.tensorflow.exporter.repairs import same_padding
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
 
 
@@ -15,6 +16,23 @@ def pooling(site: Site) -> None:
         _with_computed_padding(site, window, strides)
     else:
         site.as_stock()
+
+
+@repairs("MaxPoolV2")
+def pooling_with_settings_as_inputs(site: Site) -> None:
+    window, strides = (site.required_constant(name).tolist() for name in site.inputs[1:])
+    attributes = {"padding": site.attribute("padding"), "data_format": site.attribute("data_format", "NHWC")}
+    pooling(site.as_operator("MaxPool", site.inputs[:1], ksize=window, strides=strides, **attributes))
+
+
+@repairs("MaxPoolWithArgmax")
+def pooling_with_positions(site: Site) -> None:
+    """Convert pooling that also gives positions. Padding in the graph would shift them, so that is refused."""
+    window, strides = np.array(site.spatial("ksize")), np.array(site.spatial("strides"))
+    needs_repair = same_padding.is_left_to_runtime(site, 2) and (strides > window).any()
+    if needs_repair and not same_padding.make_explicit(site, window, strides):
+        raise ValueError('"same" padding with a stride larger than the window needs a fixed height and width')
+    site.as_stock()
 
 
 def _over_channels(site: Site) -> None:
@@ -34,11 +52,7 @@ def _with_computed_padding(site: Site, window: Array, strides: Array) -> None:
     count = len(window)
     image = site.to_channels_first(site.inputs[0], count)
     settings = {"kernel_shape": window.tolist(), "strides": strides.tolist()}
-    sizes = site.op("Gather", site.op("Shape", image), np.arange(count) + 2)
-    short = site.op("Sub", window - 1, site.op("Mod", site.op("Sub", sizes, np.int64(1)), strides))
-    total = site.op("Div", site.op("Add", short, site.op("Abs", short)), np.int64(2))
-    before, unpadded = site.op("Div", total, np.int64(2)), np.zeros(2, np.int64)
-    pads = site.op("Concat", unpadded, before, unpadded, site.op("Sub", total, before), axis=0)
+    pads = same_padding.computed(site, image, window, strides)
     if site.operator.startswith("Max"):
         lowest = site.number(np.finfo(site.dtype(image)).min)
         result = site.op("MaxPool", site.op("Pad", image, pads, lowest), **settings)

@@ -1,4 +1,4 @@
-"""Bicubic and area resizing, each as a weighted sum of rows and then of columns.
+"""Resizing that interpolates. Bicubic and area resizing become weighted sums of rows and then of columns.
 
 tf2onnx maps both to ONNX's Resize, which has no area mode, and whose cubic differs from TensorFlow's in its
 coefficient, at the borders, and by not rounding positions to a table.
@@ -25,6 +25,20 @@ def area(site: Site) -> None:
     if site.attribute("align_corners"):
         raise ValueError("area resizing with aligned corners is not supported")
     _resize_each_axis(site, _area_along)
+
+
+@repairs("ResizeBilinear")
+def bilinear(site: Site) -> None:
+    """Convert bilinear resizing.
+
+    tf2onnx turns fixed sizes into float32 scales, which can round to a result one pixel short. It also leaves an
+    integer image as it is, where TensorFlow gives float32.
+    """
+    site.replace_input(0, site.cast(site.inputs[0], site.dtype(site.node.output[0])))
+    old, new = np.array((site.shape(site.inputs[0]) or [-1] * 4)[1:3]), site.constant(site.inputs[1])
+    if new is not None and old.min() > 0 and (np.floor((new / old).astype(np.float32) * old) != new).any():
+        site.replace_input(1, site.op("Identity", new))  # For sizes that are not constants, it writes no scales.
+    site.as_stock()
 
 
 def _resize_each_axis(site: Site, along: Callable[[Site, str, int, str, str], str]) -> None:

@@ -79,8 +79,12 @@ class Site:
             raise ValueError(f"{tensor} must be a constant")
         return value
 
+    def producer(self, tensor: str) -> Any:
+        """The node that makes a tensor. It is an ONNX node already, as nodes are converted in the order computed."""
+        return self.graph.get_node_by_output(tensor)
+
     def constant(self, tensor: str) -> Array | None:
-        producer = self.graph.get_node_by_output(tensor)
+        producer = self.producer(tensor)
         return np.asarray(producer.get_tensor_value(as_list=False)) if producer and producer.is_const() else None
 
     def op(self, operator: str, *operands: Operand, **attributes: Any) -> str:
@@ -132,6 +136,19 @@ class Site:
         node = self.graph.make_node(operator, inputs, attributes, op_name_scope=self.node.name, **known)
         self.becomes(node.output[0])
         return Site(self.graph, node, operator, self._stock, self.tables)
+
+    def stock_op(self, operator: str, *operands: Operand, shape: list[int] | None = None, **attributes: Any) -> str:
+        """Adds a TensorFlow operator of this node's result type as tf2onnx converts it, and returns its result."""
+        inputs = [operand if isinstance(operand, str) else self._make_constant(operand) for operand in operands]
+        known = {"shapes": [shape], "dtypes": [self.graph.get_dtype(self.node.output[0])]}
+        node = self.graph.make_node(operator, inputs, attributes, op_name_scope=self.node.name, **known)
+        result = self.graph.make_node("Identity", node.output, op_name_scope=self.node.name, **known)
+        Site(self.graph, node, operator, self._stock, self.tables).as_stock()
+        return str(result.output[0])
+
+    def replace_input(self, position: int, tensor: str) -> None:
+        self.graph.replace_input(self.node, self.inputs[position], tensor, position)
+        self.inputs[position] = tensor
 
     def as_stock(self) -> None:
         """Hands the node to tf2onnx's own handler."""
