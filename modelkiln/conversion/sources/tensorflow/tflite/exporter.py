@@ -19,7 +19,10 @@ from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.export import FUSION, OPTIMISER, as_export
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
-from modelkiln.conversion.sources.tensorflow.tflite.rounding import is_quantised
+from modelkiln.conversion.sources.tensorflow.tflite.float_weights import DequantiseByCastPass
+from modelkiln.conversion.sources.tensorflow.tflite.hybrid import hybrid_layers
+from modelkiln.conversion.sources.tensorflow.tflite.preparation import prepare_for_export
+from modelkiln.conversion.sources.tensorflow.tflite.rounding import is_quantised, rounds_activations
 from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE
 
 _PER_CHANNEL_OPSET = 13
@@ -33,7 +36,8 @@ class TfliteExporter(Exporter):
     def __init__(self, model: Any, inputs: Mapping[str, int], outputs: Mapping[str, int], scratch: Path) -> None:
         self._model, self._inputs, self._outputs, self._scratch = model, inputs, outputs, scratch
         self._is_quantised = is_quantised(model)
-        flatbuffer.prepare_for_export(model)
+        self._has_float_layers = bool(hybrid_layers(model)) or not rounds_activations(model)
+        prepare_for_export(model)
 
     def open_all_sizes(self) -> None:
         """Leave every size but the channels open. Stale ones would be baked into pads and reshapes."""
@@ -76,5 +80,5 @@ class TfliteExporter(Exporter):
     def _finish(self, model: ir.Model, opset: int) -> ir.Model:
         refuse_leftovers(model, USE_ITS_SOURCE)
         RenameIoPass(list(self._inputs), list(self._outputs))(model)
-        UnsignedWeightsPass()(model)
+        (DequantiseByCastPass if self._has_float_layers else UnsignedWeightsPass)()(model)
         return ChangeOpsetPass(opset)(model).model

@@ -1,4 +1,4 @@
-"""Read a TFLite file, and put it into the form that tf2onnx reads correctly."""
+"""Read and write a TFLite file, and look at its operators and tensors."""
 
 import struct
 from collections.abc import Iterator
@@ -10,11 +10,15 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 from modelkiln.contract.errors import gist
+from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.recognise.found import File
 
 EIGHT_BIT = (schema.TensorType.INT8, schema.TensorType.UINT8)
 FLOATS = (schema.TensorType.FLOAT16, schema.TensorType.FLOAT32, schema.TensorType.FLOAT64)
-_NUMPY_TYPES = {schema.TensorType.FLOAT32: "f4", schema.TensorType.FLOAT16: "f2", schema.TensorType.INT8: "i1"}
+NUMPY_TYPES = {
+    getattr(schema.TensorType, name.upper()): np.dtype(name)
+    for name in ("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64")
+}
 
 
 def read(file: File) -> Any:
@@ -26,8 +30,12 @@ def read(file: File) -> Any:
     return model
 
 
+def serialised(model: Any) -> bytes:
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
 def write(model: Any, path: Path) -> Path:
-    path.write_bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    path.write_bytes(serialised(model))
     return path
 
 
@@ -48,53 +56,17 @@ def name_of(tensor: Any) -> str:
     return str((tensor.name or b"").decode(errors="replace"))
 
 
-def prepare_for_export(model: Any) -> None:
-    """Edit the model for tf2onnx. It computes the same, except that activations are no longer rounded as it runs."""
-    _name_tensors_apart(model)
-    for subgraph in model.subgraphs:
-        for tensor in subgraph.tensors:
-            if tensor.sparsity:
-                _densify(model, tensor)
-            if tensor.quantization and (tensor.quantization.scale is None or tensor.type == schema.TensorType.FLOAT32):
-                tensor.quantization = None
-    for kind, operator, subgraph in list(operators_of(model)):
-        if kind == "DENSIFY":
-            subgraph.tensors[operator.outputs[0]].buffer = subgraph.tensors[operator.inputs[0]].buffer
-            subgraph.operators.remove(operator)
-        # tf2onnx would round with one range for the whole batch, where TFLite has one for each example.
-        if hasattr(operator.builtinOptions, "asymmetricQuantizeInputs"):
-            operator.builtinOptions.asymmetricQuantizeInputs = False
+def is_constant(model: Any, tensor: Any) -> bool:
+    data = model.buffers[tensor.buffer].data
+    return data is not None and len(data) > 0
 
 
-def _name_tensors_apart(model: Any) -> None:
-    """Give each tensor a name of its own. TFLite goes by number, and tf2onnx by name."""
-    taken = {b""}
-    for number, subgraph in enumerate(model.subgraphs):
-        subgraph.name = subgraph.name or f"subgraph_{number}".encode()
-        for index, tensor in enumerate(subgraph.tensors):
-            name = name_of(tensor)[:120].encode()
-            tensor.name = name + f"_{number}_{index}".encode() if name in taken else name
-            taken.add(tensor.name)
+def values_of(model: Any, tensor: Any) -> Array:
+    """A constant's values as they are stored, in one row."""
+    return np.frombuffer(bytes(model.buffers[tensor.buffer].data), NUMPY_TYPES[tensor.type])
 
 
-def _densify(model: Any, tensor: Any) -> None:
-    """Expand a sparse tensor. It is stored level by level, each dense or compressed, with its blocks' axes last."""
-    sparsity, shape = tensor.sparsity, list(tensor.shape)
-    order, blocked = list(sparsity.traversalOrder), [] if sparsity.blockMap is None else list(sparsity.blockMap)
-    positions: Any = np.zeros((1, 0), np.int64)
-    for level in sparsity.dimMetadata:
-        if level.format == schema.DimensionType.DENSE:
-            counts, indices = level.denseSize, np.tile(np.arange(level.denseSize), len(positions))
-        else:
-            counts, indices = np.diff(np.asarray(level.arraySegments.values, np.int64)), level.arrayIndices.values
-        positions = np.column_stack([np.repeat(positions, counts, axis=0), np.asarray(indices, np.int64)])
-    coordinates = [positions[:, order.index(axis)] for axis in range(len(shape))]
-    for number, axis in enumerate(blocked):
-        at = order.index(len(shape) + number)
-        coordinates[axis] = coordinates[axis] * sparsity.dimMetadata[at].denseSize + positions[:, at]
-    dense = np.zeros(shape, _NUMPY_TYPES[tensor.type])
-    dense[tuple(coordinates)] = np.frombuffer(bytes(model.buffers[tensor.buffer].data), dense.dtype)
-    buffer = schema.BufferT()
-    buffer.data = np.frombuffer(dense.tobytes(), np.uint8)
-    model.buffers.append(buffer)
-    tensor.buffer, tensor.sparsity = len(model.buffers) - 1, None
+def step_of(tensor: Any) -> float:
+    """The size of an integer tensor's quantisation step, or 0 if it has none."""
+    scales = tensor.quantization.scale if tensor.quantization and tensor.type not in FLOATS else None
+    return 0 if scales is None else float(np.max(scales, initial=0))

@@ -1,49 +1,51 @@
-"""The original for a TFLite upload: the file itself, in LiteRT."""
+"""The original for a TFLite upload: the file itself in LiteRT, or its twin if it has hybrid layers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.names import match_name
-from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.original import Original, Untouched
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.recognise.found import File
+from modelkiln.conversion.sources.tensorflow.tflite.interpreter import open_interpreter
 from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE
 
-_Details = dict[str, dict[str, Any]]
+_Details = list[tuple[str, dict[str, Any]]]
 
 
 class TfliteOriginal(Original):
     """One of the file's signatures, or its first subgraph if it has none."""
 
-    def __init__(self, file: File, signature_def: Any, options: Options) -> None:
+    def __init__(self, file: File, signature_def: Any, options: Options, twin: Path | None = None) -> None:
+        self._file, self._signature_def, self._options, self._twin = file, signature_def, options, twin
         try:
-            # The built-in kernels round as the format's specification says. XNNPACK would take their place.
-            kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-            self._interpreter = Interpreter(str(file.path), experimental_op_resolver_type=kernels)
+            self._interpreter = open_interpreter(twin or file.path)
             self._by_signature = signature_def and self._interpreter.get_signature_runner(
                 signature_def.signatureKey.decode()
             )
         except ValueError as error:
             raise file.damaged(gist(error)) from error
         if signature_def:
-            inputs = _in_saved_order(self._by_signature.get_input_details(), signature_def.inputs)
-            outputs = _in_saved_order(self._by_signature.get_output_details(), signature_def.outputs)
+            saved_inputs = _in_saved_order(self._by_signature.get_input_details(), signature_def.inputs)
+            saved_outputs = _in_saved_order(self._by_signature.get_output_details(), signature_def.outputs)
         else:
-            inputs = _by_name(self._interpreter.get_input_details(), "input")
-            outputs = _by_name(self._interpreter.get_output_details(), "output")
-        # ONNX has one namespace for inputs and outputs.
-        self._own_names = {name + "_output" * (name in inputs): name for name in outputs}
-        asked = dict.fromkeys(match_name(name, self._own_names, "output") for name in options.outputs)
-        outputs = {name: outputs[self._own_names[name]] for name in asked or self._own_names}
+            saved_inputs = [(detail["name"], detail) for detail in self._interpreter.get_input_details()]
+            saved_outputs = [(detail["name"], detail) for detail in self._interpreter.get_output_details()]
+        inputs = _named_apart(saved_inputs, "input", ())
+        outputs = _named_apart(saved_outputs, "output", inputs)
+        self._own_names = dict(zip(inputs | outputs, (name for name, _ in saved_inputs + saved_outputs), strict=True))
+        asked = [match_name(name, outputs, "output") for name in options.outputs]
+        outputs = {name: outputs[name] for name in asked or outputs}
+        self.new_names = [name for name in inputs | outputs if name != self._own_names[name]]
         self.input_tensors = {name: int(detail["index"]) for name, detail in inputs.items()}
         self.output_tensors = {name: int(detail["index"]) for name, detail in outputs.items()}
         relaxed = RelaxedShapes([_spec(*entry) for entry in inputs.items()], options)
@@ -59,6 +61,12 @@ class TfliteOriginal(Original):
             raise RunError(gist(error)) from error
         return {name: np.asarray(results[self._own_names[name]]) for name in names}
 
+    def untouched(self) -> Untouched | None:
+        if self._twin is None:
+            return None
+        itself = TfliteOriginal(self._file, self._signature_def, self._options)
+        return Untouched(itself, differs_because="TFLite rounds activations to eight bits")
+
     def _run_first_subgraph(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         interpreter = self._interpreter
         for name, number in self.input_tensors.items():
@@ -70,12 +78,19 @@ class TfliteOriginal(Original):
         return {name: np.asarray(interpreter.get_tensor(self.output_tensors[name])) for name in names}
 
 
-def _in_saved_order(details: _Details, entries: Any) -> _Details:
-    return {entry.name.decode(): details[entry.name.decode()] for entry in entries}
+def _in_saved_order(details: dict[str, dict[str, Any]], entries: Any) -> _Details:
+    return [(entry.name.decode(), details[entry.name.decode()]) for entry in entries or ()]
 
 
-def _by_name(details: list[dict[str, Any]], side: str) -> _Details:
-    return {detail["name"] or f"{side}_{number}": detail for number, detail in enumerate(details)}
+def _named_apart(details: _Details, side: str, taken: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Give each a name of its own. TFLite goes by number, and ONNX has one namespace for inputs and outputs."""
+    named: dict[str, dict[str, Any]] = {}
+    for number, (saved, detail) in enumerate(details):
+        name = f"{saved}_{side}" if saved in taken else saved or f"{side}_{number}"
+        while name in named or name in taken:
+            name += f"_{number}"
+        named[name] = detail
+    return named
 
 
 def _spec(name: str, detail: dict[str, Any]) -> TensorSpec:

@@ -1,21 +1,23 @@
-"""Choose the signature to convert, and refuse operators that the exporter lacks."""
+"""Choose the signature to convert, and refuse what the exporter lacks."""
 
 from collections import defaultdict
 from typing import Any
 
+from ai_edge_litert import schema_py_generated as schema
 from tf2onnx import handler, tflite_handlers  # noqa: F401  Importing tflite_handlers registers them.
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.core.names import match_name
-from modelkiln.conversion.sources.interface import (
-    Context,
-)
+from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
 
 USE_ITS_SOURCE = "Upload the Keras model or SavedModel that it was made from."
+_TYPE_NAMES = {number: name for name, number in vars(schema.TensorType).items() if name.isupper()}
+_UNKNOWN_TYPES = {"BFLOAT16", "FLOAT8_E4M3FN", "FLOAT8_E5M2", "INT2", "INT4", "UINT4"}
 
 
 def keep_one_signature(model: Any, context: Context) -> Any:
@@ -43,6 +45,34 @@ def keep_one_signature(model: Any, context: Context) -> Any:
         )
     model.signatureDefs = []
     return chosen
+
+
+def refuse_state(model: Any) -> None:
+    """Refuse a model that writes a variable on each call. The subgraph that initialises variables runs only once."""
+    operators = list(flatbuffer.operators_of(model))
+    initialisers = [
+        model.subgraphs[op.builtinOptions.initSubgraphIndex] for kind, op, _ in operators if kind == "CALL_ONCE"
+    ]
+    written = [
+        f"{flatbuffer.name_of(subgraph.tensors[operator.inputs[0]])[:80]} (ASSIGN_VARIABLE)"
+        for kind, operator, subgraph in operators
+        if kind == "ASSIGN_VARIABLE" and subgraph not in initialisers
+    ]
+    if written:
+        raise stateful_model(dict.fromkeys(written))
+
+
+def refuse_unknown_types(model: Any) -> None:
+    places = defaultdict(list)
+    for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors or ()):
+        name = _TYPE_NAMES.get(tensor.type, f"type {tensor.type}")
+        if name in _UNKNOWN_TYPES or tensor.type not in _TYPE_NAMES:
+            places[name].append(flatbuffer.name_of(tensor)[:80])
+        elif name == "INT16" and flatbuffer.step_of(tensor):
+            places["quantised INT16"].append(flatbuffer.name_of(tensor)[:80])
+    if places:
+        named = "; ".join(f"{name} (at {listed(where, limit=3)})" for name, where in places.items())
+        raise ModelkilnError("unsupported_op", f"These TFLite types cannot be converted: {named}.", USE_ITS_SOURCE)
 
 
 def refuse_unknown(model: Any) -> None:

@@ -1,15 +1,21 @@
 """Load a `.tflite` file. LiteRT opens the upload itself, and the exporter edits a copy."""
 
 from collections import Counter
+from pathlib import Path
 
-from modelkiln.contract.edits import Edit
-from modelkiln.conversion.recognise.found import FoundModel
+from modelkiln.conversion.recognise.found import File, FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
+from modelkiln.conversion.sources.tensorflow.tflite import decisions, flatbuffer, hybrid
 from modelkiln.conversion.sources.tensorflow.tflite.exporter import TfliteExporter
+from modelkiln.conversion.sources.tensorflow.tflite.input_facts import input_facts_of
 from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal
 from modelkiln.conversion.sources.tensorflow.tflite.rounding import rounding_of
-from modelkiln.conversion.sources.tensorflow.tflite.selection import keep_one_signature, refuse_unknown
+from modelkiln.conversion.sources.tensorflow.tflite.selection import (
+    keep_one_signature,
+    refuse_state,
+    refuse_unknown,
+    refuse_unknown_types,
+)
 
 _RANDOM = {"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
 
@@ -19,16 +25,27 @@ def load(found: FoundModel, context: Context) -> Source:
     operators = Counter(kind for kind, _, _ in flatbuffer.operators_of(model))
     context.findings.operators = dict(operators.most_common())
     chosen = keep_one_signature(model, context)
+    refuse_state(model)
     refuse_unknown(model)
-    original = TfliteOriginal(found.main, chosen, context.options)
+    refuse_unknown_types(model)
+    twin = None
+    if layers := hybrid.hybrid_layers(model):
+        hybrid.prove_twin(model)
+        twin = _write_twin(found.main, context.scratch)
+        context.findings.record(decisions.about_hybrid_layers(list(dict.fromkeys(layer.name for layer in layers))))
+    original = TfliteOriginal(found.main, chosen, context.options, twin)
     original.rounding = rounding_of(model, original.input_tensors, original.output_tensors)
+    original.input_facts = input_facts_of(model)
     original.random_operators = sorted(_RANDOM & operators.keys())
-    options = (operator.builtinOptions for _, operator, _ in flatbuffer.operators_of(model))
-    if any(getattr(each, "asymmetricQuantizeInputs", False) for each in options):
-        summary = "Activations stay in float32, where TFLite quantises them as it runs."
-        evidence = "tf2onnx would quantise a whole batch with one range, where TFLite has one for each example."
-        context.findings.record(Edit.checked("quantisation", summary, evidence))
+    for edit in (*decisions.about_inputs_and_outputs(model, original), *decisions.about_metadata(model, found.main)):
+        context.findings.record(edit)
     exporter = TfliteExporter(model, original.input_tensors, original.output_tensors, context.scratch)
     if original.signature.saved_shapes:
         exporter.open_all_sizes()
     return Source(original, exporter)
+
+
+def _write_twin(file: File, scratch: Path) -> Path:
+    model = flatbuffer.read(file)  # Afresh, so that it shares nothing with the exporter's copy.
+    hybrid.dequantise_weights(model)
+    return flatbuffer.write(model, scratch / "twin.tflite")

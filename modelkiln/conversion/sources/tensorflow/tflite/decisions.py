@@ -1,0 +1,54 @@
+"""What the report says about a TFLite model's inputs, outputs and metadata, and about its eight-bit weights."""
+
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import listed
+from modelkiln.conversion.recognise.found import File
+from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
+from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal
+
+
+def about_hybrid_layers(names: list[str]) -> Edit:
+    summary = (
+        "The result computes in float32 with the file's eight-bit weights, and was checked against LiteRT doing the "
+        f"same. The file itself also rounds activations to eight bits, in {len(names)} of its layers, so its results "
+        "differ a little."
+    )
+    evidence = "On activations that need no rounding, each of those layers gives in LiteRT what it gives in float32."
+    return Edit.inferred("quantisation", summary, evidence, names).on_both_sides()
+
+
+def about_inputs_and_outputs(model: Any, original: TfliteOriginal) -> Iterator[Edit]:
+    if original.new_names:
+        summary = f"Named {listed(original.new_names)} anew. `rename_inputs` and `rename_outputs` choose other names."
+        evidence = "ONNX needs a different name for each input and output, and the file has none or repeats one."
+        yield Edit.inferred("renamed", summary, evidence, original.new_names)
+    for name, number in (original.input_tensors | original.output_tensors).items():
+        tensor = model.subgraphs[0].tensors[number]
+        if step := flatbuffer.step_of(tensor):
+            zero = 0 if tensor.quantization.zeroPoint is None else int(tensor.quantization.zeroPoint[0])
+            summary = f"{name} stays quantised, as in the file: the integer q stands for {step:.9g} * (q - {zero})."
+            yield Edit.inferred("quantisation", summary.replace("- -", "+ "), "The file gives its scale.", [name])
+
+
+def about_metadata(model: Any, file: File) -> Iterator[Edit]:
+    if not any(entry.name == b"TFLITE_METADATA" for entry in model.metadata or ()):
+        return
+    packed = _packed_files(file)
+    summary = (
+        f"Left out the file's metadata{f' and the files packed with it ({listed(packed)})' if packed else ''}. The "
+        "result takes what LiteRT's interpreter takes, so do any normalisation that the metadata describes first."
+    )
+    yield Edit.inferred("unused_files", summary, "Metadata is no part of the model's graph.", packed)
+
+
+def _packed_files(file: File) -> list[str]:
+    """Labels, vocabularies and the like, which are appended to the model as a zip archive."""
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            return archive.namelist()
+    except zipfile.BadZipFile:
+        return []
