@@ -7,6 +7,7 @@ import pytest
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS
 from tests.sweep.cases import CASES
+from tests.sweep.tflite_cases import CASES as TFLITE_CASES
 
 REPAIRED = """
     conv2d-free-SAME-k*-d[23] conv2d-two-biases conv2d-plus-* conv2d-after-pad
@@ -15,8 +16,26 @@ REPAIRED = """
     erfc gelu expm1* log1p* fake-quant-* floordiv-* floormod-* truncatemod-* multiply_no_nan atan2
     maximum-of-large-ints-opset11 where-* einsum-...* reduce-euclidean_norm one-hot* scatter-nd-* searchsorted
     bucketize soft-nms branch-of-constants-* branch-to-an-empty-* printing-* nested-map-* scan-* fold-* joined-array-*
+    wide-conv2d-k[24]-* wide-conv3d wide-dilated wide-maxpool-* nearest-*-by-ratio nearest-old-by-41 nearest-*-to-46
+    resize-bilinear-to-one-pixel-more resize-bilinear-of-integers sigmoid-into-log-of-* sigmoid-into-share
+    atan2-of-infinities greater_equal-of-nan-opset11 large-int64-order large-int64-clip large-int64-top-k
+    large-int64-mean large-int64-product large-int64-exponent repeats-in-unsorted-max gaps-in-segment-mean
+    segment-that-is-dropped empty-mean empty-reshape
 """
-QUICK = sorted({*list(CASES)[::8], *(name for pattern in REPAIRED.split() for name in fnmatch.filter(CASES, pattern))})
+REPAIRED_IN_TFLITE = """
+    fused-conv-RELU_N1_TO_1 *-dense-that-flattens float-softmax-with-beta float-embedding-lookup float-reciprocal
+    float-mask-of-infinity float-normalising-zeros float-empty-max float-branch-of-constants-v2
+    float-nearest-centres-by-ratio float-wide-conv2d-k4-s7 float-sigmoid-into-log dynamic-labelled-uint8 dynamic-dense
+    dynamic-conv dynamic-deconv dynamic-batched-weights dynamic-embedding dynamic-*depthwise float16-conv int8-conv
+    uint8-nearest-old-by-ratio uint8-ends-dense int16-dense float-fake-quant-4-bits
+"""
+
+
+def matching(cases, patterns):
+    return {name for pattern in patterns.split() for name in fnmatch.filter(cases, pattern)}
+
+
+QUICK = sorted({*list(CASES)[::10], *matching(CASES, REPAIRED)})
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -26,7 +45,15 @@ def test_the_setting_is_right_or_refused_by_name(name):
     assert outcome == ("refused" if case.refused else "right after a retry" if case.needs_retry else "right"), details
 
 
+@pytest.mark.parametrize("name", sorted(matching(TFLITE_CASES, REPAIRED_IN_TFLITE)))
+def test_the_tflite_setting_is_right_or_refused_by_name(name):
+    case = TFLITE_CASES[name]
+    outcome, details = case.judge()
+    assert outcome == ("refused" if case.refused else "right"), details
+
+
 def test_every_pattern_names_a_setting():
+    assert all(fnmatch.filter(TFLITE_CASES, pattern) for pattern in REPAIRED_IN_TFLITE.split())
     assert all(fnmatch.filter(CASES, pattern) for pattern in REPAIRED.split())
 
 

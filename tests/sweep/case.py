@@ -29,8 +29,9 @@ class Input:
     def declared(self):
         return [size if size > 0 else None for size in self.shape]
 
-    def values(self, random):
-        shape = np.abs(self.shape).astype(int).tolist()
+    def values(self, random, growth=0):
+        """`growth` is added to each free size but the first."""
+        shape = [size if size > 0 else growth * (axis > 0) - size for axis, size in enumerate(self.shape)]
         if self.make:
             return np.asarray(self.make(random, shape), self.dtype)
         if self.dtype == "bool":
@@ -54,6 +55,11 @@ def whole(*shape, within=None, dtype="int32"):
     return Input(shape, dtype, within)
 
 
+def among(values, *shape, dtype="float32"):
+    """An input that holds only these values, each as often as the others."""
+    return Input(shape, dtype, make=lambda random, sizes: random.permuted(np.resize(np.array(values, dtype), sizes)))
+
+
 def weights(*shape):
     return (np.random.default_rng(list(shape)).standard_normal(shape) / 2).astype(np.float32)
 
@@ -70,15 +76,18 @@ class Case:
     needs_retry: bool = False  # tf2onnx's optimiser gets it wrong, so it is delivered without that.
     tolerance: float = 1e-4
     needs_samples: bool = False  # Generated inputs cannot know what is valid for it.
+    is_relative: bool = False  # Its tiny results must be right too, in proportion to their size.
+    growths: tuple = (0, 1, 2, 3)  # It is compared once for each, on new values, with its free sizes that much larger.
 
     def judge(self):
         """Returns the outcome, and its details unless it is "right"."""
         random = np.random.default_rng(zlib.crc32(self.name.encode()))
-        arrays = [spec.values(random) for spec in self.inputs]
+        feeds = [[spec.values(random, growth) for spec in self.inputs] for growth in self.growths]
         with tempfile.TemporaryDirectory() as folder:
-            path, outputs, expected = (self._save_keras if self.keras else self._save_graph)(Path(folder), arrays)
-            samples = {f"x{number}": array[None] for number, array in enumerate(arrays)} if self.needs_samples else None
-            result = convert(path, samples, **self.options | ({"outputs": outputs} if outputs else {}))
+            path, outputs, expected = self._save(Path(folder), feeds)
+            samples = {f"x{number}": array[None] for number, array in enumerate(feeds[0])}
+            options = self.options | ({"outputs": outputs} if outputs else {})
+            result = convert(path, samples if self.needs_samples else None, **options)
             if error := result.error:
                 is_named = error.code == "unsupported_op" and self.refused and self.refused in error.message
                 return (
@@ -86,21 +95,28 @@ class Case:
                     error.message,
                 )
             try:
-                feed = {spec.name: arrays[int(spec.name.removesuffix(":0")[1:])] for spec in result.report.inputs}
-                for actual, wanted in zip(result.run(**feed).values(), expected, strict=True):
-                    self._compare(actual, np.asarray(wanted))
+                for arrays, results in zip(feeds, expected, strict=True):
+                    feed = {spec.name: arrays[int(spec.name.removesuffix(":0")[1:])] for spec in result.report.inputs}
+                    for actual, wanted in zip(result.run(**feed).values(), results, strict=True):
+                        self._compare(actual, wanted)
             except Exception as difference:
                 return "silently wrong", " ".join(str(difference).split())
             retries = [edit.summary for edit in result.report.edits if edit.kind == "step_left_out"]
             return ("right after a retry", retries[0]) if retries else ("right", "")
 
     def _compare(self, actual, wanted):
+        wanted = np.asarray(wanted)
         if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(actual, wanted, rtol=self.tolerance, atol=self.tolerance, strict=True)
+            floor = 1e-36 if self.is_relative else self.tolerance
+            np.testing.assert_allclose(actual, wanted, rtol=self.tolerance, atol=floor, strict=True)
         else:
             np.testing.assert_array_equal(actual, wanted, strict=True)
 
-    def _save_graph(self, folder, arrays):
+    def _save(self, folder, feeds):
+        """Returns the model's path, the outputs to ask for, and its framework's results for each feed."""
+        return (self._save_keras if self.keras else self._save_graph)(folder, feeds)
+
+    def _save_graph(self, folder, feeds):
         if self.old_control_flow:
             tf.compat.v1.disable_control_flow_v2()
         try:
@@ -114,10 +130,10 @@ class Case:
             tf.compat.v1.enable_control_flow_v2()
         (folder / "model.pb").write_bytes(graph.as_graph_def().SerializeToString())
         with tf.compat.v1.Session(graph=graph) as session:
-            expected = session.run(outputs, dict(zip(inputs, arrays, strict=True)))
+            expected = [session.run(outputs, dict(zip(inputs, arrays, strict=True))) for arrays in feeds]
         return folder / "model.pb", [tensor.name for tensor in outputs], expected
 
-    def _save_keras(self, folder, arrays):
+    def _save_keras(self, folder, feeds):
         keras = import_module(self.keras)
         inputs = [keras.Input(spec.declared[1:], dtype=spec.dtype, name=f"x{n}") for n, spec in enumerate(self.inputs)]
         model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, self.build(keras, *inputs))
@@ -128,8 +144,8 @@ class Case:
                 weight.assign((np.abs(values) + 0.3 if "variance" in weight.name else values).astype(np.float32))
         path = folder / ("model.keras" if self.keras == "keras" else "model.h5")
         model.save(path)
-        tensors = [tf.constant(array) for array in arrays]
-        return path, None, tf.nest.flatten(model(tensors[0] if len(tensors) == 1 else tensors, training=False))
+        calls = [[tf.constant(array) for array in arrays] for arrays in feeds]
+        return path, None, [tf.nest.flatten(model(x[0] if len(x) == 1 else x, training=False)) for x in calls]
 
 
 def case(name, build, *inputs, **settings):

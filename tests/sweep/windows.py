@@ -5,7 +5,7 @@ from itertools import product
 
 import tensorflow as tf
 
-from tests.sweep.case import case, real, weights
+from tests.sweep.case import case, real, weights, whole
 
 v1 = tf.compat.v1
 IMAGES = {"fixed": real(-2, 9, 8, 4), "free": real(-2, -11, -10, 4)}
@@ -70,6 +70,36 @@ def convolutions():
         )
         conv3d = partial(tf.nn.conv3d, filters=weights(2, 3, 3, 2, 3), strides=[1, 1, 2, 2, 1], padding=padding)
         yield case(f"conv3d-{padding}", conv3d, real(-2, 4, 7, 6, 2))
+
+
+def wide_strides():
+    """With "same" padding and a stride above the kernel, some lengths need none and leave pixels over."""
+    wide = partial(case, growths=tuple(range(8)))
+    image, volume = IMAGES["free"], real(-2, -5, -7, -6, 2)
+    for kernel, stride in ((1, 3), (1, 4), (2, 4), (2, 5), (3, 5), (4, 7)):
+        label, strides = f"k{kernel}-s{stride}", [1, stride, stride, 1]
+        same = {"padding": "SAME", "strides": strides}
+        yield wide(f"wide-conv2d-{label}", partial(tf.nn.conv2d, filters=weights(kernel, kernel, 4, 3), **same), image)
+    same = {"padding": "SAME", "strides": [1, 5, 5, 1]}
+    yield wide("wide-depthwise", partial(tf.nn.depthwise_conv2d, filter=weights(2, 3, 4, 2), **same), image)
+    yield wide("wide-grouped", partial(tf.nn.conv2d, filters=weights(2, 1, 2, 6), **same), image)
+    yield wide("wide-one-axis", lambda x: tf.nn.conv2d(x, weights(3, 2, 4, 3), [1, 5], "SAME") + weights(3), image)
+    yield wide("wide-one-free-axis", partial(tf.nn.conv2d, filters=weights(2, 3, 4, 3), **same), real(-2, 11, -9, 4))
+    yield wide("wide-dilated", lambda x: tf.nn.conv2d(x, weights(2, 2, 4, 3), [5, 2], "SAME", dilations=2), image)
+    yield wide("wide-conv1d", lambda x: tf.nn.conv1d(x, weights(2, 3, 2), 6, "SAME"), real(-2, -13, 3))
+    yield wide("wide-conv3d", lambda x: tf.nn.conv3d(x, weights(1, 2, 3, 2, 3), [1, 4, 5, 2, 1], "SAME"), volume)
+    yield wide("wide-patches", lambda x: tf.image.extract_patches(x, [1, 2, 2, 1], rates=[1] * 4, **same), image)
+    for kind, pool in {"max": tf.nn.max_pool, "avg": tf.nn.avg_pool}.items():
+        yield wide(f"wide-{kind}pool2d", partial(pool, ksize=[1, 2, 3, 1], **same), image)
+        yield wide(f"wide-{kind}pool3d", partial(pool, ksize=2, strides=5, padding="SAME"), volume)
+    yield wide("wide-maxpool-v2", lambda x: tf.raw_ops.MaxPoolV2(input=x, ksize=[1, 2, 2, 1], **same), image)
+    yield wide(
+        "wide-maxpool-with-argmax",
+        partial(tf.nn.max_pool_with_argmax, ksize=2, **same),
+        real(-2, -9, -8, 4, within=(-1, 1)),
+    )
+    with_positions = partial(tf.nn.max_pool_with_argmax, ksize=3, **same)
+    yield wide("wide-maxpool-k3-with-argmax", with_positions, image, refused="MaxPoolWithArgmax")
 
 
 def transposed_convolutions():
@@ -156,6 +186,10 @@ def resizing():
     for mode, resize in modes.items():
         yield case(f"resize-{mode}-by-factor", lambda x, resize=resize: resize(x, tf.shape(x)[1:3] * 3), IMAGES["free"])
         yield case(f"resize-{mode}-opset11", partial(resize, size=[7, 19]), IMAGES["free"], options={"opset": 11})
+    yield from _nearest_resizing(grids)
+    yield case("resize-bilinear-to-one-pixel-more", partial(tf.image.resize, size=[23, 25]), real(-2, 11, 30, 1))
+    pixels = whole(-2, 5, 4, 3, dtype="uint8", within=(0, 255))
+    yield case("resize-bilinear-of-integers", partial(modes["bilinear"], size=[7, 9]), pixels)
     yield case("resize-area", lambda x: tf.image.resize(x, [4, 3], "area"), IMAGES["fixed"])
     yield case(
         "resize-antialias",
@@ -175,4 +209,24 @@ def resizing():
         yield case(f"crop-and-resize-{method}", crop, real(2, 9, 8, 4))
 
 
-CASES = [*convolutions(), *transposed_convolutions(), *pooling(), *padding(), *resizing()]
+def _nearest_resizing(grids):
+    """At some sizes a sampling point falls exactly between two pixels, and float32 rounding picks the pixel."""
+    nearest, at_many_sizes = v1.image.resize_nearest_neighbor, partial(case, growths=tuple(range(64)))
+    for grid, settings in grids.items():
+        resize, image = partial(nearest, **settings), real(-1, -1, -20, 1)
+        targets = {
+            "to-fixed": partial(resize, size=[46, 82]),
+            "by-ratio": lambda x, resize=resize: resize(x, tf.shape(x)[1:3] * 7 // 5),
+            "doubled": lambda x, resize=resize: resize(x, tf.shape(x)[1:3] * 2),
+            "by-41": lambda x, resize=resize: resize(x, tf.shape(x)[1:3] * [1, 41]),
+        }
+        for target, build in targets.items():
+            yield at_many_sizes(f"nearest-{grid}-{target}", build, image)
+        for old, new in (((14, 26), (46, 22)), ((2, 30), (82, 25)), ((11, 6), (23, 74)), ((13, 7), (25, 4))):
+            yield case(f"nearest-{grid}-from-{old[0]}-to-{new[0]}", partial(resize, size=new), real(-2, *old, 2))
+    yield case(
+        "nearest-of-integers", partial(nearest, size=[7, 19]), whole(-2, -5, -4, 3, dtype="uint8", within=(0, 255))
+    )
+
+
+CASES = [*convolutions(), *wide_strides(), *transposed_convolutions(), *pooling(), *padding(), *resizing()]
