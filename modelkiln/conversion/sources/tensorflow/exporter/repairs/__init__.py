@@ -25,7 +25,8 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: 
     resizing,
     segments,
     selection,
-    sigmoid,
+    suppression,
+    tails,
     tflite,
 )
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.bias import only_along_channels

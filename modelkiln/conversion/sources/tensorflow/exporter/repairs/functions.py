@@ -7,12 +7,6 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, 
 _SERIES_BELOW = 0.01  # Nearer to zero, 1 + x has lost too many of x's digits.
 
 
-@repairs("Erfc")
-def erfc(site: Site) -> None:
-    """Every exact GELU has one."""
-    site.becomes(site.op("Sub", site.number(1), site.op("Erf", site.inputs[0])))
-
-
 @repairs("Log1p")
 def log1p(site: Site) -> None:
     _by_series_near_zero(site, site.op("Log", site.op("Add", site.inputs[0], site.number(1))), -1 / 2, 1 / 3)

@@ -69,12 +69,12 @@ def top_k(site: Site) -> None:
 
 @repairs("Pow")
 def power(site: Site) -> None:
-    """Convert a power, for int64 by repeated squaring."""
+    """Convert a power, for integers by repeated squaring."""
     base, exponent = site.inputs
-    if site.dtype(base) != np.int64:
+    if site.dtype(base) not in _WIDE:
         site.as_stock()
         return
-    op, one, two, largest = site.op, np.int64(1), np.int64(2), np.int64(2**_EXPONENT_BITS - 2)
+    op, one, two, largest = site.op, site.number(1), site.number(2), site.number(2**_EXPONENT_BITS - 2)
     known = site.constant(exponent)
     bits = _EXPONENT_BITS if known is None else int(np.clip(known.max(initial=1), 1, largest)).bit_length()
     exponent = op("Where", op("Greater", exponent, largest), op("Add", op("Mod", exponent, two), largest), exponent)

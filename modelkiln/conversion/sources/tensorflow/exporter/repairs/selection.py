@@ -64,11 +64,3 @@ def bucketize(site: Site) -> None:
 
 def _count(site: Site, flags: str) -> None:
     site.becomes(site.with_axes("ReduceSum", site.cast(flags, site.dtype(site.node.output[0])), [-1], keepdims=0))
-
-
-@repairs("NonMaxSuppressionV5")
-def suppression(site: Site) -> None:
-    """Convert non-maximum suppression. tf2onnx ignores the sigma that makes suppression soft."""
-    if site.required_constant(site.inputs[5]) != 0:
-        raise ValueError("ONNX has no soft non-maximum suppression")
-    site.as_stock()
