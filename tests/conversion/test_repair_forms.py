@@ -31,6 +31,10 @@ def test_a_swish_before_a_normalisation_keeps_its_sigmoid(tmp_path):
     assert "Sigmoid" in operators_for(tmp_path, lambda x: tf.math.l2_normalize(x * tf.sigmoid(x), 1), [None, 4])
 
 
+def test_a_gelu_before_a_normalisation_keeps_its_short_form(tmp_path):
+    assert "Exp" not in operators_for(tmp_path, lambda x: tf.math.l2_normalize(tf.nn.gelu(x), 1), [None, 4])
+
+
 def test_a_pointwise_convolution_with_a_stride_needs_no_pad(tmp_path):
     operators = operators_for(tmp_path, lambda x: tf.nn.conv2d(x, noise(1, 1, 3, 2), 2, "SAME"), [None, None, None, 3])
     assert "Pad" not in operators

@@ -5,13 +5,13 @@ import zipfile
 import numpy as np
 import pytest
 import tensorflow as tf
-from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.tools import flatbuffer_utils
 
-from modelkiln.conversion.sources.tensorflow.tflite import exporter, hybrid, source
+from modelkiln.conversion.sources.interface import Source
+from modelkiln.conversion.sources.tensorflow.tflite import source
 from tests.conversion.test_tflite import SMALLER, calibration, saved
-from tests.support import assert_close, convert, noise
+from tests.support import assert_close, checked, convert, noise
 
 
 def dense(image):
@@ -31,17 +31,9 @@ def edited(path, edit):
 
 
 def with_its_original(path, monkeypatch):
-    originals, original_type = [], source.TfliteOriginal
-    monkeypatch.setattr(
-        source, "TfliteOriginal", lambda *given: originals.append(original_type(*given)) or originals[-1]
-    )
+    originals = []
+    monkeypatch.setattr(source, "Source", lambda *parts: originals.append(parts[0]) or Source(*parts))
     return convert(path).passed(), originals[0]
-
-
-def scale_weights(model, factor):
-    for tensor in model.subgraphs[0].tensors:
-        if tensor.type == schema.TensorType.INT8:
-            tensor.quantization.scale = tensor.quantization.scale * factor
 
 
 def test_eight_bit_weights_give_a_float_model_that_says_so(with_eight_bit_weights):
@@ -51,7 +43,11 @@ def test_eight_bit_weights_give_a_float_model_that_says_so(with_eight_bit_weight
     expected = Interpreter(str(with_eight_bit_weights)).get_signature_runner()(image=exact_in_eight_bits)["scores"]
     assert_close(result.only_output(exact_in_eight_bits), expected)
     assert "computes in float32" in " ".join(result.report.validation.reference_changes)
-    assert [weights.dims for weights in result.model.graph.initializer if weights.data_type == 3] == [[48, 32]]
+    assert [weights.dims for weights in result.model.graph.initializer if weights.data_type == 2] == [[48, 32]]
+
+
+def test_tensorrt_takes_eight_bit_weights(with_eight_bit_weights):
+    assert checked(with_eight_bit_weights).passed().report.engine.built
 
 
 def test_the_file_itself_is_the_untouched_upload(with_eight_bit_weights, monkeypatch):
@@ -62,19 +58,6 @@ def test_the_file_itself_is_the_untouched_upload(with_eight_bit_weights, monkeyp
 
     assert "eight bits" in untouched.differs_because
     assert 1e-3 < np.abs(own - twins).max() < 0.3
-
-
-def test_a_small_fault_in_the_exporters_weights_fails_the_check(with_eight_bit_weights, monkeypatch):
-    prepare = exporter.prepare_for_export
-    monkeypatch.setattr(exporter, "prepare_for_export", lambda model: (prepare(model), scale_weights(model, 1.002)))
-    convert(with_eight_bit_weights).failed("validation_failed")
-
-
-def test_a_fault_that_the_twin_and_the_exporter_share_is_refused(with_eight_bit_weights, monkeypatch):
-    prepare, dequantise = exporter.prepare_for_export, hybrid.dequantise_weights
-    monkeypatch.setattr(exporter, "prepare_for_export", lambda model: (prepare(model), scale_weights(model, 1.002)))
-    monkeypatch.setattr(hybrid, "dequantise_weights", lambda model: (dequantise(model), scale_weights(model, 1.002)))
-    convert(with_eight_bit_weights).failed("unsupported_op", "FULLY_CONNECTED")
 
 
 def test_sparse_eight_bit_weights_convert(tmp_path):

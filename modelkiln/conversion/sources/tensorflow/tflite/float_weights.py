@@ -9,24 +9,25 @@ from modelkiln.conversion.passes.node_rewrite import NodeRewritePass
 
 
 class DequantiseByCastPass(NodeRewritePass):
-    """Replace the DequantizeLinear of eight-bit weights with a Cast and a Mul. They are still stored in eight bits.
+    """Replace the DequantizeLinear of eight-bit weights with Cast, Sub and Mul. They are still stored in eight bits.
 
     ONNX Runtime would fuse it with a MatMul into a kernel that rounds the activations to eight bits, in its own way.
+    They become unsigned, since TensorRT allows an int8 constant only before DequantizeLinear.
     """
 
     operators = ("DequantizeLinear",)
     enters_subgraphs = True
 
     def rewrite(self, node: ir.Node, editor: GraphEditor) -> bool:
-        stored, (weights, scale, zero) = node.inputs[0], (constant(input_at(node, at)) for at in range(3))
-        if stored is None or weights is None or scale is None or zero is None or weights.dtype.itemsize > 1:
+        weights, scale, zero = (constant(input_at(node, at)) for at in range(3))
+        if weights is None or scale is None or zero is None or weights.dtype.itemsize > 1:
             return False
         shape = np.ones(weights.ndim, int)
         if scale.size > 1:
             shape[node.attributes.get_int("axis", 1)] = -1
-        steps = editor.before(node, "Cast", stored, to=ir.DataType.FLOAT)
-        if zero.any():
-            steps = editor.before(node, "Sub", steps, zero.astype(np.float32).reshape(shape))
+        lowest = np.float32(np.iinfo(weights.dtype).min)
+        unsigned = editor.before(node, "Cast", (weights - lowest).astype(np.uint8), to=ir.DataType.FLOAT)
+        steps = editor.before(node, "Sub", unsigned, (zero - lowest).reshape(shape))
         editor.hand_over(node.outputs[0], editor.before(node, "Mul", steps, scale.reshape(shape)))
         assert node.graph is not None
         node.graph.remove(node, safe=True)

@@ -1,6 +1,7 @@
 """The original for a TFLite upload: the file itself in LiteRT, or its twin if it has hybrid layers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,23 @@ from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.recognise.found import File
+from modelkiln.conversion.sources.tensorflow.tflite.detections import zeroed_after
 from modelkiln.conversion.sources.tensorflow.tflite.interpreter import open_interpreter
 from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE
+from modelkiln.conversion.sources.tensorflow.tflite.twin_files import TwinFiles, UploadWithCopy
 
 _Details = list[tuple[str, dict[str, Any]]]
 
 
 class TfliteOriginal(Original):
-    """One of the file's signatures, or its first subgraph if it has none."""
+    """One of the file's signatures, or its first subgraph if it has none. `stand_in` runs in the file's place."""
 
-    def __init__(self, file: File, signature_def: Any, options: Options, twin: Path | None = None) -> None:
-        self._file, self._signature_def, self._options, self._twin = file, signature_def, options, twin
+    detection_counts: Mapping[str, int] = {}
+
+    def __init__(self, file: File, signature_def: Any, options: Options, stand_in: Path | None = None) -> None:
+        self._subgraph = signature_def.subgraphIndex if signature_def else 0
         try:
-            self._interpreter = open_interpreter(twin or file.path)
+            self._interpreter = open_interpreter(stand_in or file.path)
             self._by_signature = signature_def and self._interpreter.get_signature_runner(
                 signature_def.signatureKey.decode()
             )
@@ -54,18 +59,17 @@ class TfliteOriginal(Original):
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         try:
-            if not self._by_signature:
-                return self._run_first_subgraph(feed, names)
-            results = self._by_signature(**feed)
+            results = (self._run_signature if self._by_signature else self._run_first_subgraph)(feed, names)
         except (RuntimeError, ValueError) as error:
             raise RunError(gist(error)) from error
-        return {name: np.asarray(results[self._own_names[name]]) for name in names}
+        for name in results.keys() & self.detection_counts:
+            count = self._interpreter.get_tensor(self.detection_counts[name], self._subgraph)
+            results[name] = zeroed_after(results[name], count)
+        return results
 
-    def untouched(self) -> Untouched | None:
-        if self._twin is None:
-            return None
-        itself = TfliteOriginal(self._file, self._signature_def, self._options)
-        return Untouched(itself, differs_because="TFLite rounds activations to eight bits")
+    def _run_signature(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        results = self._by_signature(**feed)
+        return {name: np.asarray(results[self._own_names[name]]) for name in names}
 
     def _run_first_subgraph(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         interpreter = self._interpreter
@@ -76,6 +80,19 @@ class TfliteOriginal(Original):
             interpreter.set_tensor(number, feed[name])
         interpreter.invoke()
         return {name: np.asarray(interpreter.get_tensor(self.output_tensors[name])) for name in names}
+
+
+class TwinOriginal(TfliteOriginal):
+    """The original for a file with hybrid layers: its twin, which computes them in float."""
+
+    def __init__(self, file: File, signature_def: Any, options: Options, files: TwinFiles) -> None:
+        super().__init__(file, signature_def, options, files.twin)
+        self._open, self._copy = partial(TfliteOriginal, file, signature_def, options), files.copy
+
+    def untouched(self) -> Untouched:
+        upload, copy = self._open(), self._open(self._copy)
+        upload.detection_counts = copy.detection_counts = self.detection_counts
+        return Untouched(UploadWithCopy(upload, copy), differs_because="TFLite rounds activations to eight bits")
 
 
 def _in_saved_order(details: dict[str, dict[str, Any]], entries: Any) -> _Details:

@@ -1,14 +1,13 @@
 """Load a `.tflite` file. LiteRT opens the upload itself, and the exporter edits a copy."""
 
 from collections import Counter
-from pathlib import Path
 
-from modelkiln.conversion.recognise.found import File, FoundModel
+from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.tflite import decisions, flatbuffer, hybrid
+from modelkiln.conversion.sources.tensorflow.tflite import decisions, detections, flatbuffer, hybrid
 from modelkiln.conversion.sources.tensorflow.tflite.exporter import TfliteExporter
 from modelkiln.conversion.sources.tensorflow.tflite.input_facts import input_facts_of
-from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal
+from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal, TwinOriginal
 from modelkiln.conversion.sources.tensorflow.tflite.rounding import rounding_of
 from modelkiln.conversion.sources.tensorflow.tflite.selection import (
     keep_one_signature,
@@ -16,6 +15,7 @@ from modelkiln.conversion.sources.tensorflow.tflite.selection import (
     refuse_unknown,
     refuse_unknown_types,
 )
+from modelkiln.conversion.sources.tensorflow.tflite.twin_files import write_twin
 
 _RANDOM = {"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
 
@@ -31,11 +31,16 @@ def load(found: FoundModel, context: Context) -> Source:
     twin = None
     if layers := hybrid.hybrid_layers(model):
         hybrid.prove_twin(model)
-        twin = _write_twin(found.main, context.scratch)
+        twin = write_twin(found.main, context.scratch)
         context.findings.record(decisions.about_hybrid_layers(list(dict.fromkeys(layer.name for layer in layers))))
-    original = TfliteOriginal(found.main, chosen, context.options, twin)
+    original = (
+        TwinOriginal(found.main, chosen, context.options, twin)
+        if twin
+        else TfliteOriginal(found.main, chosen, context.options)
+    )
     original.rounding = rounding_of(model, original.input_tensors, original.output_tensors)
     original.input_facts = input_facts_of(model)
+    original.detection_counts = detections.counts_of(model, original.output_tensors)
     original.random_operators = sorted(_RANDOM & operators.keys())
     for edit in (*decisions.about_inputs_and_outputs(model, original), *decisions.about_metadata(model, found.main)):
         context.findings.record(edit)
@@ -43,9 +48,3 @@ def load(found: FoundModel, context: Context) -> Source:
     if original.signature.saved_shapes:
         exporter.open_all_sizes()
     return Source(original, exporter)
-
-
-def _write_twin(file: File, scratch: Path) -> Path:
-    model = flatbuffer.read(file)  # Afresh, so that it shares nothing with the exporter's copy.
-    hybrid.dequantise_weights(model)
-    return flatbuffer.write(model, scratch / "twin.tflite")
