@@ -36,4 +36,4 @@ for family, members in (tflite_cases if arguments.tflite else cases).FAMILIES.it
 if left_out := outcomes.pop(NOT_IN_TFLITE, 0):
     print(f"Left out {left_out} settings for which TFLite has no built-in operators.")
 print(f"{outcomes.total()} settings:", ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
-sys.exit(not outcomes.keys() <= {"right", "right after a retry", "refused"})
+sys.exit(not outcomes.keys() <= {"right", "right after a retry", "warned", "refused"})

@@ -94,13 +94,16 @@ class Case:
                     "refused" if is_named else "caught" if error.code == "validation_failed" else "broken",
                     error.message,
                 )
+            warnings = " ".join(result.report.validation.edge_differences)
             try:
                 for arrays, results in zip(feeds, expected, strict=True):
                     feed = {spec.name: arrays[int(spec.name.removesuffix(":0")[1:])] for spec in result.report.inputs}
                     for actual, wanted in zip(result.run(**feed).values(), results, strict=True):
                         self._compare(actual, wanted)
             except Exception as difference:
-                return "silently wrong", " ".join(str(difference).split())
+                return "wrong, with a warning" if warnings else "silently wrong", " ".join(str(difference).split())
+            if warnings:
+                return "warned", warnings
             retries = [edit.summary for edit in result.report.edits if edit.kind == "step_left_out"]
             return ("right after a retry", retries[0]) if retries else ("right", "")
 
@@ -133,7 +136,7 @@ class Case:
             expected = [session.run(outputs, dict(zip(inputs, arrays, strict=True))) for arrays in feeds]
         return folder / "model.pb", [tensor.name for tensor in outputs], expected
 
-    def _save_keras(self, folder, feeds):
+    def _keras_model(self):
         keras = import_module(self.keras)
         inputs = [keras.Input(spec.declared[1:], dtype=spec.dtype, name=f"x{n}") for n, spec in enumerate(self.inputs)]
         model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, self.build(keras, *inputs))
@@ -142,6 +145,10 @@ class Case:
             if tf.as_dtype(weight.dtype).is_floating:
                 values = random.standard_normal(tuple(weight.shape)) * 0.4
                 weight.assign((np.abs(values) + 0.3 if "variance" in weight.name else values).astype(np.float32))
+        return model
+
+    def _save_keras(self, folder, feeds):
+        model = self._keras_model()
         path = folder / ("model.keras" if self.keras == "keras" else "model.h5")
         model.save(path)
         calls = [[tf.constant(array) for array in arrays] for arrays in feeds]

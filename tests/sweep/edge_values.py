@@ -39,6 +39,10 @@ def tails():
     for name, function in after_sigmoid.items():
         yield case(f"sigmoid-into-{name}", lambda x, f=function: f(tf.sigmoid(x)), TAILS, is_relative="log" not in name)
     yield exact("sigmoid-into-normalisation", lambda x: tf.math.l2_normalize(tf.sigmoid(x / 8 - 30), 1), TAILS)
+    denormal = among([-87, -87.5, -88, -88.5, -89, -100], -3, 6)
+    yield case("sigmoid-into-log-of-denormals", lambda x: tf.math.log(tf.sigmoid(x)), denormal)
+    yield case("erfc-into-log", lambda x: tf.math.log(tf.math.erfc(x / 9)), TAILS)
+    yield exact("erfc-into-divisor", lambda x: 1 / tf.math.erfc(x), real(-9, 40, within=(-3, 9)))
     yield case("softplus-into-log", lambda x: tf.math.log(tf.math.softplus(x)), TAILS)
     yield exact("softplus-into-divisor", lambda x: 1 / tf.math.softplus(x), TAILS, tolerance=2e-3)
     yield case("softmax-into-log", lambda x: tf.math.log(tf.nn.softmax(x / 3)), TAILS)

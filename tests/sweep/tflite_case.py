@@ -70,11 +70,14 @@ class LiteCase(Case):
         return path, sorted(steps), expected
 
     def _converted(self, feeds):
-        def named(*inputs):
-            return {f"y{number}": tensor for number, tensor in enumerate(tf.nest.flatten(self.build(*inputs)))}
+        module = tf.Module()
+        module.layers = self.keras and self._keras_model()
+
+        def named(*x):
+            results = module.layers(x[0] if len(x) == 1 else list(x)) if self.keras else self.build(*x)
+            return {f"y{number}": tensor for number, tensor in enumerate(tf.nest.flatten(results))}
 
         specs = [tf.TensorSpec(spec.declared, spec.dtype, f"x{number}") for number, spec in enumerate(self.inputs)]
-        module = tf.Module()
         module.serve = tf.function(named, input_signature=specs, autograph=False)
         converter = tf.lite.TFLiteConverter.from_concrete_functions([module.serve.get_concrete_function()], module)
         vars(converter).update(STORAGE[self.storage])

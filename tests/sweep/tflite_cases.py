@@ -12,12 +12,13 @@ from ai_edge_litert.tools import flatbuffer_utils
 from tests.sweep import cases
 from tests.sweep.case import among, case, real, weights, whole
 from tests.sweep.tflite_case import LiteCase
+from tests.sweep.tflite_detection import post_processing
 
 IMAGE, FREE_IMAGE, ROWS = real(-2, 9, 8, 16), real(-2, -9, -10, 16), real(-3, 48)
 
-# LiteRT cannot run the first two. For the third, its built-in kernels give a finite result and XNNPACK infinity.
-WITHOUT_A_REFERENCE = {"gaps-in-segment-sum", "empty-top-k", "multiply_no_nan-of-infinities"}
-REFUSED = {"bucketize": "BUCKETIZE", "fake-quant-4-bits": "UINT4", "soft-nms": "NonMaxSuppressionV5"}
+# LiteRT cannot run the first three. For the last, its built-in kernels give a finite result and XNNPACK infinity.
+WITHOUT_A_REFERENCE = {"gaps-in-segment-sum", "empty-top-k", "keras2-group-norm", "multiply_no_nan-of-infinities"}
+REFUSED = {"bucketize": "BUCKETIZE", "fake-quant-4-bits": "UINT4", "soft-nms": "NON_MAX_SUPPRESSION_V5"}
 # Those of the TensorFlow sweep's settings that are also quantised throughout.
 AS_INT8 = """
     conv2d-fixed-SAME-* conv2d-free-VALID-k[24]-* depthwise-free-SAME-* conv2d-grouped conv2d-after-pad conv1d-SAME
@@ -35,7 +36,7 @@ def _matching(patterns):
 
 def borrowed():
     for each in cases.CASES.values():
-        if not (each.keras or each.old_control_flow or each.name in WITHOUT_A_REFERENCE):
+        if not (each.keras == "keras" or each.old_control_flow or each.name in WITHOUT_A_REFERENCE):
             yield LiteCase.of(each, refused=REFUSED.get(each.name))
 
 
@@ -153,6 +154,50 @@ def options():
     yield LiteCase.of(case("rounding-halves", lambda x: [tf.round(x), tf.cast(x, tf.int32), x // 1.0], halves))
 
 
-FAMILIES = {family.__name__: list(family()) for family in (options, quantised, borrowed)}
+def _attention(x):
+    centred = x - tf.reduce_mean(x, -1, keepdims=True)
+    normal = centred * tf.math.rsqrt(tf.reduce_mean(centred**2, -1, keepdims=True) + 1e-3)
+    query, key, value = tf.split(normal @ weights(48, 96) / 4, 3, -1)
+    return tf.nn.gelu(tf.nn.softmax(tf.matmul(query, key, transpose_b=True) / 6) @ value) @ weights(32, 48) + x
+
+
+def _mobile_block(x):
+    wide = tf.nn.silu(tf.nn.conv2d(x, weights(1, 1, 16, 64) / 3, 1, "SAME") + weights(64))
+    mixed = tf.nn.relu6(tf.nn.depthwise_conv2d(wide, weights(5, 5, 64, 1) / 3, [1, 2, 2, 1], "SAME"))
+    gate = tf.sigmoid(tf.reduce_mean(mixed, [1, 2]) @ weights(64, 64) / 4)
+    return tf.nn.conv2d(mixed * gate[:, None, None], weights(1, 1, 64, 16) / 4, 1, "SAME")
+
+
+def _decoder(x, activation=tf.nn.leaky_relu):
+    small = activation(tf.nn.conv2d(tf.nn.max_pool2d(x, 2, 2, "SAME"), weights(3, 3, 16, 8) / 6, 1, "SAME"))
+    joined = tf.concat([tf.image.resize(small, tf.shape(x)[1:3], "nearest"), x], -1)
+    return tf.nn.conv2d(joined, weights(3, 3, 24, 5) / 6, 1, "SAME")
+
+
+def _recurrence(x):
+    def step(time, state):
+        return time + 1, tf.tanh(state @ weights(48, 48) / 8 + x[:, time])
+
+    return tf.while_loop(lambda time, _: time < tf.shape(x)[1], step, (0, x[:, 0]))[1]
+
+
+def _at_batch_one(model):
+    """Older converters write no shape signatures, so the batch is 1 throughout."""
+    for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors):
+        tensor.shapeSignature = None
+
+
+def networks():
+    attention, recurrence = case("attention", _attention, real(-2, -5, 48)), case("loop", _recurrence, real(2, -5, 48))
+    images = [case("mobile-block", _mobile_block, IMAGE), case("decoder", _decoder, FREE_IMAGE)]
+    for storage, network in product(("float", "float16", "dynamic"), (attention, recurrence, *images)):
+        yield LiteCase.of(network, storage)
+    for storage in ("float", "dynamic", "int8"):
+        yield LiteCase.of(images[0], storage, name=f"{storage}-without-shape-signatures", edit=_at_batch_one)
+    # LiteRT's leaky ReLU rounds twice, and a layer after it would add those errors up. It has a setting of its own.
+    yield LiteCase.of(case("decoder", partial(_decoder, activation=tf.nn.relu), FREE_IMAGE), "int8")
+
+
+FAMILIES = {family.__name__: list(family()) for family in (options, quantised, networks, post_processing, borrowed)}
 CASES = {each.name: each for members in FAMILIES.values() for each in members}
 assert len(CASES) == sum(map(len, FAMILIES.values())), "two cases share a name"
