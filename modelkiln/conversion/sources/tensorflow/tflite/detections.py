@@ -9,7 +9,7 @@ from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
 
 def counts_of(model: Any, outputs: Mapping[str, int]) -> dict[str, int]:
     """For each output that lists detections, the number of the output tensor that counts them."""
-    main, counts = model.subgraphs[0], {}
+    main, counts = model.subgraphs[0], dict[str, int]()
     for kind, operator, subgraph in flatbuffer.operators_of(model):
         if kind == "TFLite_Detection_PostProcess" and subgraph is main and operator.outputs[-1] in main.outputs:
             *lists, count = map(int, operator.outputs)
