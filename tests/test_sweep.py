@@ -21,7 +21,7 @@ REPAIRED = """
     atan2-of-infinities greater_equal-of-nan-opset11 large-int64-order large-int64-clip large-int64-top-k
     large-int64-mean large-int64-product large-int64-exponent repeats-in-unsorted-max gaps-in-segment-mean
     segment-that-is-dropped empty-mean empty-reshape erfc-into-divisor combined-nms-threshold
-    combined-nms-by-class-negative-scores
+    combined-nms-by-class-negative-scores reduce-sum-int
 """
 REPAIRED_IN_TFLITE = """
     fused-conv-RELU_N1_TO_1 *-dense-that-flattens float-softmax-with-beta float-embedding-lookup float-reciprocal
@@ -29,7 +29,8 @@ REPAIRED_IN_TFLITE = """
     float-nearest-centres-by-ratio float-wide-conv2d-k4-s7 float-sigmoid-into-log dynamic-labelled-uint8 dynamic-dense
     dynamic-conv dynamic-deconv dynamic-batched-weights dynamic-embedding dynamic-*depthwise float16-conv int8-conv
     uint8-nearest-old-by-ratio uint8-ends-dense int16-dense float-fake-quant-4-bits
-    float-nms-at-the-threshold float-nms-with-scores-of-nothing *-fast-with-few-left *-regular-at-the-threshold
+    float-atan2 float-nms-at-the-threshold float-nms-with-scores-of-nothing
+    *-fast-with-few-left *-regular-at-the-threshold
 """
 
 

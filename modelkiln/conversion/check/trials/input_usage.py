@@ -21,8 +21,14 @@ _LOOKUPS = {"Gather", "GatherElements", "GatherND"}
 _LENGTH_INPUT = {"ReverseSequence": 1, "LSTM": 4, "GRU": 4, "RNN": 4, "Range": 1, "Loop": 0}
 _LENGTH_TESTS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ReduceMax"}
 _SIZE_INPUTS = {
-    "ConstantOfShape": (0,), "Expand": (1,), "Loop": (0,), "OneHot": (1,), "Pad": (1,), "Range": (0, 1, 2),
-    "Resize": (2, 3), "Tile": (1,),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Loop": (0,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Tile": (1,),
 }
 _PIXEL_SIZED = 50  # A constant this large, taken from an input or divided into it, means pixels up to 255.
 

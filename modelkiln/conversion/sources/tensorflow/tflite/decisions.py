@@ -26,7 +26,7 @@ def about_inputs_and_outputs(model: Any, original: TfliteOriginal) -> Iterator[E
         summary = f"Named {listed(original.new_names)} anew. `rename_inputs` and `rename_outputs` choose other names."
         evidence = "ONNX needs a different name for each input and output, and the file has none or repeats one."
         yield Edit.inferred("renamed", summary, evidence, original.new_names)
-    if lists := list(original.detection_counts):
+    if original.undefined and (lists := list(original.undefined.detection_counts)):
         summary = f"In {listed(lists)}, the rows after the last detection are zeros. TFLite may leave them unwritten."
         evidence = "They come from TFLite_Detection_PostProcess, whose last output counts the detections."
         yield Edit.inferred("compatibility", summary, evidence, lists).on_both_sides()

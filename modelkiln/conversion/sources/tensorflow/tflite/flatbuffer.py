@@ -52,6 +52,12 @@ def operators_of(model: Any) -> Iterator[tuple[str, Any, Any]]:
             yield str(kind), operator, subgraph
 
 
+def main_operators(model: Any, kind: str) -> list[Any]:
+    """The first subgraph's operators of one kind."""
+    main = model.subgraphs[0]
+    return [operator for each, operator, subgraph in operators_of(model) if each == kind and subgraph is main]
+
+
 def name_of(tensor: Any) -> str:
     return str((tensor.name or b"").decode(errors="replace"))
 

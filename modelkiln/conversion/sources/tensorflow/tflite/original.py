@@ -1,6 +1,6 @@
 """The original for a TFLite upload: the file itself in LiteRT, or its twin if it has hybrid layers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.recognise.found import File
-from modelkiln.conversion.sources.tensorflow.tflite.detections import zeroed_after
 from modelkiln.conversion.sources.tensorflow.tflite.interpreter import open_interpreter
 from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE
 from modelkiln.conversion.sources.tensorflow.tflite.twin_files import TwinFiles, UploadWithCopy
+from modelkiln.conversion.sources.tensorflow.tflite.undefined_results import UndefinedResults
 
 _Details = list[tuple[str, dict[str, Any]]]
 
@@ -28,10 +28,9 @@ _Details = list[tuple[str, dict[str, Any]]]
 class TfliteOriginal(Original):
     """One of the file's signatures, or its first subgraph if it has none. `stand_in` runs in the file's place."""
 
-    detection_counts: Mapping[str, int] = {}
+    undefined: UndefinedResults | None = None
 
     def __init__(self, file: File, signature_def: Any, options: Options, stand_in: Path | None = None) -> None:
-        self._subgraph = signature_def.subgraphIndex if signature_def else 0
         try:
             self._interpreter = open_interpreter(stand_in or file.path)
             self._by_signature = signature_def and self._interpreter.get_signature_runner(
@@ -62,9 +61,8 @@ class TfliteOriginal(Original):
             results = (self._run_signature if self._by_signature else self._run_first_subgraph)(feed, names)
         except (RuntimeError, ValueError) as error:
             raise RunError(gist(error)) from error
-        for name in results.keys() & self.detection_counts:
-            count = self._interpreter.get_tensor(self.detection_counts[name], self._subgraph)
-            results[name] = zeroed_after(results[name], count)
+        if self.undefined:
+            self.undefined.exclude(self._interpreter, results)
         return results
 
     def _run_signature(self, feed: Tensors, names: Sequence[str]) -> Tensors:
@@ -91,7 +89,7 @@ class TwinOriginal(TfliteOriginal):
 
     def untouched(self) -> Untouched:
         upload, copy = self._open(), self._open(self._copy)
-        upload.detection_counts = copy.detection_counts = self.detection_counts
+        upload.undefined = copy.undefined = self.undefined
         return Untouched(UploadWithCopy(upload, copy), differs_because="TFLite rounds activations to eight bits")
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.tflite import decisions, detections, flatbuffer, hybrid
+from modelkiln.conversion.sources.tensorflow.tflite import decisions, flatbuffer, hybrid
 from modelkiln.conversion.sources.tensorflow.tflite.exporter import TfliteExporter
 from modelkiln.conversion.sources.tensorflow.tflite.input_facts import input_facts_of
 from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal, TwinOriginal
@@ -16,6 +16,7 @@ from modelkiln.conversion.sources.tensorflow.tflite.selection import (
     refuse_unknown_types,
 )
 from modelkiln.conversion.sources.tensorflow.tflite.twin_files import write_twin
+from modelkiln.conversion.sources.tensorflow.tflite.undefined_results import UndefinedResults
 
 _RANDOM = {"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
 
@@ -40,7 +41,7 @@ def load(found: FoundModel, context: Context) -> Source:
     )
     original.rounding = rounding_of(model, original.input_tensors, original.output_tensors)
     original.input_facts = input_facts_of(model)
-    original.detection_counts = detections.counts_of(model, original.output_tensors)
+    original.undefined = UndefinedResults(model, original.output_tensors, chosen.subgraphIndex if chosen else 0)
     original.random_operators = sorted(_RANDOM & operators.keys())
     for edit in (*decisions.about_inputs_and_outputs(model, original), *decisions.about_metadata(model, found.main)):
         context.findings.record(edit)

@@ -86,10 +86,16 @@ def power(site: Site) -> None:
 
 
 def may_exceed_float64(site: Site) -> bool:
-    """Whether the first input is int64, and is not merely a narrower integer or a mask that was cast to it."""
+    return site.dtype(site.inputs[0]) == np.int64 and not _is_widened(site)
+
+
+def _is_widened(site: Site) -> bool:
+    """Whether the first input is merely a narrower integer or a mask that was cast to its type."""
     producer = site.producer(site.inputs[0])
-    is_widened = producer is not None and producer.type == "Cast" and site.dtype(producer.input[0]).kind in "biu"
-    return site.dtype(site.inputs[0]) == np.int64 and not is_widened
+    if producer is None or producer.type != "Cast":
+        return False
+    before = site.dtype(producer.input[0])
+    return before.kind in "biu" and before.itemsize < site.dtype(site.inputs[0]).itemsize
 
 
 def exact_sum(site: Site) -> str:
@@ -104,8 +110,13 @@ def exact_sum(site: Site) -> str:
 
 @repairs("Sum")
 def total(site: Site) -> None:
+    """Convert a sum. One that overflows int32 wraps round in TensorFlow, and saturates in ONNX Runtime."""
+    values, axes = site.inputs[0], site.constant(site.inputs[1])
     if may_exceed_float64(site):
         site.becomes(exact_sum(site))
+    elif site.dtype(values) == np.int32 and not _is_widened(site) and axes is not None and axes.size:
+        wide, keeps = site.cast(values, np.int64), int(site.attribute("keep_dims", 0))
+        site.becomes(site.cast(site.with_axes("ReduceSum", wide, axes.ravel().tolist(), keepdims=keeps), np.int32))
     else:
         site.as_stock()
 

@@ -124,7 +124,7 @@ def _detect(site: Site, boxes: str, scores: str, limits: _Limits, count: Operand
     kept = _kept_scores(site, boxes, op("Transpose", scores, perm=[0, 2, 1]), limits, is_shared=is_shared)
     padded = op("Pad", kept, op("Concat", np.zeros(3, np.int64), count, axis=0), _NOT_KEPT)
     ranking = site.graph.make_node("TopK", [padded, op("Identity", count)], output_count=2)
-    is_valid = op("Greater", ranking.output[0], _NOT_KEPT)
+    is_valid = op("Greater", ranking.output[0], limits.score)
     places = op("Where", is_valid, ranking.output[1], np.int64(0))
     rows = site.with_axes("Unsqueeze", op("Mod", places, _size(site, boxes, 1)), [2])
     chosen = op("GatherElements", boxes, op("Concat", *[rows] * 4, axis=2), axis=1)
