@@ -32,10 +32,18 @@ REPAIRED_IN_TFLITE = """
     float-atan2 float-nms-at-the-threshold float-nms-with-scores-of-nothing
     *-fast-with-few-left *-regular-at-the-threshold
 """
+# Right on the sweep's values, but an edge trial may differ: on tied scores, or an image smaller than the window.
+MAY_WARN = "*nms* *conv*-VALID* depthwise-*-VALID* atrous-free-VALID"
 
 
 def matching(cases, patterns):
     return {name for pattern in patterns.split() for name in fnmatch.filter(cases, pattern)}
+
+
+def expected_of(case):
+    if matching([case.name], MAY_WARN) and not case.refused:
+        return {"right", "warned"}
+    return {"refused" if case.refused else "right after a retry" if case.needs_retry else "right"}
 
 
 QUICK = sorted({*list(CASES)[::10], *matching(CASES, REPAIRED)})
@@ -45,14 +53,14 @@ QUICK = sorted({*list(CASES)[::10], *matching(CASES, REPAIRED)})
 def test_the_setting_is_right_or_refused_by_name(name):
     case = CASES[name]
     outcome, details = case.judge()
-    assert outcome == ("refused" if case.refused else "right after a retry" if case.needs_retry else "right"), details
+    assert outcome in expected_of(case), details
 
 
 @pytest.mark.parametrize("name", sorted(matching(TFLITE_CASES, REPAIRED_IN_TFLITE)))
 def test_the_tflite_setting_is_right_or_refused_by_name(name):
     case = TFLITE_CASES[name]
     outcome, details = case.judge()
-    assert outcome == ("refused" if case.refused else "right"), details
+    assert outcome in expected_of(case), details
 
 
 def test_every_pattern_names_a_setting():

@@ -132,7 +132,10 @@ class Case:
         finally:
             tf.compat.v1.enable_control_flow_v2()
         (folder / "model.pb").write_bytes(graph.as_graph_def().SerializeToString())
-        with tf.compat.v1.Session(graph=graph) as session:
+        config = tf.compat.v1.ConfigProto()
+        # With oneDNN, TensorFlow's own fusions change results: max(x, 1.5x) becomes a leaky ReLU.
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        with tf.compat.v1.Session(graph=graph, config=config) as session:
             expected = [session.run(outputs, dict(zip(inputs, arrays, strict=True))) for arrays in feeds]
         return folder / "model.pb", [tensor.name for tensor in outputs], expected
 

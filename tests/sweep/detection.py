@@ -38,8 +38,10 @@ def combined():
         "padded-per-class": {"in_all": 50, "pad_per_class": True, "score_threshold": 0.0},
     }
     for name, each in settings.items():
-        yield case(f"combined-nms-{name}", partial(_combined, **each), shared, scores)
-        yield case(f"combined-nms-by-class-{name}", partial(_combined, **each), own, scores)
+        # Where every box is kept, so are those that generated inputs pad with zeros, and their scores tie.
+        setting = partial(case, needs_samples="per_class" in each)
+        yield setting(f"combined-nms-{name}", partial(_combined, **each), shared, scores)
+        yield setting(f"combined-nms-by-class-{name}", partial(_combined, **each), own, scores)
     yield case("combined-nms-one-class", partial(_combined, score_threshold=0.0), shared, _scores(-3, -12, 1))
     yield case("combined-nms-opset11", _combined, shared, scores, options={"opset": 11})
 

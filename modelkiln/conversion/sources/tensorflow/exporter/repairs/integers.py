@@ -9,7 +9,6 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Operan
 _WIDE = (np.int32, np.int64)
 _EXTREMES_SINCE = _OR_EQUAL_SINCE = 12
 _HALF_WORD = np.int64(2**32)
-_EXPONENT_BITS = 6  # A larger exponent overflows, unless the base is 0, 1 or -1.
 _MOST_FACTORS = 16
 
 
@@ -32,9 +31,8 @@ def order(site: Site) -> None:
 
 
 def _signed(site: Site, tensor: str) -> str:
-    """The tensor in a type that every runtime can compare."""
-    dtype = site.dtype(tensor)
-    return tensor if dtype.kind == "f" or dtype in _WIDE else site.cast(tensor, np.int64)
+    """The tensor in a type that every runtime can compare. tf2onnx also mixes int32 and int64 in a loop's condition."""
+    return tensor if site.dtype(tensor).kind == "f" else site.cast(tensor, np.int64)
 
 
 @repairs("Maximum", "Minimum")
@@ -74,12 +72,10 @@ def power(site: Site) -> None:
     if site.dtype(base) not in _WIDE:
         site.as_stock()
         return
-    op, one, two, largest = site.op, site.number(1), site.number(2), site.number(2**_EXPONENT_BITS - 2)
-    known = site.constant(exponent)
-    bits = _EXPONENT_BITS if known is None else int(np.clip(known.max(initial=1), 1, largest)).bit_length()
-    exponent = op("Where", op("Greater", exponent, largest), op("Add", op("Mod", exponent, two), largest), exponent)
+    op, one, two, known = site.op, site.number(1), site.number(2), site.constant(exponent)
+    largest = np.iinfo(site.dtype(base)).max if known is None else int(known.max(initial=1))
     result: Operand = one
-    for _ in range(bits):
+    for _ in range(largest.bit_length()):
         result = op("Mul", result, op("Where", op("Equal", op("Mod", exponent, two), one), base, one))
         base, exponent = op("Mul", base, base), op("Div", exponent, two)
     site.becomes(result)
