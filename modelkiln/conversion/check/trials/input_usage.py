@@ -86,7 +86,7 @@ def _usage(value: ir.Value) -> Usage:
         divides=next(filter(None, (_dividend(node) for node, at in direct if (node.op_type, at) == ("Div", 1))), None),
         is_index=bool(rows and limit),
         compared=tuple(dict.fromkeys(each for node, _ in direct for each in compared_with(node))),
-        normalisation=normalisation_of(value),
+        normalisation=None if is_integer else normalisation_of(value),
     )
 
 
