@@ -33,7 +33,7 @@ REPAIRED_IN_TFLITE = """
     *-fast-with-few-left *-regular-at-the-threshold
 """
 # Right on the sweep's values, but an edge trial may differ: on tied scores, or an image smaller than the window.
-MAY_WARN = "*nms* *conv*-VALID* depthwise-*-VALID* atrous-free-VALID"
+MAY_WARN = "*nms* *conv*-VALID* depthwise-*-VALID* atrous-free-VALID conv2d-after-channel-pad"
 
 
 def matching(cases, patterns):

@@ -34,11 +34,12 @@ def combined():
         "negative-scores": {},
         "threshold": {"score_threshold": 0.5},
         "unclipped": {"score_threshold": -1.0, "clip_boxes": False},
-        "more-than-there-are": {"per_class": 40, "in_all": 100},
+        # TensorFlow ranks its own placeholders, whose score is -1, above boxes with lower scores.
+        "more-than-there-are": {"per_class": 40, "in_all": 100, "score_threshold": -1.0},
         "padded-per-class": {"in_all": 50, "pad_per_class": True, "score_threshold": 0.0},
     }
     for name, each in settings.items():
-        # Where every box is kept, so are those that generated inputs pad with zeros, and their scores tie.
+        # If every box is kept, so are those that generated inputs pad with zeros, and their scores tie.
         setting = partial(case, needs_samples="per_class" in each)
         yield setting(f"combined-nms-{name}", partial(_combined, **each), shared, scores)
         yield setting(f"combined-nms-by-class-{name}", partial(_combined, **each), own, scores)

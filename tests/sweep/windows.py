@@ -40,7 +40,10 @@ def convolutions():
     )
     yield case(
         "conv2d-after-channel-pad",
-        lambda x: tf.nn.conv2d(tf.pad(x, [[0, 0], [1, 1], [1, 1], [1, 0]]), weights(3, 3, 5, 2), 1, "VALID"),
+        # The identity keeps oneDNN from fusing the two, after which TensorFlow cannot run them.
+        lambda x: tf.nn.conv2d(
+            tf.identity(tf.pad(x, [[0, 0], *[[1, 1]] * 2, [1, 0]])), weights(3, 3, 5, 2), 1, "VALID"
+        ),
         image,
     )
     yield case("conv2d-plus-scalar", lambda x: tf.nn.conv2d(x, kernel, 1, "SAME") + 3.0, image)
