@@ -2,14 +2,21 @@
 
 from collections import Counter
 
-from modelkiln.contract.edits import Edit
 from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
+from modelkiln.conversion.sources.tensorflow.tflite import decisions, flatbuffer, hybrid
 from modelkiln.conversion.sources.tensorflow.tflite.exporter import TfliteExporter
-from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal
+from modelkiln.conversion.sources.tensorflow.tflite.input_facts import input_facts_of
+from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal, TwinOriginal
 from modelkiln.conversion.sources.tensorflow.tflite.rounding import rounding_of
-from modelkiln.conversion.sources.tensorflow.tflite.selection import keep_one_signature, refuse_unknown
+from modelkiln.conversion.sources.tensorflow.tflite.selection import (
+    keep_one_signature,
+    refuse_state,
+    refuse_unknown,
+    refuse_unknown_types,
+)
+from modelkiln.conversion.sources.tensorflow.tflite.twin_files import write_twin
+from modelkiln.conversion.sources.tensorflow.tflite.undefined_results import UndefinedResults
 
 _RANDOM = {"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
 
@@ -19,15 +26,25 @@ def load(found: FoundModel, context: Context) -> Source:
     operators = Counter(kind for kind, _, _ in flatbuffer.operators_of(model))
     context.findings.operators = dict(operators.most_common())
     chosen = keep_one_signature(model, context)
+    refuse_state(model)
     refuse_unknown(model)
-    original = TfliteOriginal(found.main, chosen, context.options)
+    refuse_unknown_types(model)
+    twin = None
+    if layers := hybrid.hybrid_layers(model):
+        hybrid.prove_twin(model)
+        twin = write_twin(found.main, context.scratch)
+        context.findings.record(decisions.about_hybrid_layers(list(dict.fromkeys(layer.name for layer in layers))))
+    original = (
+        TwinOriginal(found.main, chosen, context.options, twin)
+        if twin
+        else TfliteOriginal(found.main, chosen, context.options)
+    )
     original.rounding = rounding_of(model, original.input_tensors, original.output_tensors)
+    original.input_facts = input_facts_of(model)
+    original.undefined = UndefinedResults(model, original.output_tensors, chosen.subgraphIndex if chosen else 0)
     original.random_operators = sorted(_RANDOM & operators.keys())
-    options = (operator.builtinOptions for _, operator, _ in flatbuffer.operators_of(model))
-    if any(getattr(each, "asymmetricQuantizeInputs", False) for each in options):
-        summary = "Activations stay in float32, where TFLite quantises them as it runs."
-        evidence = "tf2onnx would quantise a whole batch with one range, where TFLite has one for each example."
-        context.findings.record(Edit.checked("quantisation", summary, evidence))
+    for edit in (*decisions.about_inputs_and_outputs(model, original), *decisions.about_metadata(model, found.main)):
+        context.findings.record(edit)
     exporter = TfliteExporter(model, original.input_tensors, original.output_tensors, context.scratch)
     if original.signature.saved_shapes:
         exporter.open_all_sizes()
