@@ -24,9 +24,12 @@ from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refus
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.running.original import RestoredGraph
 from modelkiln.conversion.sources.tensorflow.graph.running.session import read_tables
+from modelkiln.conversion.sources.tensorflow.graph.running.untouched import Upload, with_its_calls
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, make_placeholder, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLACEHOLDERS, TABLES, VARIABLES
+from modelkiln.conversion.sources.tensorflow.original import GraphRunner
+from modelkiln.conversion.sources.tensorflow.other_weights import choose_averages, choose_checkpoint
 from modelkiln.conversion.sources.tensorflow.source import make_source
 
 _log = logging.getLogger(__name__)
@@ -43,36 +46,47 @@ class Annotations:
 
 
 def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, context: Context) -> Source:
-    findings = context.findings
+    findings, seconds = context.findings, context.limits.trial_seconds
+    uploaded = graph.copy()
     inline_calls(graph)
     findings.operators = dict(Counter(node.op for node in graph.pruned(graph.nodes).all_nodes()).most_common())
     mend_references(graph)
     weights = Weights(graph, annotations.restore_op, found.checkpoint, context.scratch)
     endpoints = find_endpoints(graph, annotations.signature, annotations.marked, context)
-    plan, outputs = make_plan(endpoints, weights, findings), list(endpoints.outputs.values())
+    outputs = list(endpoints.outputs.values())
+    weights = choose_checkpoint(endpoints.graph, outputs, weights, found, context)
+    plan = make_plan(endpoints, weights, context)
 
     inference = inference_part(plan.edited, outputs)
     refuse_unsafe(inference)
     if assertions := [node.name for node in plan.edited.pruned(outputs) if node.op == "Assert"]:
         summary = f"Left out the assertions {listed(assertions, limit=3)}, so the result does not check its inputs."
         findings.record(Edit.checked("assertion", summary, "ONNX has no assertions.", assertions))
+    _keep_declared_inputs(inference, endpoints, plan.settings.values, context)
     inputs = _inputs(inference, endpoints, context)
     refuse_unknown(inference, inputs.values(), outputs)
     variables = [node.name for node in inference if node.op in VARIABLES]
-    files = GraphFiles(_choose_weights(weights, variables, context), annotations.assets, found)
+    files = GraphFiles(choose_averages(weights, variables, context), annotations.assets, found)
     freeze(inference, files.weights.read(variables))
     relaxed, placeholders = _relax(inference, inputs, context)
     inference = _with_placeholders(inference, placeholders)
 
     def restore(graph: Graph) -> RestoredGraph:
         graph = _with_placeholders(graph, placeholders)
-        return RestoredGraph(graph, inputs.values(), outputs, plan.settings, files, context.limits.trial_seconds)
+        return RestoredGraph(graph, inputs.values(), outputs, plan.settings, files, seconds)
 
     original = _first_that_loads(restore, endpoints.graph, plan.folded, found, findings)
     table_names = [node.name for node in inference if node.op in TABLES]
-    tables = read_tables(plan.edited, table_names, files, context.limits.trial_seconds)
+    tables = read_tables(plan.edited, table_names, files, seconds)
     frozen = Frozen(inference, inputs, endpoints.outputs, tables)
-    return make_source(frozen, original, relaxed.saved_shapes, offers_frozen_graph=True)
+
+    def load_untouched() -> GraphRunner | None:
+        if placeholders or plan.settings.dropouts or plan.settings.batch_norms:
+            return None
+        upload = Upload(uploaded, annotations.restore_op, endpoints.uploaded_names)
+        return with_its_calls(upload, endpoints.graph, inputs.values(), outputs, plan.settings, files, seconds)
+
+    return make_source(frozen, original, relaxed.saved_shapes, offers_frozen_graph=True, load_untouched=load_untouched)
 
 
 def _first_that_loads(
@@ -114,6 +128,23 @@ def _with_placeholders(graph: Graph, placeholders: list[Node]) -> Graph:
     return replace(graph, nodes=graph.nodes | {node.name: node for node in placeholders}, stated_shapes={})
 
 
+def _keep_declared_inputs(inference: Graph, endpoints: Endpoints, fixed: Collection[str], context: Context) -> None:
+    """Put back the signature's inputs that no output needs, unless the caller has cut the model."""
+    declared = endpoints.declared_inputs
+    if context.options.outputs or not declared.issuperset(endpoints.asked_inputs):
+        return
+    for name in sorted(declared.difference(inference.nodes, fixed)):
+        if shape_of(endpoints.graph.nodes[name].attr["shape"].shape) is not None:
+            inference.put(endpoints.graph.nodes[name])
+            continue
+        public = endpoints.input_names[name]
+        summary = (
+            f"Left out the signature's {public}, which has no shape and no use. With a shape in `inputs` it stays."
+        )
+        evidence = "An ONNX input needs a rank, and no output depends on this one."
+        context.findings.record(Edit.assumed("input_removed", summary, evidence, [public]))
+
+
 def _inputs(inference: Graph, endpoints: Endpoints, context: Context) -> dict[str, str]:
     """The placeholders that the outputs need, by public name: first in the caller's order, then in the file's."""
     needed = [node.name for node in endpoints.graph if node.op in PLACEHOLDERS and node.name in inference.nodes]
@@ -131,22 +162,3 @@ def _inputs(inference: Graph, endpoints: Endpoints, context: Context) -> dict[st
         evidence = "These tensors come out of a queue, an iterator or a parser of examples."
         context.findings.record(Edit.inferred("input_pipeline", summary, evidence, piped))
     return {names[name]: name for name in dict.fromkeys([*endpoints.asked_inputs, *needed])}
-
-
-def _choose_weights(weights: Weights, variables: list[str], context: Context) -> Weights:
-    """The weights that the graph reads, or their moving averages if the caller asks for those."""
-    averaged = weights.having_moving_averages(variables)
-    if not context.options.moving_averages:
-        if averaged:
-            summary = (
-                f"Used the weights that the graph reads. The checkpoint also has moving averages of {len(averaged)} of "
-                'them; {"moving_averages": true} uses those.'
-            )
-            context.findings.record(Edit.inferred("weights_choice", summary, "The graph's own saver restores these."))
-        return weights
-    if not averaged:
-        message = "The checkpoint has no ExponentialMovingAverage of any weight that the outputs need."
-        raise ModelkilnError("invalid_options", message, "Leave `moving_averages` out.")
-    edit = Edit.asked("weights_choice", f"Used the moving averages of {listed(averaged)}.", "moving_averages", averaged)
-    context.findings.record(edit.on_both_sides())
-    return weights.with_moving_averages(averaged)

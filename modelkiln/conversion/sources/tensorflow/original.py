@@ -1,13 +1,14 @@
 """The original for every TensorFlow format but TFLite."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.report import Dimension, TensorSpec
-from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.original import InputFacts, Original, Untouched
 from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Array, Tensors
@@ -15,7 +16,12 @@ from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM, WHILES
-from modelkiln.conversion.sources.tensorflow.properties import exposable_tensors, rounding_of, upstream_tensors
+from modelkiln.conversion.sources.tensorflow.properties import (
+    compared_constants,
+    exposable_tensors,
+    rounding_of,
+    upstream_tensors,
+)
 
 
 class GraphRunner(Protocol):
@@ -25,19 +31,44 @@ class GraphRunner(Protocol):
         """Fetch these tensors. Raises `RunError`."""
 
 
+LoadUntouched = Callable[[], GraphRunner | None]
+
+
+@dataclass(frozen=True)
+class _ByPublicNames:
+    """A graph's runner that takes the names of the result's inputs and outputs."""
+
+    runner: GraphRunner
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+    def reset(self) -> None:
+        """There is no state to forget."""
+
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        fed = {self.inputs.get(name, name): array for name, array in feed.items()}
+        return dict(zip(names, self.runner.run([self.outputs.get(name, name) for name in names], fed), strict=True))
+
+
 class TensorFlowOriginal(Original):
     """The upload, run by `runner`. The frozen graph gives only names and facts, and none of the results."""
 
-    def __init__(self, runner: GraphRunner, frozen: Frozen, saved_shapes: Mapping[str, list[Dimension]]) -> None:
+    def __init__(
+        self,
+        runner: GraphRunner,
+        frozen: Frozen,
+        saved_shapes: Mapping[str, list[Dimension]],
+        load_untouched: LoadUntouched = lambda: None,
+    ) -> None:
         graph, nodes = frozen.graph, frozen.graph.all_nodes()
-        self._runner, self._outputs = runner, frozen.outputs
+        self._runner, self._outputs, self._load_untouched = runner, frozen.outputs, load_untouched
         self._inputs = {name: f"{node}:0" for name, node in frozen.inputs.items()}
         self.signature = Signature(
             [_spec(graph, name, tensor) for name, tensor in self._inputs.items()],
             [_spec(graph, name, tensor) for name, tensor in self._outputs.items()],
             saved_shapes=saved_shapes,
         )
-        self.rounding = rounding_of(frozen)
+        self.rounding, self.input_facts = rounding_of(frozen), InputFacts(compared_constants(frozen))
         self.random_operators = [f"{node.op} at {node.name}" for node in nodes if node.op in RANDOM]
         # A loop could run for the whole time limit on inputs that were only guessed at.
         self.may_run_during_export = not any(node.op in ("LoopCond", *WHILES) for node in nodes)
@@ -45,8 +76,11 @@ class TensorFlowOriginal(Original):
         self._upstream = {name: upstream_tensors(graph, at, self._exposable) for name, at in self._outputs.items()}
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
-        fed = {self._inputs.get(name, name): array for name, array in feed.items()}
-        return dict(zip(names, self._runner.run([self._outputs.get(name, name) for name in names], fed), strict=True))
+        return _ByPublicNames(self._runner, self._inputs, self._outputs).run(feed, names)
+
+    def untouched(self) -> Untouched | None:
+        runner = self._load_untouched()
+        return Untouched(_ByPublicNames(runner, self._inputs, self._outputs)) if runner else None
 
     def intermediates(self) -> Mapping[str, str]:
         return self._exposable

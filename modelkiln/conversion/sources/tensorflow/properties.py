@@ -1,5 +1,6 @@
 """What the check has to know about a frozen graph: how it rounds, and which tensors lie upstream of its outputs."""
 
+import math
 from collections import deque
 
 import numpy as np
@@ -8,11 +9,14 @@ import tensorflow as tf
 from modelkiln.conversion.core.original import Rounding
 from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
+from modelkiln.conversion.sources.tensorflow.graph.structure.bodies import with_bodies
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, port
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
+    GATES,
     LAYERS,
     PASS_THROUGH,
+    PLACEHOLDERS,
     SHAPE_ONLY,
 )
 
@@ -35,6 +39,11 @@ _NOT_WORTH_EXPOSING = {
     *("Placeholder", "IdentityN", *PASS_THROUGH),
     *("TensorArrayV3", "TensorArrayScatterV3", "TensorArraySizeV3", "TensorArrayWriteV3", "Exit", "SpaceToBatchND"),
 }
+_COMPARISONS = {
+    *("ClipByValue", "Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "LowerBound", "Maximum", "Minimum"),
+    *("NotEqual", "UpperBound"),
+}
+_MAX_COMPARED = 8  # Distinct values in one operand. One with more is a weight.
 _MAX_DECISIONS = 32
 _MAX_SQUASHES = 4
 
@@ -45,6 +54,23 @@ def rounding_of(frozen: Frozen) -> Rounding:
     computing = [inner for node in graph if node.name in from_inputs for inner in graph.within(node)]
     steps = {name: _step(graph, tensor) for name, tensor in frozen.outputs.items()}
     return Rounding(max(map(_resolution, computing), default=0), {name: step for name, step in steps.items() if step})
+
+
+def compared_constants(frozen: Frozen) -> list[float]:
+    """The numbers that tensors made from the inputs are compared with or clamped to. NaN stands for a test for it."""
+    found: list[float] = []
+    for graph in with_bodies(frozen.graph):
+        from_inputs = graph.descendants((node.name for node in graph if node.op in PLACEHOLDERS), by_value=True)
+        for node in (node for node in graph.ordered() if node.name in from_inputs):
+            if node.op in ("IsFinite", "IsNan"):
+                found.append(math.nan)
+            elif node.op == "Bucketize":
+                found += node.attr["boundaries"].list.f[:_MAX_COMPARED]
+            elif node.op in _COMPARISONS:
+                constants = (graph.constant(graph.origin(name, {"Cast", *GATES})) for name in data_inputs(node))
+                numbers = (np.unique(each) for each in constants if each is not None and each.dtype.kind in "fiu")
+                found += [float(value) for values in numbers if values.size <= _MAX_COMPARED for value in values]
+    return list(dict.fromkeys(found))
 
 
 def exposable_tensors(frozen: Frozen) -> dict[str, str]:

@@ -25,6 +25,9 @@ def load(found: FoundModel, context: Context) -> Source:
     if len(meta_graphs) > 1:
         tags = listed(chosen.meta_info_def.tags)
         summary = f"Of the SavedModel's {len(meta_graphs)} graphs, took the one tagged {tags}."
-        evidence = "The graph for serving with the fewest tags needs no special hardware."
-        context.findings.record(Edit.inferred("model_choice", summary, evidence))
+        if list(chosen.meta_info_def.tags) == ["serve"]:
+            edit = Edit.inferred("model_choice", summary, "It is the one that TensorFlow Serving loads.")
+        else:
+            edit = Edit.assumed("model_choice", f"{summary} `tag` chooses one.", "None is tagged only for serving.")
+        context.findings.record(edit)
     return load_meta_graph(chosen, found, context)

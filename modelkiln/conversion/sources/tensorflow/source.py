@@ -8,7 +8,8 @@ from modelkiln.conversion.sources.interface import Source
 from modelkiln.conversion.sources.tensorflow.exporter.export import FrozenGraphExporter
 from modelkiln.conversion.sources.tensorflow.exporter.support import CutName
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
-from modelkiln.conversion.sources.tensorflow.original import GraphRunner, TensorFlowOriginal
+from modelkiln.conversion.sources.tensorflow.graph.edits.batch_norm import drop_averaging
+from modelkiln.conversion.sources.tensorflow.original import GraphRunner, LoadUntouched, TensorFlowOriginal
 
 
 def make_source(
@@ -18,10 +19,13 @@ def make_source(
     *,
     offers_frozen_graph: bool,
     cut_name: CutName = lambda tensor: tensor,
+    load_untouched: LoadUntouched = lambda: None,
 ) -> Source:
     """Make both halves. `cut_name` gives the name by which `inputs` and `outputs` know a tensor, if they do."""
     # ONNX has one namespace for inputs and outputs.
     outputs = {name + "_output" * (name in frozen.inputs): tensor for name, tensor in frozen.outputs.items()}
     frozen = replace(frozen, outputs=outputs)
-    exporter = FrozenGraphExporter(frozen, cut_name, offers_frozen_graph=offers_frozen_graph)
-    return Source(TensorFlowOriginal(runner, frozen, saved_shapes), exporter)
+    exported = replace(frozen, graph=frozen.graph.copy())
+    drop_averaging(exported.graph)
+    exporter = FrozenGraphExporter(exported, cut_name, offers_frozen_graph=offers_frozen_graph)
+    return Source(TensorFlowOriginal(runner, frozen, saved_shapes, load_untouched), exporter)

@@ -21,6 +21,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     control_inputs,
     data_inputs,
     definition,
+    node_name,
     output_types,
     port,
     shape_of,
@@ -47,6 +48,9 @@ class Endpoints:
     from_pipeline: set[str]
     constants: dict[str, Array]  # By placeholder.
     outputs: dict[str, str]  # Tensors, by the name that the result gives them.
+    declared_inputs: set[str]  # The placeholders of a signature's inputs, but for those that only feed a pipeline.
+    is_declared: bool  # Whether the graph is read through a signature.
+    uploaded_names: dict[str, str]  # For inputs and outputs, the tensor of the uploaded graph that each stands for.
 
 
 def find_endpoints(graph: Graph, signature: SignatureDef, marked: Collection[str], context: Context) -> Endpoints:
@@ -65,6 +69,7 @@ def find_endpoints(graph: Graph, signature: SignatureDef, marked: Collection[str
 
     placeholders = [f"{node.name}:0" for node in graph if node.op in PLACEHOLDERS]
     ways_in = [*placeholders, *piped, *inputs.defaults_that_are_inputs(graph), *signature.inputs.values(), *fixed]
+    declared = [tensor for tensor in signature.inputs.values() if tensor in piped or not _feeds(graph, tensor, piped)]
     stands_for = inputs.cut(graph, dict.fromkeys(ways_in) | asked)
     placeholder_of = {tensor: name for name, tensor in stands_for.items()}
     constants = {
@@ -77,16 +82,23 @@ def find_endpoints(graph: Graph, signature: SignatureDef, marked: Collection[str
         data = _data_inputs(graph, stands_for.keys() - constants.keys())
         chosen = _choose(find_predictions(graph, data, marked), asked_inputs, stands_for, context)
         outputs = {tensor: tensor for tensor in chosen}
+    ends = {name: tensor_name(placeholder_of.get(tensor) or _alone(graph, tensor)) for name, tensor in outputs.items()}
     return Endpoints(
         graph=graph,
         input_names={name: names.get(tensor, tensor) for name, tensor in stands_for.items()},
         asked_inputs=asked_inputs,
         from_pipeline={placeholder_of[tensor] for tensor in piped},
         constants=constants,
-        outputs={
-            name: tensor_name(placeholder_of.get(tensor) or _alone(graph, tensor)) for name, tensor in outputs.items()
-        },
+        outputs=ends,
+        declared_inputs={placeholder_of[tensor] for tensor in declared},
+        is_declared=bool(signature.outputs),
+        uploaded_names={f"{name}:0": tensor for name, tensor in stands_for.items()}
+        | {ends[name]: tensor for name, tensor in outputs.items()},
     )
+
+
+def _feeds(graph: Graph, tensor: str, others: Collection[str]) -> bool:
+    return node_name(tensor) in graph.ancestors(others)
 
 
 def _resolve(graph: Graph, typed: str, known: Mapping[str, str]) -> str:

@@ -1,31 +1,25 @@
 """Set training switches from what they do."""
 
-import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.contract.errors import ModelkilnError
 from modelkiln.conversion.core.tensors import Array
-from modelkiln.conversion.sources.tensorflow.graph.analysis.batch_norm import uses_batch_statistics
-from modelkiln.conversion.sources.tensorflow.graph.analysis.dropout import find_dropouts
+from modelkiln.conversion.sources.tensorflow.graph.analysis.dropout import find_dropouts, is_off
+from modelkiln.conversion.sources.tensorflow.graph.analysis.flag_names import value_for_inference
+from modelkiln.conversion.sources.tensorflow.graph.analysis.training_signs import training_signs
 from modelkiln.conversion.sources.tensorflow.graph.edits.branches import evaluate, predicate_of, with_values
 from modelkiln.conversion.sources.tensorflow.graph.edits.dropout import bypass_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, shape_of
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
-    GATES,
-    PLACEHOLDERS,
-    RANDOM,
-    VARIABLES,
-    writes_variable,
-)
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, PLACEHOLDERS, VARIABLES
+from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import Dropout
 
 _SETTABLE = {"PlaceholderWithDefault", *PLACEHOLDERS, *VARIABLES}
-_MEANS_TESTING = re.compile(r"test|infer|eval|determin|predict|deploy|freeze|frozen", re.IGNORECASE)
-_MEANS_TRAINING = re.compile(r"train|learning_phase|drop", re.IGNORECASE)
+_MAX_JOINT_AMOUNTS = 3
 
 
 @dataclass(frozen=True)
@@ -49,26 +43,28 @@ def find_flags(graph: Graph) -> list[str]:
 
 def find_dropout_amounts(graph: Graph) -> set[str]:
     """Placeholders that say how much dropout drops."""
-    sources = {name for dropout in find_dropouts(graph) for name in _settable_behind(graph, dropout.amount)}
-    return {name for name in sources if graph.nodes[name].op not in VARIABLES and _dtype(graph.nodes[name]).is_floating}
+    sources = {name for dropout in find_dropouts(graph) for name in _amounts_of(graph, dropout)}
+    return {name for name in sources if _dtype(graph.nodes[name]).is_floating}
 
 
-def choose_settings(graph: Graph, outputs: Collection[str], left_to_caller: Collection[str]) -> dict[str, Setting]:
-    """The value that each switch needs for inference, by node name."""
+def choose_settings(
+    graph: Graph, outputs: Collection[str], left_to_caller: Collection[str], declared: Collection[str]
+) -> dict[str, Setting]:
+    """The value that each switch needs for inference, by node name. No guess is made about a `declared` input."""
     graph = graph.pruned(outputs)
-    amounts = find_dropout_amounts(graph)
     settings: dict[str, Setting] = {}
-    flags = [name for name in find_flags(graph) if name not in amounts and name not in left_to_caller]
+    excluded = {*find_dropout_amounts(graph), *left_to_caller}
     # Those that show what they are go first, since fixing them may make the others irrelevant.
-    for decide in (_setting_by_effect, _setting_by_name):
-        found = {name: decide(graph, name, outputs) for name in flags if name in graph.nodes and name not in settings}
-        chosen = {name: setting for name, setting in found.items() if setting}
-        settings |= chosen
-        graph = with_values(graph, {name: setting.value for name, setting in chosen.items()}).pruned(outputs)
-    for name in sorted(amounts - set(left_to_caller)):
-        if name in graph.nodes and (setting := _amount_setting(graph, name)):
-            settings[name] = setting
-    return settings
+    for decide in (_setting_by_proof, _setting_by_guess):
+        tried: set[str] = set()
+        while flags := [name for name in find_flags(graph) if name not in excluded | tried]:
+            tried.add(name := flags[0])
+            if setting := decide(graph, name, outputs):
+                settings[name] = setting
+                graph = with_values(graph, {name: setting.value}).pruned(outputs)
+        excluded.update(declared)
+    settings |= _amount_settings(graph, left_to_caller)
+    return {name: _doubted_if_shared(graph, name, setting, outputs) for name, setting in settings.items()}
 
 
 def _settable_behind(graph: Graph, tensor: str) -> set[str]:
@@ -90,56 +86,75 @@ def _is_scalar(node: Node) -> bool:
 
 
 def _off_and_on(node: Node) -> list[Array]:
-    return [np.array(value, _dtype(node).as_numpy_dtype) for value in (0, 1)]
+    shape = [size or 1 for size in shape_of(node.attr["shape"].shape) or []]
+    return [np.full(shape, value, _dtype(node).as_numpy_dtype) for value in (0, 1)]  # type: ignore[arg-type]
 
 
-def _setting_by_effect(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:
+def _setting_by_proof(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:
     off, on = _off_and_on(graph.nodes[name])
-    when_off, when_on = (_training_signs(with_values(graph, {name: value}), outputs) for value in (off, on))
-    reason = "the other value turns on dropout, noise, batch statistics or updates"
-    return Setting(off if when_off < when_on else on, reason) if when_off != when_on else None
-
-
-def _setting_by_name(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:
-    node = graph.nodes[name]
-    if _dtype(node) != tf.bool:
-        return None  # A number that the caller chooses, such as a size or a threshold.
-    off, on = _off_and_on(node)
-    without_dropout = graph.copy()
-    bypass_dropouts(without_dropout, find_dropouts(graph))
-    if name not in without_dropout.ancestors(outputs):
+    when_off, when_on = (training_signs(with_values(graph, {name: value}), outputs) for value in (off, on))
+    if when_off is None or when_on is None:
+        reason = "with the other value the outputs are never computed"
+        return Setting(off if when_off else on, reason) if when_off or when_on else None
+    if_on, if_off = when_on.proof_of_training(when_off), when_off.proof_of_training(when_on)
+    if bool(if_on) != bool(if_off):
+        return Setting(off if if_on else on, f"the other value turns on {if_on or if_off}")
+    if when_on.dropouts and name not in _without_dropout(graph).ancestors(outputs):
         return Setting(off, "it only affects dropout")
-    testing, training = _MEANS_TESTING.search(name), _MEANS_TRAINING.search(name)
-    if bool(testing) != bool(training):
-        return Setting(on if testing else off, "its name suggests so, though neither branch shows training", True)
-    if node.op not in PLACEHOLDERS:
-        return None  # Its default or stored value stands.
-    raise ModelkilnError(
-        "needs_options",
-        f"{name}:0 chooses between two computations, and nothing shows which of them is for inference.",
-        "Fix it with `constants`, or list it in `inputs` to keep it as an input.",
-        suggested_options=[{"constants": {name: False}}, {"constants": {name: True}}, {"inputs": [f"{name}:0"]}],
-    )
-
-
-def _training_signs(graph: Graph, outputs: Collection[str]) -> float:
-    if not all(node_name(output) in graph.nodes for output in outputs):
-        return float("inf")  # With this value the outputs are never computed.
-    live = graph.pruned(outputs)
-    signs = sum(
-        node.op in RANDOM or writes_variable(node.op) or uses_batch_statistics(live, node) for node in live.all_nodes()
-    )
-    # A flag may choose between two amounts for one dropout.
-    amounts = ((evaluate(live, dropout.amount), dropout.amount_when_off) for dropout in find_dropouts(live))
-    return int(signs) + sum(amount is not None and bool((amount != off).any()) for amount, off in amounts)
-
-
-def _amount_setting(graph: Graph, name: str) -> Setting | None:
-    dropouts = [dropout for dropout in find_dropouts(graph) if name in _settable_behind(graph, dropout.amount)]
-    for number, meaning in ((1, "a keep probability"), (0, "a drop rate")):
-        value = np.array(number, _dtype(graph.nodes[name]).as_numpy_dtype)
-        fixed = with_values(graph, {name: value})
-        live = [dropout for dropout in dropouts if dropout.node in fixed.nodes]
-        if dropouts and all(evaluate(fixed, dropout.amount) == dropout.amount_when_off for dropout in live[:1]):
-            return Setting(value, f"it is {meaning} of dropout")
     return None
+
+
+def _setting_by_guess(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:
+    node = graph.nodes[name]
+    values = _off_and_on(node)
+    fixed = [with_values(graph, {name: value}) for value in values]
+    when_off, when_on = (training_signs(each, outputs) for each in fixed)
+    is_boolean = _dtype(node) == tf.bool
+    if not (when_off and when_on) or (not is_boolean and name in fixed[0].ancestors(outputs)):
+        return None  # A number that the outputs are computed from, such as a size or a threshold.
+    if_on, if_off = when_on.hint_of_training(when_off), when_off.hint_of_training(when_on)
+    if bool(if_on) != bool(if_off):
+        guess = Setting(values[not if_on], f"the other value turns on {if_on or if_off}, as training would", True)
+    elif is_boolean and (named := value_for_inference(name)) is not None:
+        guess = Setting(values[named], "its name suggests so, though neither branch shows training", True)
+    else:
+        return None
+    if node.op == "PlaceholderWithDefault" and evaluate(graph, node.input[0]) == guess.value:
+        return Setting(guess.value, "that is its default")
+    return guess
+
+
+def _amounts_of(graph: Graph, dropout: Dropout) -> list[str]:
+    return sorted(name for name in _settable_behind(graph, dropout.amount) if graph.nodes[name].op not in VARIABLES)
+
+
+def _amount_settings(graph: Graph, left_to_caller: Collection[str]) -> dict[str, Setting]:
+    """Values under which every dropout that they control keeps everything."""
+    amounts = {dropout: _amounts_of(graph, dropout) for dropout in find_dropouts(graph)}
+    settings: dict[str, Setting] = {}
+    for names in sorted({tuple(names) for names in amounts.values()}, key=lambda names: (len(names), names)):
+        free = [name for name in names if name not in settings]
+        if not 0 < len(free) <= _MAX_JOINT_AMOUNTS or any(name in left_to_caller for name in free):
+            continue
+        chosen = {name: setting.value for name, setting in settings.items()}
+        controlled = [dropout for dropout, own in amounts.items() if own and {*own} <= {*names}]
+        for values in product(*(_off_and_on(graph.nodes[name]) for name in free)):
+            tried = dict(zip(free, values, strict=True))
+            fixed = with_values(graph, chosen | tried)
+            if all(is_off(fixed, dropout) for dropout in controlled if dropout.node in fixed.nodes):
+                settings |= {name: Setting(value, "dropout then keeps everything") for name, value in tried.items()}
+                break
+    return settings
+
+
+def _without_dropout(graph: Graph) -> Graph:
+    graph = graph.copy()
+    bypass_dropouts(graph, find_dropouts(graph))
+    return graph
+
+
+def _doubted_if_shared(graph: Graph, name: str, setting: Setting, outputs: Collection[str]) -> Setting:
+    """A number that switches training off may also be a parameter of the model, for which 0 or 1 is a guess."""
+    if setting.value.dtype == bool or name not in graph.nodes or name not in _without_dropout(graph).ancestors(outputs):
+        return setting
+    return replace(setting, reason=f"{setting.reason}, but the outputs use it in another way too", is_a_guess=True)

@@ -24,6 +24,7 @@ SELECTS = {"Select", "SelectV2"}
 _SCALAR_LOGIC = {
     *("Const", "Cast", "Identity", "IdentityN", "Reshape", "Squeeze", "Add", "AddV2", "Mul", "RealDiv", "Sub"),
     *("Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalNot", "LogicalOr"),
+    *("Div", "Maximum", "Minimum", "Neg", "Pack", "Reciprocal", "StridedSlice", "Unpack"),
     *SELECTS,
 }
 
@@ -48,8 +49,11 @@ def evaluate(graph: Graph, tensor: str) -> Array | None:
     if len(needed) == 1:
         return graph.constant(graph.origin(tensor, GATES))
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        tf.graph_util.import_graph_def(Graph(needed, {}, graph.producer_version).to_proto(), name="")
-        return np.asarray(session.run(graph.origin(tensor, GATES)))
+        try:
+            tf.graph_util.import_graph_def(Graph(needed, {}, graph.producer_version).to_proto(), name="")
+            return np.asarray(session.run(graph.origin(tensor, GATES)))
+        except (ValueError, tf.errors.OpError):  # A value that was tried for a switch does not suit it.
+            return None
 
 
 def with_values(graph: Graph, values: Mapping[str, Array]) -> Graph:

@@ -1,13 +1,15 @@
 """Lookup tables: how a graph fills them, and their content as constants."""
 
+import filecmp
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
 import numpy as np
 
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.recognise.found import File, FoundModel
 from modelkiln.conversion.sources.tensorflow.graph.reading.files import GraphFiles
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
@@ -50,7 +52,7 @@ def filler_of(graph: Graph, table: str, files: GraphFiles) -> Node:
     inputs = [table, *data_inputs(filler)[1:]]
     if filler.op in FROM_FILE:
         wanted = _vocabulary_name(graph, inputs[1], files.assets)
-        file = next((file for file in files.found.others if PureWindowsPath(file.name).name == wanted), None)
+        file = _vocabulary_file(wanted, files.found)
         if file is None:
             message = f"The table {table} is filled from the file {wanted}, which is not in the upload."
             raise ModelkilnError("missing_files", message, "Upload it too; in a SavedModel it is under assets/.")
@@ -60,6 +62,17 @@ def filler_of(graph: Graph, table: str, files: GraphFiles) -> Node:
         graph.put(make_constant(inputs[1], np.array(bytes(file.path), object)))
     graph.put(edited(filler, inputs))
     return graph.nodes[filler.name]
+
+
+def _vocabulary_file(wanted: str, found: FoundModel) -> File | None:
+    """The file of that name that belongs to this model. Each version of a SavedModel has its own."""
+    named, folder = [file for file in found.others if PureWindowsPath(file.name).name == wanted], found.main.folder
+    near = [file for file in named if file.folder == folder / "assets"] or [f for f in named if f.folder == folder]
+    first, *rest = near or named or [None]
+    if first and not all(filecmp.cmp(first.path, file.path, shallow=False) for file in rest if file):
+        message = f"Several different files could be the vocabulary {wanted}: {listed(file.name for file in named)}."
+        raise ModelkilnError("missing_files", message, f"Put the right one beside {found.main.name}.")
+    return first
 
 
 def _vocabulary_name(graph: Graph, tensor: str, assets: Mapping[str, str]) -> str:

@@ -36,13 +36,39 @@ class Weights:
         self._locations = saver_locations(graph, restore_op)
         self._shapes: dict[str, list[int]] = {}
         self.prefix = ""
+        self.is_as_saved = True  # Whether each variable comes from the key that the graph's own saver gives it.
         if checkpoint:
-            self.prefix = _link(checkpoint, scratch / "checkpoint")
-            try:
-                reader = tf.compat.v1.train.NewCheckpointReader(self.prefix)
-            except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
-                raise self._damaged(error) from error
-            self._shapes = reader.get_variable_to_shape_map()
+            self._open(checkpoint, scratch)
+
+    def _open(self, checkpoint: Checkpoint, scratch: Path) -> None:
+        self._checkpoint, self.prefix = checkpoint, _link(checkpoint, scratch / "checkpoint")
+        try:
+            reader = tf.compat.v1.train.NewCheckpointReader(self.prefix)
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            raise self._damaged(error) from error
+        self._shapes = reader.get_variable_to_shape_map()
+
+    def from_checkpoint(self, checkpoint: Checkpoint, variables: Collection[str], scratch: Path) -> "Weights":
+        """A reader of another checkpoint. `tf.train.Checkpoint(model=…)` puts one more name before every key."""
+        other = copy.copy(self)
+        other._open(checkpoint, scratch)
+        locations = {name: self.location(name) for name in variables}
+        if all(other.has(other.location(name).key) for name in variables):
+            return other
+        roots = {key.partition("/")[0] for key in other._shapes}
+        roots = {root for root in roots if all(other.has(f"{root}/{each.key}") for each in locations.values())}
+        if len(roots) == 1:
+            (root,) = roots
+            every = self._locations | locations
+            other._locations = {name: Location(f"{root}/{each.key}", each.part) for name, each in every.items()}
+            other.is_as_saved = False
+        return other
+
+    def for_graph(self, graph: Graph) -> "Weights":
+        """The same reader, for a graph in which some constants have become variables."""
+        other = copy.copy(self)
+        other._graph = graph
+        return other
 
     def location(self, variable: str) -> Location:
         location = self._locations.get(variable)
@@ -62,6 +88,7 @@ class Weights:
     def with_moving_averages(self, variables: Collection[str]) -> "Weights":
         """A reader that takes these variables from their ExponentialMovingAverage."""
         averaged = copy.copy(self)
+        averaged.is_as_saved = False
         averaged._locations = self._locations | {
             name: replace(self.location(name), key=self.location(name).key + _MOVING_AVERAGE, restorer=None)
             for name in variables
@@ -88,7 +115,7 @@ class Weights:
         except tf.errors.OpError as error:
             raise self._damaged(error) from error
         value = np.asarray(tensor)
-        declared = shape_of(variable.attr["shape"].shape)
+        declared = shape_of(variable.attr["shape"].shape) if "shape" in variable.attr else None
         if declared and not tf.TensorShape(declared).is_compatible_with(value.shape):
             raise ModelkilnError(
                 "corrupt_model",

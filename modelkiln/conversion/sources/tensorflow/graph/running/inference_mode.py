@@ -1,10 +1,9 @@
 """Put the uploaded graph in inference mode for the original, by other means than the export's edits.
 
-The export removes dropout together with its scaling, and works out the shape of each statistic. Here the graph's own
+The export bypasses dropout together with its scaling, and works out the shape of each statistic. Here the graph's own
 nodes go on doing both, so a mistake in either shows in the check.
 """
 
-import numpy as np
 import tensorflow as tf
 
 from modelkiln.conversion.core.errors import RunError
@@ -14,9 +13,8 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     edited,
     make_constant,
     make_node,
-    node_name,
 )
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import BATCH_NORMS
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import BATCH_NORMS, GATES
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import (
     BatchStatistic,
     Dropout,
@@ -30,23 +28,40 @@ def to_inference_mode(graph: Graph, settings: InferenceSettings) -> None:
     places = {entry.node for entry in settings.dropouts} | {entry.node for entry in settings.batch_norms}
     if not places <= graph.nodes.keys():
         raise RunError("its dropout or batch normalisation is inside a branch")
-    for dropout, keep_probability in settings.dropouts.items():
-        _take_expected_value(graph, dropout, keep_probability)
+    for mask in {dropout.mask for dropout in settings.dropouts}:
+        _keep_everything(graph, mask)
+    for dropout in settings.dropouts:
+        _weigh_by_share_kept(graph, dropout)
     drop_updates(graph, settings.moving_averages)
     for statistic in settings.batch_norms:
         _take_moving_average(graph, statistic)
 
 
-def _take_expected_value(graph: Graph, dropout: Dropout, keep_probability: float | None) -> None:
-    """Replace the random mask with its mean. Where that is unknown, the dropout is taken to pass its input on."""
-    dtype = graph.nodes[dropout.node].attr["T"].type
-    if keep_probability is None:
-        graph.put(make_node(dropout.node, "Identity", [dropout.source], T=dtype))
-        return
-    # The control dependency puts the constant in the same branch or loop as the dropout.
-    value = np.array(keep_probability, tf.as_dtype(dtype).as_numpy_dtype)
-    graph.put(mean := make_constant(f"{dropout.node}/mean_of_mask", value, [f"^{node_name(dropout.scaled)}"]))
-    graph.put(make_node(dropout.node, "Mul", [dropout.scaled, mean.name], T=dtype))
+def _moved_aside(graph: Graph, name: str, label: str) -> str:
+    """Give a node another name, so that one which builds on it can take its place."""
+    moved = edited(graph.nodes[name])
+    moved.name = f"{name}/{label}"
+    graph.put(moved)
+    return str(moved.name)
+
+
+def _keep_everything(graph: Graph, mask: str) -> None:
+    graph.put(make_node(mask, "OnesLike", [_moved_aside(graph, mask, "at_random")], T=graph.dtype(mask) or 0))
+
+
+def _weigh_by_share_kept(graph: Graph, dropout: Dropout) -> None:
+    """Make a dropout whose mask keeps everything give its mean: its result, times the chance of being kept."""
+    dtype, amount_type = graph.dtype(dropout.node) or 0, graph.dtype(dropout.amount) or 0
+    all_kept, share = _moved_aside(graph, dropout.node, "all_kept"), dropout.amount
+    if (fixed := graph.constant(graph.origin(share, GATES))) is not None:
+        # The mask may be made outside the branch or loop that it is used in.
+        graph.put(make_constant(share := f"{all_kept}/amount", fixed, [f"^{all_kept}"]))
+    if not dropout.amount_when_off:
+        graph.put(one := make_node(f"{all_kept}/one", "OnesLike", [share], T=amount_type))
+        graph.put(rest := make_node(f"{all_kept}/rest", "Sub", [one.name, share], T=amount_type))
+        share = rest.name
+    graph.put(cast := make_node(f"{all_kept}/share", "Cast", [share], SrcT=amount_type, DstT=dtype))
+    graph.put(make_node(dropout.node, "Mul", [all_kept, cast.name], T=dtype))
 
 
 def _take_moving_average(graph: Graph, statistic: BatchStatistic) -> None:

@@ -31,21 +31,28 @@ class RestoredGraph:
         settings: InferenceSettings,
         files: GraphFiles,
         seconds: float,
+        saver: Node | None = None,
     ) -> None:
-        """Restore the graph. Raises `RunError` if TensorFlow refuses it, and `ModelkilnError` for a missing part."""
+        """Restore the graph, with the call `saver` if there is one.
+
+        Raises `RunError` if TensorFlow refuses it, and `ModelkilnError` for a missing part.
+        """
         graph = graph.copy()
         to_inference_mode(graph, settings)
-        running = graph.pruned(outputs)
+        running = graph.pruned([*outputs, *inputs])
         values = {name: value for name, value in settings.values.items() if name in running.nodes}
         self._values = _fed_values(running, inputs, values)
         variables = [node.name for node in running if node.op in VARIABLES and node.name not in values]
         files.weights.require(variables)
-        restorers = add_restorers(graph, variables, files.weights)
+        restorers = [] if saver else add_restorers(graph, variables, files.weights)
+        reading = graph.within(saver) if saver else [graph.producer(node.input[1]) for node in restorers]
         fillers = [filler_of(graph, node.name, files) for node in running if node.op in TABLES]
         setup = [node.name for node in (*restorers, *fillers, *_add_flag_assignments(graph, values))]
-        graph = graph.pruned([*outputs, *setup])
-        refuse_unsafe(graph, vetted=[*fillers, *(graph.producer(node.input[1]) for node in restorers)])
+        first = [saver.name] if saver else []
+        graph = graph.pruned([*outputs, *inputs, *first, *setup])
+        refuse_unsafe(graph, vetted=[*fillers, *reading])
         self._session = Session(graph, seconds)
+        self._session.execute(first)
         self._session.execute(setup)
 
     def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:

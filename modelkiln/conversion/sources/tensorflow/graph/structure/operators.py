@@ -23,6 +23,8 @@ WHILES = {"While", "StatelessWhile"}
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 # Their result does not depend on their input's values.
 SHAPE_ONLY = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+ADDS = {"Add", "AddV2"}
+DIVISIONS = {"Div", "RealDiv"}
 BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
 LAYERS = {
     *("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "BiasAdd", "Einsum", "MatMul"),

@@ -12,9 +12,10 @@ class Dropout:
 
     node: str  # Its last node.
     source: str  # The tensor that it is applied to.
-    scaled: str  # That tensor, scaled up to make up for what is dropped.
+    mask: str  # The node that turns noise into the choice of what to keep.
     amount: str  # The tensor that says how much to drop.
     amount_when_off: float  # 1 for a keep probability, 0 for a drop rate.
+    is_scaled: bool  # Whether it divides by exactly the share that it keeps, so that its mean is its source.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,6 @@ class InferenceSettings:
     """All that distinguishes inference from training in one graph."""
 
     values: Mapping[str, Array]  # The switches and the caller's constants, by node.
-    dropouts: Mapping[Dropout, float | None]  # With the share that each keeps, where the graph fixes it.
+    dropouts: Sequence[Dropout]  # Those that are wired in, and that no value switches off.
     batch_norms: Sequence[BatchStatistic]  # Those that change to their moving statistics.
     moving_averages: Collection[str]  # Variables that inference must not update.

@@ -1,0 +1,105 @@
+"""Choose among a graph's own weights, checkpoints that were uploaded beside it, and moving averages."""
+
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.conversion.recognise.checkpoints import find_checkpoints
+from modelkiln.conversion.recognise.found import Checkpoint, FoundModel, Kind
+from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_placeholder, shape_of
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import VARIABLES
+from modelkiln.conversion.sources.weights_choice import Fit, choose_weights
+
+
+def choose_checkpoint(
+    graph: Graph, outputs: Collection[str], own: Weights, found: FoundModel, context: Context
+) -> Weights:
+    """The weights to convert with. If they are for a frozen graph, its constants in `graph` become variables again."""
+    beside = _checkpoints_beside(found, context)
+    if found.format == "tf_checkpoint" or not (beside or context.options.weights):
+        return own
+    needed = graph.ancestors(outputs)
+    variables = [node.name for node in graph if node.name in needed and node.op in VARIABLES]
+    # Freezing leaves each weight as a constant under its variable's name.
+    constants = [] if variables else [node.name for node in graph if node.name in needed and node.op == "Const"]
+    if not context.options.weights:
+        own.require(variables)
+    opened: dict[str, tuple[Weights, list[str]]] = {}
+
+    def fit_of(checkpoint: Checkpoint) -> Fit:
+        try:
+            other = own.from_checkpoint(checkpoint, variables, Path(tempfile.mkdtemp(dir=context.scratch)))
+            thawed = [name for name in constants if other.has(name)]
+            opened[checkpoint.name] = other, thawed
+            return _fit_of_constants(graph, thawed, other) if constants else _fit_of_variables(variables, own, other)
+        except ModelkilnError:
+            return Fit.UNFIT
+
+    chosen = choose_weights(found.main, beside, fit_of, context)
+    if chosen is None:
+        return own
+    found.also_read.extend(file for file in chosen.parts.values() if file not in found.files)
+    weights, thawed = opened[chosen.name]
+    for name in thawed:
+        tensor = graph.nodes[name].attr["value"].tensor
+        graph.put(variable := make_placeholder(name, tensor.dtype, shape_of(tensor.tensor_shape)))
+        variable.op = "VariableV2"
+    return weights.for_graph(graph) if thawed else weights
+
+
+def _checkpoints_beside(found: FoundModel, context: Context) -> list[Checkpoint]:
+    """Unless `weights` names one, those that are part of another model, which was passed over, do not count."""
+    checkpoints = find_checkpoints(found.others)
+    if context.options.weights:
+        return [*checkpoints, *filter(None, [found.checkpoint])]
+    folders = {file.folder / "variables" for file in found.others if file.kind is Kind.SAVED_MODEL}
+    graphs = {file.name for file in found.others if file.kind is Kind.META_GRAPH and context.options.model}
+    return [each for each in checkpoints if Path(each.name).parent not in folders and f"{each.name}.meta" not in graphs]
+
+
+def _fit_of_variables(variables: list[str], own: Weights, other: Weights) -> Fit:
+    is_same = all(own.has(own.location(name).key) for name in variables)
+    for name in variables:  # One at a time, to spare memory.
+        value = other.read([name])[name]
+        is_same = is_same and np.array_equal(value, own.read([name])[name])
+    return Fit.SAME if is_same else Fit.OTHER
+
+
+def _fit_of_constants(graph: Graph, names: list[str], other: Weights) -> Fit:
+    """A graph that was frozen from a checkpoint's moving averages has that checkpoint's weights too."""
+    fit, averaged = Fit.SAME if names else Fit.UNFIT, other.having_moving_averages(names)
+    averages = other.with_moving_averages(averaged)
+    for name in names:
+        frozen, value = tf.make_ndarray(graph.nodes[name].attr["value"].tensor), other.read([name])[name]
+        if value.shape != frozen.shape:
+            return Fit.UNFIT
+        if not np.array_equal(value, frozen) and not np.array_equal(averages.read([name])[name], frozen):
+            fit = Fit.OTHER
+    return fit
+
+
+def choose_averages(weights: Weights, variables: list[str], context: Context) -> Weights:
+    """The weights that the graph reads, or their moving averages if the caller asks for those."""
+    averaged = weights.having_moving_averages(variables)
+    if not context.options.moving_averages:
+        if averaged:
+            summary = (
+                f"Used the weights that the graph reads. The checkpoint also has moving averages of {len(averaged)} of "
+                'them; {"moving_averages": true} uses those.'
+            )
+            context.findings.record(Edit.inferred("weights_choice", summary, "The graph's own saver restores these."))
+        return weights
+    if not averaged:
+        message = "The checkpoint has no ExponentialMovingAverage of any weight that the outputs need."
+        raise ModelkilnError("invalid_options", message, "Leave `moving_averages` out.")
+    edit = Edit.asked("weights_choice", f"Used the moving averages of {listed(averaged)}.", "moving_averages", averaged)
+    context.findings.record(edit.on_both_sides())
+    return weights.with_moving_averages(averaged)
