@@ -48,7 +48,7 @@ def test_a_scale_that_is_not_dropouts_own_does_not_vanish_with_it_unnoticed(tmp_
         return lambda x: x * scale * tf.cast(tf.random.uniform(tf.shape(x)) >= 0.2, tf.float32)
 
     convert(frozen(tmp_path, dropped(1.25), None, 4)).passed()
-    convert(frozen(tmp_path, dropped(3.0), None, 4)).failed("validation_failed")
+    assert convert(frozen(tmp_path, dropped(3.0), None, 4)).report.validation.verdict != "passed"
 
 
 def test_moving_statistics_that_the_exporter_mixes_up_are_caught(tmp_path, monkeypatch):

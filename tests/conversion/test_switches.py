@@ -172,14 +172,15 @@ def two_ways(tmp_path):
     return save
 
 
-def test_a_flag_that_is_not_understood_needs_options(two_ways):
+def test_a_flag_that_is_not_understood_stays_an_input_until_it_is_fixed(two_ways):
     path = two_ways("mode")
 
-    when_false, when_true, as_input = convert(path).failed("needs_options", "mode:0").error.details["suggested_options"]
+    result = convert(path).passed()
 
-    assert_close(convert(path, **when_false).passed().only_output(X), X * 3)
-    assert_close(convert(path, **when_true).passed().only_output(X), X * 2)
-    assert_close(convert(path, **as_input).passed().only_output(**{"x:0": X, "mode:0": np.array(True)}), X * 2)
+    assert "Kept mode:0 as input" in result.said
+    for value, factor in ((True, 2), (False, 3)):
+        assert_close(result.only_output(**{"x:0": X, "mode:0": np.array(value)}), X * factor)
+        assert_close(convert(path, constants={"mode": value}).passed().only_output(X), X * factor)
 
 
 @pytest.mark.parametrize(("name", "factor"), [("is_training", 3), ("is_test", 2)])

@@ -24,7 +24,7 @@ from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refus
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.running.original import RestoredGraph
 from modelkiln.conversion.sources.tensorflow.graph.running.session import read_tables
-from modelkiln.conversion.sources.tensorflow.graph.running.untouched import Upload, with_its_calls
+from modelkiln.conversion.sources.tensorflow.graph.running.untouched import Upload, as_uploaded
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, make_placeholder, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLACEHOLDERS, TABLES, VARIABLES
@@ -84,7 +84,7 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
         if placeholders or plan.settings.dropouts or plan.settings.batch_norms:
             return None
         upload = Upload(uploaded, annotations.restore_op, endpoints.uploaded_names)
-        return with_its_calls(upload, endpoints.graph, inputs.values(), outputs, plan.settings, files, seconds)
+        return as_uploaded(upload, endpoints.graph, inputs.values(), outputs, plan.settings, files, seconds)
 
     return make_source(frozen, original, relaxed.saved_shapes, offers_frozen_graph=True, load_untouched=load_untouched)
 
@@ -160,5 +160,12 @@ def _inputs(inference: Graph, endpoints: Endpoints, context: Context) -> dict[st
     if piped := [names[name] for name in needed if name in endpoints.from_pipeline]:
         summary = f"Replaced the input pipeline with plain inputs: {listed(piped)}."
         evidence = "These tensors come out of a queue, an iterator or a parser of examples."
-        context.findings.record(Edit.inferred("input_pipeline", summary, evidence, piped))
+        edit = Edit.inferred("input_pipeline", summary, evidence, piped)
+        if endpoints.before_pipeline and endpoints.from_pipeline.isdisjoint(endpoints.asked_inputs):
+            summary += (
+                f" They take what the pipeline makes of {listed(endpoints.before_pipeline)}, so its parsing and "
+                "preprocessing are now the caller's. Name them in `inputs` to confirm this."
+            )
+            edit = Edit.assumed("input_pipeline", summary, evidence, piped)
+        context.findings.record(edit)
     return {names[name]: name for name in dict.fromkeys([*endpoints.asked_inputs, *needed])}

@@ -1,7 +1,8 @@
 """Choose among a graph's own weights, checkpoints that were uploaded beside it, and moving averages."""
 
+import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,6 @@ from modelkiln.conversion.recognise.found import Checkpoint, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_placeholder, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import VARIABLES
 from modelkiln.conversion.sources.weights_choice import Fit, choose_weights
 
@@ -22,47 +22,61 @@ from modelkiln.conversion.sources.weights_choice import Fit, choose_weights
 def choose_checkpoint(
     graph: Graph, outputs: Collection[str], own: Weights, found: FoundModel, context: Context
 ) -> Weights:
-    """The weights to convert with. If they are for a frozen graph, its constants in `graph` become variables again."""
+    """The weights to convert with: the model's own, or those of a checkpoint beside a SavedModel."""
     beside = _checkpoints_beside(found, context)
     if found.format == "tf_checkpoint" or not (beside or context.options.weights):
         return own
-    needed = graph.ancestors(outputs)
-    variables = [node.name for node in graph if node.name in needed and node.op in VARIABLES]
-    # Freezing leaves each weight as a constant under its variable's name.
-    constants = [] if variables else [node.name for node in graph if node.name in needed and node.op == "Const"]
+    needed = graph.pruned(outputs)
+    variables = [node.name for node in needed if node.op in VARIABLES]
     if not context.options.weights:
         own.require(variables)
-    opened: dict[str, tuple[Weights, list[str]]] = {}
+    opened: dict[str, Weights] = {}
 
     def fit_of(checkpoint: Checkpoint) -> Fit:
         try:
             other = own.from_checkpoint(checkpoint, variables, Path(tempfile.mkdtemp(dir=context.scratch)))
-            thawed = [name for name in constants if other.has(name)]
-            opened[checkpoint.name] = other, thawed
-            return _fit_of_constants(graph, thawed, other) if constants else _fit_of_variables(variables, own, other)
+            opened[checkpoint.name] = other
+            return _fit_of_variables(variables, own, other) if variables else _fit_of_constants(needed, other)
         except ModelkilnError:
             return Fit.UNFIT
 
+    if not variables:
+        _record_beside_frozen({each.name: fit_of(each) for each in beside}, found, context)
+        return own
     chosen = choose_weights(found.main, beside, fit_of, context)
     if chosen is None:
         return own
     found.also_read.extend(file for file in chosen.parts.values() if file not in found.files)
-    weights, thawed = opened[chosen.name]
-    for name in thawed:
-        tensor = graph.nodes[name].attr["value"].tensor
-        graph.put(variable := make_placeholder(name, tensor.dtype, shape_of(tensor.tensor_shape)))
-        variable.op = "VariableV2"
-    return weights.for_graph(graph) if thawed else weights
+    return opened[chosen.name]
 
 
 def _checkpoints_beside(found: FoundModel, context: Context) -> list[Checkpoint]:
-    """Unless `weights` names one, those that are part of another model, which was passed over, do not count."""
+    """Unless `weights` names one: the last of each run, less those that are part of a model that was passed over."""
     checkpoints = find_checkpoints(found.others)
     if context.options.weights:
         return [*checkpoints, *filter(None, [found.checkpoint])]
     folders = {file.folder / "variables" for file in found.others if file.kind is Kind.SAVED_MODEL}
     graphs = {file.name for file in found.others if file.kind is Kind.META_GRAPH and context.options.model}
-    return [each for each in checkpoints if Path(each.name).parent not in folders and f"{each.name}.meta" not in graphs]
+    by_step = sorted(checkpoints, key=lambda each: (len(each.name), each.name))
+    last = {re.sub(r"-[0-9]+$", "-", each.name): each for each in by_step}.values()
+    return [each for each in last if Path(each.name).parent not in folders and f"{each.name}.meta" not in graphs]
+
+
+def _record_beside_frozen(fits: Mapping[str, Fit], found: FoundModel, context: Context) -> None:
+    model = found.main.name
+    if context.options.weights:
+        message = f"{model} has no variables, so it cannot take other weights."
+        raise ModelkilnError("invalid_options", message, "Leave `weights` out.")
+    for name, fit in fits.items():
+        if fit is Fit.SAME:
+            summary = f"{name} has the same values for those weights of {model} that it names."
+            context.findings.record(Edit.checked("weights_choice", summary, "Each was compared.", [name]))
+        elif fit is Fit.OTHER and not context.options.model:
+            summary = (
+                f"Used the weights that are frozen into {model}, though {name} has other values for them. Freeze the "
+                f"graph again to use those, or name {model} in `model` to confirm this."
+            )
+            context.findings.record(Edit.assumed("weights_choice", summary, "The two were compared.", [name]))
 
 
 def _fit_of_variables(variables: list[str], own: Weights, other: Weights) -> Fit:
@@ -73,8 +87,9 @@ def _fit_of_variables(variables: list[str], own: Weights, other: Weights) -> Fit
     return Fit.SAME if is_same else Fit.OTHER
 
 
-def _fit_of_constants(graph: Graph, names: list[str], other: Weights) -> Fit:
-    """A graph that was frozen from a checkpoint's moving averages has that checkpoint's weights too."""
+def _fit_of_constants(graph: Graph, other: Weights) -> Fit:
+    """Freezing leaves each weight, or its moving average, as a constant under its variable's name."""
+    names = [node.name for node in graph if node.op == "Const" and other.has(node.name)]
     fit, averaged = Fit.SAME if names else Fit.UNFIT, other.having_moving_averages(names)
     averages = other.with_moving_averages(averaged)
     for name in names:

@@ -9,8 +9,8 @@ from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.analysis.batch_norm import find_batch_statistics
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints
-from modelkiln.conversion.sources.tensorflow.graph.analysis.state import refuse_state
-from modelkiln.conversion.sources.tensorflow.graph.analysis.switches import choose_settings
+from modelkiln.conversion.sources.tensorflow.graph.analysis.state import record_possible_state, refuse_state
+from modelkiln.conversion.sources.tensorflow.graph.analysis.switches import choose_settings, find_flags
 from modelkiln.conversion.sources.tensorflow.graph.analysis.wired_in import choose_batch_norms, choose_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.edits.batch_norm import drop_averaging, use_moving_statistics
 from modelkiln.conversion.sources.tensorflow.graph.edits.branches import with_values
@@ -41,7 +41,7 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
     values = _choose_switches(graph, endpoints, findings)
     folded = _folded(graph, values, outputs)
 
-    switched_off, wired_in = choose_dropouts(folded.pruned(outputs), context)
+    switched_off, wired_in = choose_dropouts(folded.pruned(outputs), endpoints.is_declared, context)
     norms = find_batch_statistics(folded, outputs, endpoints.input_names)
     averages = {name for norm in norms for name in norm.variables}
     statistics = weights.read([name for name in sorted(averages) if weights.has(weights.location(name).key)])
@@ -63,7 +63,9 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
         )
     if _use_defaults(graph, outputs, findings):
         graph = _folded(graph, {}, outputs)
-    refuse_state(graph, outputs, endpoints.input_names)
+    refuse_state(graph, outputs, endpoints.input_names, averages)
+    record_possible_state(graph, outputs, endpoints.input_names, averages, context)
+    _record_kept_flags(graph, endpoints, findings)
     return Plan(settings, folded, graph)
 
 
@@ -80,6 +82,14 @@ def _choose_switches(graph: Graph, endpoints: Endpoints, findings: Findings) -> 
         else:
             findings.record(Edit.inferred("training_switch", summary, evidence, [tensor]))
     return {name: setting.value for name, setting in settings.items()}
+
+
+def _record_kept_flags(graph: Graph, endpoints: Endpoints, findings: Findings) -> None:
+    settled = {*endpoints.asked_inputs, *endpoints.declared_inputs}
+    flags = [name for name in find_flags(graph.pruned(endpoints.outputs.values())) if name not in settled]
+    if names := [endpoints.input_names[name] for name in flags if name in endpoints.input_names]:
+        summary = f"Kept {listed(names)} as input: nothing shows a training switch there. `constants` fixes a value."
+        findings.record(Edit.checked("training_switch", summary, "Both branches are converted.", names))
 
 
 def _folded(graph: Graph, values: dict[str, Array], outputs: list[str]) -> Graph:

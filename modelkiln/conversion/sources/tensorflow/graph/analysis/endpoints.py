@@ -15,7 +15,7 @@ from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.analysis import inputs, switches
-from modelkiln.conversion.sources.tensorflow.graph.analysis.predictions import Prediction, find_predictions
+from modelkiln.conversion.sources.tensorflow.graph.analysis.predictions import Prediction, Predictions, find_predictions
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     control_inputs,
@@ -46,6 +46,7 @@ class Endpoints:
     input_names: dict[str, str]  # By placeholder.
     asked_inputs: dict[str, InputOption]  # By placeholder.
     from_pipeline: set[str]
+    before_pipeline: list[str]  # The names of the author's own inputs, if a pipeline's results take their place.
     constants: dict[str, Array]  # By placeholder.
     outputs: dict[str, str]  # Tensors, by the name that the result gives them.
     declared_inputs: set[str]  # The placeholders of a signature's inputs, but for those that only feed a pipeline.
@@ -69,7 +70,12 @@ def find_endpoints(graph: Graph, signature: SignatureDef, marked: Collection[str
 
     placeholders = [f"{node.name}:0" for node in graph if node.op in PLACEHOLDERS]
     ways_in = [*placeholders, *piped, *inputs.defaults_that_are_inputs(graph), *signature.inputs.values(), *fixed]
-    declared = [tensor for tensor in signature.inputs.values() if tensor in piped or not _feeds(graph, tensor, piped)]
+    mapped = inputs.fed_through_a_pipeline(graph)
+    datasets = [node.name for node in graph if node.op == "MakeIterator"]
+    bypassed = [
+        each for each in signature.inputs.values() if each not in piped and _feeds(graph, each, [*piped, *datasets])
+    ]
+    declared = [tensor for tensor in signature.inputs.values() if tensor not in bypassed]
     stands_for = inputs.cut(graph, dict.fromkeys(ways_in) | asked)
     placeholder_of = {tensor: name for name, tensor in stands_for.items()}
     constants = {
@@ -88,6 +94,7 @@ def find_endpoints(graph: Graph, signature: SignatureDef, marked: Collection[str
         input_names={name: names.get(tensor, tensor) for name, tensor in stands_for.items()},
         asked_inputs=asked_inputs,
         from_pipeline={placeholder_of[tensor] for tensor in piped},
+        before_pipeline=[names.get(tensor, tensor) for tensor in dict.fromkeys([*bypassed, *mapped])],
         constants=constants,
         outputs=ends,
         declared_inputs={placeholder_of[tensor] for tensor in declared},
@@ -157,9 +164,11 @@ def _data_inputs(graph: Graph, placeholders: Collection[str]) -> list[str]:
 
 
 def _choose(
-    predictions: list[Prediction], asked_inputs: Collection[str], stands_for: Mapping[str, str], context: Context
+    found: Predictions, asked_inputs: Collection[str], stands_for: Mapping[str, str], context: Context
 ) -> list[str]:
-    context.findings.candidate_outputs = [tensor for entry in predictions for tensor in entry.tensors]
+    predictions = found.likely
+    likely = [tensor for entry in predictions for tensor in entry.tensors]
+    context.findings.candidate_outputs = list(dict.fromkeys([*likely, *found.doubtful]))
     fed = [entry for entry in predictions if not entry.inputs.isdisjoint(asked_inputs)]
     groups: list[list[Prediction]] = []
     for entry in fed or predictions:
@@ -179,9 +188,14 @@ def _choose(
             suggested_options=[{"outputs": tensors} for tensors in (*readings, list(chain.from_iterable(readings)))],
         )
     chosen = list(chain.from_iterable(readings))
-    summary = (
-        f"Took {listed(chosen)} as output: the end of the network, leaving out anything that serves only training."
-    )
-    evidence = "No signature names the outputs, and nothing but training follows these tensors."
-    context.findings.record(Edit.inferred("output_choice", summary, evidence, chosen))
+    context.findings.record(_output_edit(chosen, found.doubtful))
     return chosen
+
+
+def _output_edit(chosen: list[str], doubtful: list[str]) -> Edit:
+    summary = f"Took {listed(chosen)} as output"
+    if doubtful:
+        summary += f". Nothing shows whether {listed(doubtful)} is a result or serves training; `outputs` settles it."
+        return Edit.assumed("output_choice", summary, "No signature names the outputs.", chosen)
+    evidence = "No signature names the outputs. What follows these tensors ends in a loss, a metric or a summary."
+    return Edit.inferred("output_choice", f"{summary}: the end of the network.", evidence, chosen)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import InputOption
+from modelkiln.conversion.sources.tensorflow.graph.edits.branches import predicate_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     Node,
@@ -16,11 +17,18 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     port,
     shape_of,
 )
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, PASS_THROUGH, PLACEHOLDERS
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
+    GATES,
+    IFS,
+    PASS_THROUGH,
+    PLACEHOLDERS,
+    SWITCHES,
+)
 
 _ITERATORS = {"IteratorGetNext", "IteratorGetNextSync"}
 _BATCHED_DEQUEUES = {"QueueDequeueMany", "QueueDequeueManyV2", "QueueDequeueUpTo", "QueueDequeueUpToV2"}
 _DEQUEUES = {"QueueDequeue", "QueueDequeueV2", "Unstage", *_BATCHED_DEQUEUES}
+_MAPS = {"MapAndBatchDataset", "MapDataset", "ParallelMapDataset", "ParallelMapDatasetV2"}
 _PARSERS = {"ParseExample", "ParseExampleV2", "ParseSingleExample"}
 _KEEPS_SHAPE = {"Add", "AddV2", "Cast", "Div", "Mul", "RealDiv", "Sub", *PASS_THROUGH, *GATES}
 _LAST_VERSION_WITHOUT_SCALARS = 21  # Up to here, an unknown shape was written as a scalar's.
@@ -36,6 +44,17 @@ def pipeline_outputs(graph: Graph) -> dict[str, str | None]:
         if node.op in _PARSERS:
             ends |= {tensor: key for tensor, key, _ in _features(graph, node) if tensor in used}
     return ends
+
+
+def fed_through_a_pipeline(graph: Graph) -> list[str]:
+    """The placeholders of numbers that a `tf.data` pipeline changes before the model gets them."""
+    above = graph.ancestors(node.name for node in graph if node.op in _MAPS)
+    sources = (node for node in graph if node.op in PLACEHOLDERS and node.name in above)
+    return [f"{node.name}:0" for node in sources if node.attr["dtype"].type != tf.string and _is_a_batch(node)]
+
+
+def _is_a_batch(placeholder: Node) -> bool:
+    return shape_of(placeholder.attr["shape"].shape) != []
 
 
 def _features(graph: Graph, parser: Node) -> Iterator[tuple[str, str, Shape]]:
@@ -91,12 +110,19 @@ def _known_shape(graph: Graph, tensor: str) -> Shape:
             return shape
         if graph.stated_shapes.get(tensor) is not None:
             return graph.stated_shapes[tensor]
+        if _chooses_a_branch(graph, tensor):
+            return []
         return _shape_by_use(graph, tensor) or (None if tensor in graph.stated_shapes else shape)
     if producer.op in _PARSERS:
         return next((shape for name, _, shape in _features(graph, producer) if name == tensor), None)
     if graph.stated_shapes.get(tensor) is not None:
         return graph.stated_shapes[tensor]
     return _inferred_shape(graph, tensor) or _shape_by_use(graph, tensor)
+
+
+def _chooses_a_branch(graph: Graph, tensor: str) -> bool:
+    predicates = (predicate_of(node) for node in graph if node.op in SWITCHES | IFS)
+    return any(graph.origin(name, {"LogicalNot", "Squeeze", *GATES}) == tensor for name in predicates if name)
 
 
 def _inferred_shape(graph: Graph, tensor: str) -> Shape:

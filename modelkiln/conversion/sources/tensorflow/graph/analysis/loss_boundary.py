@@ -1,10 +1,11 @@
 """Find where a model ends and its losses, metrics and summaries begin: their first steps see no label yet."""
 
-import re
+from dataclasses import dataclass
 
+from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import DISTANCES, LOSS_OPERATORS, TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import SWITCHES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import DIVISIONS, SWITCHES
 
 PROBABILITIES = {"Softmax", "Sigmoid"}
 # On the way to a loss or a metric, these are never the prediction itself.
@@ -19,14 +20,26 @@ _EITHER = {
     *("Slice", "Squeeze", "StridedSlice", "Sub", "Sum", "Transpose"),
 }
 _MEASURES = {"Abs", "L2Loss", "Log", "Log1p", "Pow", "Square"}
-_AUTOMATIC_NAMES = {
-    *("add", "arg_max", "clip_by_value", "concat", "div", "gather", "matmul", "stack", "strided_slice", "truediv"),
-    *("tofloat", "toint32", "toint64", "expanddims", "tensorarraygatherv3", "pred_id", "switch_t", "switch_f"),
+_ACTIVATIONS = {"Abs", "Exp", "Softplus", "Sqrt", "Square"}
+# A gradient passes through them, so what they give may be what is trained.
+_REAL_FUNCTIONS = {
+    *("Add", "AddV2", "ClipByValue", "Log", "Log1p", "Max", "Maximum", "Mean", "Minimum", "Mul", "Neg", "Pow"),
+    *("Select", "SelectV2", "Sum", *_ACTIVATIONS, *DIVISIONS),
 }
+_REPACKING = {"Cast", "ExpandDims", "Reshape", "Squeeze"}
 
 
-def last_model_nodes(training: TrainingGraph, model: set[str]) -> tuple[set[str], set[str]]:
-    """The model's last nodes once the first steps of its losses are peeled off, and the nodes that it trains."""
+@dataclass(frozen=True)
+class Boundary:
+    """The nodes on either side of the line between a model and its losses."""
+
+    last: set[str]  # The model's last nodes.
+    trained: set[str]  # Those of the model that a loss is computed from.
+    peeled: set[str]  # The first steps of losses, metrics and summaries.
+
+
+def find_boundary(training: TrainingGraph, model: set[str]) -> Boundary:
+    """Peel the first steps of the losses off `model`, the nodes that see no label."""
     graph, model = training.graph, set(model)
     top_level = graph.top_level()
     peeled: set[str] = set()
@@ -40,10 +53,12 @@ def last_model_nodes(training: TrainingGraph, model: set[str]) -> tuple[set[str]
     def is_trained(node: Node) -> bool:
         if node.op in PROBABILITIES:
             return bool(loss_users(node))
+        if node.op in _REAL_FUNCTIONS and any(_compares_with_a_label(training, user) for user in loss_users(node)):
+            return True
         is_a_step = (
             node.op in _LOSS_STEPS or _is_a_mere_copy(node) or (node.op in _EITHER and _in_loss_scope(training, node))
         )
-        return not is_a_step and any(_is_distance(training, user) for user in loss_users(node))
+        return not is_a_step and any(map(training.is_a_difference, loss_users(node)))
 
     for node in reversed(graph.ordered()):
         if node.name not in model or any(user.name in model for user in training.users(node.name)):
@@ -60,12 +75,22 @@ def last_model_nodes(training: TrainingGraph, model: set[str]) -> tuple[set[str]
             peeled.add(node.name)
             measured.update([node.name] if is_measured and node.op != "Sub" else [])
     ends = {name for name in model & top_level if not any(user.name in model for user in training.users(name))}
-    return ends, {name for name in model & top_level if is_trained(graph.nodes[name])}
+    return Boundary(ends, {name for name in model & top_level if is_trained(graph.nodes[name])}, peeled & top_level)
 
 
-def _is_distance(training: TrainingGraph, node: Node) -> bool:
-    operands = set(map(node_name, data_inputs(node)))
-    return node.op in DISTANCES and operands <= training.from_data and operands.isdisjoint(training.collapsed)
+def _compares_with_a_label(training: TrainingGraph, node: Node) -> bool:
+    """Whether a node subtracts a label as it is fed. Its other operand is then in the label's own units."""
+    sources = (node_name(training.graph.origin(name, _REPACKING)) for name in data_inputs(node))
+    return node.op in DISTANCES and not training.labels.isdisjoint(sources)
+
+
+def _is_a_last_activation(training: TrainingGraph, node: Node) -> bool:
+    """Whether a layer's result goes only into this function, and is not then merely summed up."""
+    if node.op not in _ACTIVATIONS:
+        return False
+    layer = node_name(training.graph.origin(node.input[0], {"Reshape", "Squeeze"}))
+    is_summed = all(user.name in training.collapsed for user in training.users(node.name))
+    return layer in training.layers and len(training.users(layer)) == 1 and not is_summed
 
 
 def _is_an_observation(training: TrainingGraph, node: Node) -> bool:
@@ -82,12 +107,13 @@ def _is_scaffolding(training: TrainingGraph, node: Node, is_measured: bool) -> b
         return bool(node.op == "Exit" and _loop_is_used(training, node))
     if node.name in training.collapsed or _is_a_mere_copy(node):
         return True
-    if node.op == "ArgMax" and named_by_author(node):
+    if (node.op == "ArgMax" and named_by_author(node)) or _is_a_last_activation(training, node):
         return False
     feeds_only_losses = all(user.op in LOSS_OPERATORS for user in users)
     is_flattened = feeds_only_losses and node.op == "Reshape" and len(training.users(node_name(node.input[0]))) > 1
+    is_a_penalty = any(training.graph.producer(name).op in _MEASURES for name in data_inputs(node))
     return node.op in _LOSS_STEPS or (
-        node.op in _EITHER and (is_measured or is_flattened or _in_loss_scope(training, node))
+        node.op in _EITHER and (is_measured or is_a_penalty or is_flattened or _in_loss_scope(training, node))
     )
 
 
@@ -106,11 +132,6 @@ def _loop_is_used(training: TrainingGraph, exit_node: Node) -> bool:
     condition = node_name(graph.producer(exit_node.input[0]).input[1])
     exits = [user for switch in training.consumers[condition] for user in training.consumers[switch.name]]
     return any(user.op == "Exit" and training.users(user.name) for user in exits)
-
-
-def named_by_author(node: Node) -> bool:
-    name = re.sub(r"_\d+$", "", node.name.rpartition("/")[2]).lower()
-    return name not in _AUTOMATIC_NAMES and name != re.sub(r"V\d$", "", node.op).lower()
 
 
 def _is_a_mere_copy(node: Node) -> bool:

@@ -2,12 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import combinations
 
-from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import (
-    PROBABILITIES,
-    last_model_nodes,
-    named_by_author,
-)
+from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
+from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import PROBABILITIES, find_boundary
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, output_types
@@ -15,6 +13,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RA
 
 _PACKAGING = {"Concat", "ConcatV2", "ExpandDims", "Pad", "Reshape", "Transpose"}
 _SEVERAL_RESULTS = {"IdentityN", "Split", "SplitV", "TopKV2", "Unpack"}
+_MAX_NAMED_STEPS = 2  # An author who names more of them names everything.
 
 
 @dataclass(frozen=True)
@@ -29,19 +28,28 @@ class Prediction:
     randomness: int
 
 
-def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str]) -> list[Prediction]:
+@dataclass(frozen=True)
+class Predictions:
+    """The likely outputs of a graph, and the tensors about which nothing proves that choice."""
+
+    likely: list[Prediction]
+    doubtful: list[str]
+
+
+def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str]) -> Predictions:
     """The likely outputs. `data` are the inputs that may hold examples, `marked` those in the author's collections."""
     training = TrainingGraph(graph, data)
     model = training.computed - training.loss
     in_collections = _last_of(training, model.intersection(map(node_name, marked)))
-    last_nodes, trained = last_model_nodes(training, model)
+    boundary = find_boundary(training, model)
+    last_nodes, trained = boundary.last, boundary.trained
 
     def described(names: Collection[str | None]) -> list[Prediction]:
         return [_describe(training, node, data, in_collections) for node in graph if node.name in names]
 
     if not training.has_variables:  # Whoever froze the graph kept what they wanted.
         found = described(last_nodes)
-        return [entry for entry in found if entry.is_loose] or found
+        return _with_doubts(training, [entry for entry in found if entry.is_loose] or found, ())
     marks = described(in_collections)
     others = described({*last_nodes, *trained, *_under_argmax(training, last_nodes - in_collections)} - in_collections)
     chosen = marks + [
@@ -51,7 +59,34 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
         and (entry.is_loose or not any(entry.weights <= mark.weights for mark in marks))
     ]
     generators = {entry.node: _generator_under(training, entry, chosen) for entry in chosen}
-    return _one_tower([entry for entry in chosen if not generators[entry.node]] + described(set(generators.values())))
+    towers = [entry for entry in chosen if not generators[entry.node]] + described(set(generators.values()))
+    joins = [entry for entry in towers if _joins_towers(entry, towers)]
+    chosen = _one_tower([entry for entry in towers if entry not in joins])
+    # The first steps of a loss look like the last of a model, so one that the author named is given as well.
+    steps = (boundary.peeled - training.collapsed).union(entry.node for entry in joins)
+    named = {
+        name for name in steps if named_by_author(graph.nodes[name]) and graph.stated_shapes.get(f"{name}:0") != []
+    }
+    named = _last_of(training, named - graph.ancestors(entry.node for entry in chosen))
+    added = [entry for entry in described(named) if any(_costs_nothing(entry, other) for other in chosen)]
+    return _with_doubts(training, chosen + (added if len(added) <= _MAX_NAMED_STEPS else []), named)
+
+
+def _costs_nothing(entry: Prediction, other: Prediction) -> bool:
+    return entry.inputs <= other.inputs and entry.randomness <= other.randomness
+
+
+def _with_doubts(training: TrainingGraph, chosen: list[Prediction], named: Collection[str]) -> Predictions:
+    """Add what was left out although its author named it, or made it to be fetched from what we took for a label."""
+    graph = training.graph
+    ends = (training.ends - training.collapsed) & graph.top_level()
+    wanted = {
+        name
+        for name in ends
+        if (not training.is_a_proven_measure(name) if name in training.loss else named_by_author(graph.nodes[name]))
+    }
+    doubtful = training.unproven | (wanted.union(named) - graph.ancestors(entry.node for entry in chosen))
+    return Predictions(chosen, [f"{node.name}:0" for node in graph if node.name in doubtful])
 
 
 def _last_of(training: TrainingGraph, names: set[str]) -> set[str]:
@@ -103,11 +138,17 @@ def _generator_under(training: TrainingGraph, entry: Prediction, every: list[Pre
     return str(last.name) if last else None
 
 
+def _joins_towers(entry: Prediction, every: list[Prediction]) -> bool:
+    """Whether it combines, for a loss, two copies of one network that each have a prediction of their own."""
+    copies = [other.inputs for other in every if other.weights == entry.weights and other.inputs < entry.inputs]
+    return not entry.is_loose and any(one.isdisjoint(other) for one, other in combinations(copies, 2))
+
+
 def _one_tower(predictions: list[Prediction]) -> list[Prediction]:
     """One copy of each network. Training often builds it again, on other inputs or with dropout."""
 
-    def merit(entry: Prediction) -> tuple[bool, int]:
-        return not entry.is_loose, entry.randomness
+    def merit(entry: Prediction) -> tuple[bool, int, int]:
+        return not entry.is_loose, entry.randomness, -sum(entry.inputs == other.inputs for other in predictions)
 
     kept = []
     for entry in predictions:

@@ -2,6 +2,11 @@
 
 from collections.abc import Collection
 
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import listed
+from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.tensorflow.graph.analysis.normalisation import Normalisations
+from modelkiln.conversion.sources.tensorflow.graph.analysis.training import is_from_an_optimiser
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
@@ -14,8 +19,11 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
 )
 
 
-def refuse_state(graph: Graph, outputs: Collection[str], inputs: Collection[str]) -> None:
-    """Raise if the outputs depend on state. `graph` is whole, since the write is often run beside the outputs."""
+def refuse_state(graph: Graph, outputs: Collection[str], inputs: Collection[str], averages: Collection[str]) -> None:
+    """Raise if the outputs depend on state, which batch normalisation's moving `averages` are not.
+
+    `graph` is whole, since the write is often run beside the outputs.
+    """
     computing, running = graph.ancestors(outputs), graph.ancestors(outputs, control=True)
     carried = []
     for node in graph:
@@ -26,10 +34,37 @@ def refuse_state(graph: Graph, outputs: Collection[str], inputs: Collection[str]
         variable = graph.producer(graph.origin(node.input[0], GATES))
         if variable.op in VARIABLES and variable.name in computing:
             is_run = node.name in running
-            if is_run or (node.op in PLAIN_ASSIGNMENTS and _feeds_back(graph, node, variable.name, computing, inputs)):
+            may_feed_back = node.op in PLAIN_ASSIGNMENTS and variable.name not in averages
+            if is_run or (may_feed_back and _feeds_back(graph, node, variable.name, computing, inputs)):
                 carried.append(variable.name)
     if carried:
         raise stateful_model(dict.fromkeys(carried))
+
+
+def record_possible_state(
+    graph: Graph, outputs: Collection[str], inputs: Collection[str], averages: Collection[str], context: Context
+) -> None:
+    """Warn of variables that a node beside the outputs fills from their inputs. It may be run with them or not."""
+    computing = graph.ancestors(outputs).difference(averages)
+    data = computing.intersection(inputs)
+    writes = [node for node in graph if writes_variable(node.op) and not is_from_an_optimiser(node)]
+    from_data = graph.descendants(data, by_value=True)
+    targets = {node.name: node_name(graph.origin(node.input[0], GATES)) for node in writes if node.name in from_data}
+    if not computing.intersection(targets.values()):
+        return
+    learning = [*Normalisations(graph, data).over_the_batch(), *filter(is_from_an_optimiser, graph)]
+    learned = graph.descendants(node.name for node in learning)
+    names = sorted({variable for write, variable in targets.items() if variable in computing and write not in learned})
+    if not names:
+        return
+    if context.options.inference_mode is False:
+        raise stateful_model(names)
+    summary = f"Froze {listed(names)} as saved. The graph can update it from its inputs, and the result never does."
+    if context.options.inference_mode:
+        context.findings.record(Edit.asked("inference_mode", summary, "inference_mode", names))
+        return
+    summary += " If only training does that, set `inference_mode` to true; if not, the model keeps state."
+    context.findings.record(Edit.assumed("inference_mode", summary, "The outputs do not run that update.", names))
 
 
 def _feeds_back(graph: Graph, write: Node, variable: str, computing: set[str], inputs: Collection[str]) -> bool:

@@ -56,12 +56,15 @@ def choose_settings(
     excluded = {*find_dropout_amounts(graph), *left_to_caller}
     # Those that show what they are go first, since fixing them may make the others irrelevant.
     for decide in (_setting_by_proof, _setting_by_guess):
-        tried: set[str] = set()
-        while flags := [name for name in find_flags(graph) if name not in excluded | tried]:
-            tried.add(name := flags[0])
-            if setting := decide(graph, name, outputs):
-                settings[name] = setting
-                graph = with_values(graph, {name: setting.value}).pruned(outputs)
+        while chosen := {
+            name: setting
+            for name in find_flags(graph)
+            if name not in excluded
+            and (setting := decide(graph, name, outputs))
+            and not (setting.is_a_guess and name in declared)
+        }:
+            settings |= chosen
+            graph = with_values(graph, {name: setting.value for name, setting in chosen.items()}).pruned(outputs)
         excluded.update(declared)
     settings |= _amount_settings(graph, left_to_caller)
     return {name: _doubted_if_shared(graph, name, setting, outputs) for name, setting in settings.items()}
@@ -98,7 +101,11 @@ def _setting_by_proof(graph: Graph, name: str, outputs: Collection[str]) -> Sett
         return Setting(off if when_off else on, reason) if when_off or when_on else None
     if_on, if_off = when_on.proof_of_training(when_off), when_off.proof_of_training(when_on)
     if bool(if_on) != bool(if_off):
-        return Setting(off if if_on else on, f"the other value turns on {if_on or if_off}")
+        setting = Setting(off if if_on else on, f"the other value turns on {if_on or if_off}")
+        if when_on.weights == when_off.weights:
+            return setting
+        # It may choose between two models, of which one has dropout.
+        return replace(setting, reason=f"{setting.reason}, but it has other layers too", is_a_guess=True)
     if when_on.dropouts and name not in _without_dropout(graph).ancestors(outputs):
         return Setting(off, "it only affects dropout")
     return None
@@ -155,6 +162,11 @@ def _without_dropout(graph: Graph) -> Graph:
 
 def _doubted_if_shared(graph: Graph, name: str, setting: Setting, outputs: Collection[str]) -> Setting:
     """A number that switches training off may also be a parameter of the model, for which 0 or 1 is a guess."""
-    if setting.value.dtype == bool or name not in graph.nodes or name not in _without_dropout(graph).ancestors(outputs):
+    if (
+        setting.value.dtype == bool
+        or setting.is_a_guess
+        or name not in graph.nodes
+        or name not in _without_dropout(graph).ancestors(outputs)
+    ):
         return setting
     return replace(setting, reason=f"{setting.reason}, but the outputs use it in another way too", is_a_guess=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
@@ -25,12 +26,20 @@ LOSS_OPERATORS = {
 }
 DISTANCES = {"Sub", "SquaredDifference"}
 _COMPARISONS = {"Equal", "NotEqual", "SquaredDifference", *LOSS_OPERATORS}
+_MEASURES = {"L2Loss", "Log", "Log1p", "LogSoftmax"}
 _REDUCTIONS = {"All", "Any", "Max", "Mean", "Min", "Prod", "Sum"}
 _GRADIENT_OPERATOR = re.compile(
     r"\w+Grad(V\d)?|\w+BackpropFilter\w*|BroadcastGradientArgs|SymbolicGradient|StackPush\w*"
 )
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 _BOOKKEEPING = re.compile(r"\w*Summary\w*|Save\w*|Queue\w+|Assert|NoOp|PrintV2|MakeIterator|Stage")
+
+
+def is_from_an_optimiser(node: Node) -> bool:
+    """Whether a node computes a gradient or applies one."""
+    return is_optimiser_step(node.op) or bool(
+        _GRADIENT_OPERATOR.fullmatch(node.op) or _GRADIENT_SCOPE.search(node.name)
+    )
 
 
 class TrainingGraph:
@@ -43,16 +52,22 @@ class TrainingGraph:
         self.graph = graph
         self.consumers = graph.consumers()
         self.has_variables = any(node.op in VARIABLES for node in graph)
+        self.has_gradients = self.has_variables and any(map(is_from_an_optimiser, graph))
         self.bookkeeping = self._bookkeeping()
         self.from_data = self.downstream(data)
         self.layers = {name for name in self.from_data if self._is_layer(graph.nodes[name])}
         self.computed = self.downstream(self.layers) if self.layers else self.from_data - set(data)
         self.collapsed = self._collapsed()
+        self.ends = {name for name in self.computed if not self.consumers[name]}
+        self.unproven: set[str] = set()  # Nodes that may be the model's or a loss's, wherever they were put.
         self.labels = self._labels(data)
-        losses = [name for name in self.from_data if self._is_a_loss(graph.nodes[name])]
-        self.loss = self.downstream([*self.labels, *losses])
+        self._losses = {name for name in self.from_data if self._is_a_loss(graph.nodes[name])}
+        self.loss = self.downstream([*self.labels, *self._losses])
         if self.has_variables:
             self.loss |= self._final(self.collapsed)
+        if not self.has_gradients:
+            self.loss -= graph.ancestors(self._ends_that_are_results())
+            self.labels &= self.loss
 
     def downstream(self, roots: Collection[str]) -> set[str]:
         return reach(roots, lambda name: (node.name for node in self.users(name)))
@@ -62,17 +77,48 @@ class TrainingGraph:
             node for node in self.consumers[name] if node.op not in SHAPE_ONLY and node.name not in self.bookkeeping
         ]
 
+    def is_a_proven_measure(self, name: str) -> bool:
+        """Whether a node follows a cross-entropy, or a test of a label for equality."""
+        nodes = (self.graph.nodes[each] for each in self.graph.ancestors([name]) & self.loss)
+        return any(node.name in self._losses or node.op in ("Equal", "NotEqual") for node in nodes)
+
+    def _ends_that_are_results(self) -> set[str]:
+        """The ends that only look like losses. Nothing is trained on them, so their own steps are the only evidence."""
+        results, suspects = set(), self.ends & self.loss
+        has_other_ends = bool(self.ends - suspects)
+        for end in suspects:
+            is_proven = end in self.collapsed and self.is_a_proven_measure(end)
+            if not is_proven and not self._compares(end):
+                results.add(end)
+                continue
+            sums_up_a_prediction = end in self.collapsed and (self.has_variables or self._follows_a_named_node(end))
+            if not (is_proven or has_other_ends or sums_up_a_prediction):
+                results.add(end)
+            if not is_proven or not (has_other_ends or self.has_variables):
+                self.unproven.add(end)
+        return results
+
+    def _compares(self, end: str) -> bool:
+        """Whether a difference or a logarithm lies between the last layer and a node."""
+        return any(node.op in _MEASURES | _COMPARISONS or self.is_a_difference(node) for node in self._last_steps(end))
+
+    def _follows_a_named_node(self, end: str) -> bool:
+        return any(named_by_author(node) and node.name not in self.loss for node in self._last_steps(end))
+
+    def _last_steps(self, end: str) -> list[Node]:
+        names = (self.graph.ancestors([end]) & self.computed) - self.graph.ancestors(self.layers)
+        return [self.graph.nodes[name] for name in names]
+
+    def is_a_difference(self, node: Node) -> bool:
+        """Whether a node subtracts one example's tensor from another."""
+        operands = set(map(node_name, data_inputs(node)))
+        return node.op in DISTANCES and operands <= self.from_data and operands.isdisjoint(self.collapsed)
+
     def _bookkeeping(self) -> set[str]:
         """Summaries, savers, gradients and updates. In a frozen graph, any gradients are part of the model."""
         roots = [node.name for node in self.graph if _BOOKKEEPING.fullmatch(node.op) or is_optimiser_step(node.op)]
         if self.has_variables:
-            roots += [
-                node.name
-                for node in self.graph
-                if _GRADIENT_OPERATOR.fullmatch(node.op)
-                or _GRADIENT_SCOPE.search(node.name)
-                or writes_variable(node.op)
-            ]
+            roots += [node.name for node in self.graph if is_from_an_optimiser(node) or writes_variable(node.op)]
 
         def spreads_to(name: str, user: Node) -> bool:
             if writes_variable(self.graph.nodes[name].op):
@@ -111,6 +157,8 @@ class TrainingGraph:
     def _reduces_batch(self, node: Node) -> bool:
         if node.op not in _REDUCTIONS:
             return bool(node.op == "L2Loss")
+        if any(size != 1 for size in self.graph.stated_shapes.get(f"{node.name}:0") or ()):
+            return False  # It leaves a vector, as does the mean of one sentence's tokens.
         axes = self.graph.constant(node.input[1])
         return bool(self.graph.producer(node.input[1]).op == "Range") if axes is None else 0 in axes
 
@@ -127,17 +175,25 @@ class TrainingGraph:
         def feeds_another_comparison(name: str) -> bool:
             later = self.downstream([node.name for node in meetings[name]])
             others = (node for other in suspects - {name} for node in meetings[other] if node not in meetings[name])
-            return any(node.name in later and node.op in DISTANCES for node in others)
+            return any(node.name in later and node.op in DISTANCES | LOSS_OPERATORS for node in others)
 
-        return {name for name in suspects if self._picks_a_score(meetings[name]) or not feeds_another_comparison(name)}
+        inner = set(filter(feeds_another_comparison, suspects))
+        return (suspects - inner) | {name for name in inner if self._picks_a_score(name, meetings[name])}
 
-    def _picks_a_score(self, meetings: list[Node]) -> bool:
-        """Whether an input only selects a score, as an action does: by a one-hot product and a sum, or an index."""
-        return all(
-            node.op in ("GatherNd", *LOOKUPS)
-            or (node.op == "Mul" and all(user.op == "Sum" for user in self.users(node.name)))
-            for node in meetings
-        )
+    def _picks_a_score(self, source: str, meetings: list[Node]) -> bool:
+        """Whether an input only selects a score, as an action does: by an index, or by a product and a sum."""
+        picks = [user for node in meetings if node.op == "Mul" for user in self.users(node.name)]
+        is_compared = all(user.op in DISTANCES for node in picks for user in self.users(node.name))
+        if not all(node.op in ("GatherNd", "Mul", *LOOKUPS) for node in meetings) or {n.op for n in picks} - {"Sum"}:
+            return False
+        if any(self.graph.nodes[name].op == "OneHot" for name in self.downstream([source])):
+            return True
+        picks += [node for node in meetings if node.op != "Mul"]
+        # A mask pools by the same steps, and a position is looked up by them.
+        if is_compared:
+            self.unproven.update(node.name for node in picks)
+        is_for_a_loss_operator = any(user.op in LOSS_OPERATORS for node in picks for user in self.users(node.name))
+        return is_compared and not is_for_a_loss_operator and not any(map(named_by_author, picks))
 
     def _meetings(self, source: str) -> list[Node]:
         """Where an input, before any layer has touched it, is combined with a result that does not depend on it."""

@@ -1,14 +1,23 @@
 """Count what a graph does only in training, to compare the two values of a flag."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from modelkiln.conversion.sources.tensorflow.graph.analysis.dropout import find_dropouts, is_off
 from modelkiln.conversion.sources.tensorflow.graph.analysis.normalisation import Normalisations
 from modelkiln.conversion.sources.tensorflow.graph.structure.bodies import with_bodies
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import node_name
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLACEHOLDERS, RANDOM, writes_variable
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import data_inputs, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
+    BATCH_NORMS,
+    GATES,
+    LAYERS,
+    LOOKUPS,
+    PLACEHOLDERS,
+    RANDOM,
+    VARIABLES,
+    writes_variable,
+)
 
 
 @dataclass
@@ -20,6 +29,7 @@ class TrainingSigns:
     stored_statistics: int = 0
     updates: int = 0
     random: int = 0
+    weights: set[str] = field(default_factory=set)  # The nodes that hold the weights of its layers.
 
     def proof_of_training(self, other: "TrainingSigns") -> str | None:
         """What only training does, if this graph has more of it than the other."""
@@ -39,8 +49,9 @@ def training_signs(graph: Graph, outputs: Collection[str]) -> TrainingSigns | No
     """The signs in what the outputs need, or None if the graph never computes them."""
     if not all(node_name(output) in graph.nodes for output in outputs):
         return None
-    signs = TrainingSigns()
-    for part in with_bodies(graph.pruned(outputs)):
+    graph = graph.pruned(outputs)
+    signs = TrainingSigns(weights=_weights_of_layers(graph))
+    for part in with_bodies(graph):
         norms = Normalisations(part, [node.name for node in part if node.op in PLACEHOLDERS])
         dropouts = find_dropouts(part)
         active = [dropout for dropout in dropouts if not is_off(part, dropout)]
@@ -50,3 +61,14 @@ def training_signs(graph: Graph, outputs: Collection[str]) -> TrainingSigns | No
         signs.updates += sum(writes_variable(node.op) for node in part)
         signs.random += sum(node.op in RANDOM for node in part) - (len(dropouts) - len(active))
     return signs
+
+
+def _weights_of_layers(graph: Graph) -> set[str]:
+    layers = (node for node in graph if node.op in (LAYERS | LOOKUPS) - BATCH_NORMS)
+    operands = (graph.origin(name, {"ReadVariableOp", *GATES}) for node in layers for name in data_inputs(node))
+    sources = map(graph.producer, operands)
+    return {
+        node.name
+        for node in sources
+        if node.op in VARIABLES or (node.op == "Const" and len(node.attr["value"].tensor.tensor_shape.dim) > 1)
+    }

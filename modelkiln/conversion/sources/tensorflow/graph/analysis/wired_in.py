@@ -11,30 +11,42 @@ from modelkiln.conversion.sources.tensorflow.graph.analysis.dropout import find_
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import BatchStatistic, Dropout
 
+_STRICT = {"Greater", "Less"}
 _MIXES_EXAMPLES = "An example's result depends on the others in its batch."
 
 
-def choose_dropouts(graph: Graph, context: Context) -> tuple[list[Dropout], list[Dropout]]:
-    """The dropouts to remove: those that keep everything as the graph is set, and those that are wired in."""
+def choose_dropouts(graph: Graph, is_declared: bool, context: Context) -> tuple[list[Dropout], list[Dropout]]:
+    """The dropouts to remove: those that keep everything as the graph is set, and those that must be made to."""
     dropouts, asked = find_dropouts(graph), context.options.inference_mode
     switched_off = [dropout for dropout in dropouts if is_off(graph, dropout)]
+    # `noise > 0` drops the one value in millions for which the noise is exactly 0, so the original cannot keep it.
+    leaky = [each for each in switched_off if graph.nodes[each.mask].op in _STRICT and not each.amount_when_off]
+    if nodes := [dropout.node for dropout in leaky]:
+        summary = f"Removed dropout at {listed(nodes)}, whose rate is 0."
+        context.findings.record(Edit.inferred("dropout", summary, "The graph gives that rate.", nodes).on_both_sides())
+    wired_in = [dropout for dropout in dropouts if dropout.is_scaled and dropout not in switched_off]
+    switched_off = [dropout for dropout in switched_off if dropout not in leaky]
     if nodes := [dropout.node for dropout in switched_off]:
         summary = f"Removed dropout at {listed(nodes)}, which is set to keep everything."
         context.findings.record(Edit.checked("dropout", summary, "The original runs with it, at that amount.", nodes))
-    wired_in = [dropout for dropout in dropouts if dropout.is_scaled and dropout not in switched_off]
     nodes = [dropout.node for dropout in wired_in]
     if nodes and asked is False:
         summary = f"Kept dropout at {listed(nodes)}, as `inference_mode` asks."
         context.findings.record(Edit.asked("dropout", summary, "inference_mode", nodes))
-        return switched_off, []
+        return switched_off, leaky
     if nodes:
         summary = f"Removed dropout at {listed(nodes)}."
         evidence = "Plain uniform noise makes a mask there, and the scale is the inverse of the share that is kept."
-        make = Edit.asked if asked else Edit.inferred
-        context.findings.record(
-            make("dropout", summary, "inference_mode" if asked else evidence, nodes).on_both_sides()
-        )
-    return switched_off, wired_in
+        edit = Edit.inferred("dropout", summary, evidence, nodes)
+        if asked:
+            edit = Edit.asked("dropout", summary, "inference_mode", nodes)
+        elif is_declared:
+            summary += (
+                " The signature has it switched on, perhaps on purpose. Set `inference_mode` to true to confirm this."
+            )
+            edit = Edit.assumed("dropout", summary, evidence, nodes)
+        context.findings.record(edit.on_both_sides())
+    return switched_off, [*wired_in, *leaky]
 
 
 def choose_batch_norms(

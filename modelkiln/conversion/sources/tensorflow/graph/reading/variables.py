@@ -64,12 +64,6 @@ class Weights:
             other.is_as_saved = False
         return other
 
-    def for_graph(self, graph: Graph) -> "Weights":
-        """The same reader, for a graph in which some constants have become variables."""
-        other = copy.copy(self)
-        other._graph = graph
-        return other
-
     def location(self, variable: str) -> Location:
         location = self._locations.get(variable)
         # The checkpoint may have been written by another saver than the graph's.

@@ -1,4 +1,4 @@
-"""Run a graph with its function calls as they were saved, to prove the inlining that both sides share."""
+"""Run a graph with its calls and wiring as they were saved, to prove the inlining and cuts that both sides share."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +14,15 @@ from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weig
 from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import is_channels_first
 from modelkiln.conversion.sources.tensorflow.graph.running.original import RestoredGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, edited, make_constant, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
+    Node,
+    data_inputs,
+    edited,
+    make_constant,
+    make_node,
+    node_name,
+    output_types,
+)
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import CALLS, PLACEHOLDERS, VARIABLES
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import InferenceSettings
 
@@ -33,7 +41,7 @@ class Upload:
 
 
 @dataclass(frozen=True)
-class UninlinedGraph:
+class UploadedGraph:
     """The upload in a session, run by the names that its outputs have in the prepared graph."""
 
     restored: RestoredGraph
@@ -43,7 +51,7 @@ class UninlinedGraph:
         return self.restored.run([self.names[tensor] for tensor in tensors], feed)
 
 
-def with_its_calls(
+def as_uploaded(
     upload: Upload,
     prepared: Graph,
     inputs: Collection[str],
@@ -51,28 +59,49 @@ def with_its_calls(
     settings: InferenceSettings,
     files: GraphFiles,
     seconds: float,
-) -> UninlinedGraph | None:
-    """The upload's runner; or None if it calls no function, is cut inside one, or cannot run on a CPU as it is."""
+) -> UploadedGraph | None:
+    """The upload's runner; or None if the prepared graph is no different, or the upload cannot run as it is."""
     own, ends = upload.graph.nodes, [upload.names[tensor] for tensor in outputs]
-    if any(upload.names[f"{name}:0"] != f"{name}:0" or name not in own for name in inputs):
-        return None
-    if not own.keys() >= set(map(node_name, ends)):
-        return None
-    # Of the prepared graph, only the placeholders and the nodes that fill tables are used.
     ways_in = {node.name: node for node in prepared if node.op in PLACEHOLDERS}
+    stand_ins = {upload.names[f"{name}:0"]: name for name in ways_in if f"{name}:0" in upload.names}
+    if not own.keys() >= set(map(node_name, [*ends, *stand_ins])):
+        return None  # It is cut inside a function.
+    # Of the prepared graph, only the placeholders and the nodes that fill tables are used.
     graph = replace(upload.graph, nodes=prepared.nodes | own | ways_in)
+    rewired = {node_name(tensor) for tensor, name in stand_ins.items() if name != node_name(tensor)}
+    if not all(_feed_results(graph, name, stand_ins, ends) for name in rewired):
+        return None
     running = graph.pruned(ends)
     nodes = running.all_nodes()
-    if not any(node.op in CALLS or node.op in graph.functions for node in nodes) or any(map(is_channels_first, nodes)):
+    has_calls = any(node.op in CALLS or node.op in graph.functions for node in nodes)
+    if not (has_calls or rewired & running.nodes.keys()) or any(map(is_channels_first, nodes)):
         return None
     if not own.keys() >= prepared.ancestors(outputs).intersection(settings.values):
         return None
     saver = _own_saver(graph, running, upload.restore_op, files.weights)
     try:
-        return UninlinedGraph(RestoredGraph(graph, inputs, ends, settings, files, seconds, saver), upload.names)
+        return UploadedGraph(RestoredGraph(graph, inputs, ends, settings, files, seconds, saver), upload.names)
     except (RunError, ModelkilnError) as error:
-        _log.info("The graph cannot be run with its calls: %s", error)
+        _log.info("The graph cannot be run as it was uploaded: %s", error)
         return None
+
+
+def _feed_results(graph: Graph, name: str, stand_ins: Mapping[str, str], ends: Collection[str]) -> bool:
+    """Make a node with several results hand on placeholders. Returns False if it has to compute one of them."""
+    types = output_types(graph.nodes[name])
+    results = [f"{name}:{number}" for number in range(len(types))]
+    graph.put(make_node(name, "NoOp"))
+    live = graph.pruned(ends)
+    used = {*ends, *(tensor for node in live for tensor in data_inputs(node))}.intersection(results)
+    if not used:
+        return True
+    if not used <= stand_ins.keys():
+        return False
+    # An unused result repeats a used one, so that nothing more has to be fed.
+    sources = [stand_ins[tensor if tensor in used else min(used)] for tensor in results]
+    graph.put(node := make_node(name, "IdentityN", sources))
+    node.attr["T"].list.type.extend(graph.nodes[source].attr["dtype"].type for source in sources)
+    return True
 
 
 def _own_saver(graph: Graph, running: Graph, restore_op: str, weights: Weights) -> Node | None:
