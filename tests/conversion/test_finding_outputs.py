@@ -178,6 +178,7 @@ def test_the_prediction_is_told_from_the_training_around_it(tmp_path, style, mod
     result = convert(upload).passed()
 
     assert (result.names("inputs"), set(result.names("outputs"))) == (["Placeholder:0"], wanted)
+    assert result.report.assumptions() == []
 
 
 def test_an_input_that_skips_the_layers_is_not_taken_for_a_label(tmp_path):

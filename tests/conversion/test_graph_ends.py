@@ -244,6 +244,241 @@ def penalty_on_the_mean_activation():
     return Meaning({x: X}, [y])
 
 
+@model
+def named_identity_that_the_loss_reads():
+    x = rows()
+    return Meaning({x: X}, [regress(tf.identity(tf.square(network(x)) + 1, "variance_estimate"))])
+
+
+@model
+def clipped_action():
+    return Meaning({(x := rows()): X}, [regress(tf.clip_by_value(network(x), -0.2, 0.2))])
+
+
+@model
+def softplus_under_a_huber_loss():
+    y = tf.nn.softplus(network(x := rows())) + 0.01
+    train_on(v1.losses.huber_loss(rows("target", 3), y))
+    return Meaning({x: X}, [y])
+
+
+@model
+def exponential_against_a_scaled_target():
+    y = tf.exp(network(x := rows()) * 0.5)
+    train_on(tf.reduce_mean(tf.abs(y - rows("target", 3) / 100)))
+    return Meaning({x: X}, [y])
+
+
+@model
+def rounded_rating_that_nothing_uses():
+    y = regress(network(x := rows()))
+    return Meaning({x: X}, [tf.round(y * 3)])
+
+
+@model
+def denormalised_forecast_that_is_only_plotted():
+    y = regress(network(x := rows()))
+    v1.summary.scalar("mean", tf.reduce_mean(forecast := tf.add(y * 40, 7.0, "forecast")))
+    return Meaning({x: X}, [y, forecast])
+
+
+@model
+def unit_embedding_under_a_cosine_loss():
+    y = tf.math.l2_normalize(network(x := rows()), 1)
+    train_on(-tf.reduce_mean(tf.reduce_sum(y * rows("target", 3), 1)))
+    return Meaning({x: X}, [y])
+
+
+@model
+def capsule_lengths_under_a_margin_loss():
+    capsules, labels = tf.reshape(network(x := rows(), 6), [-1, 3, 2]), rows("labels", 3)
+    y = tf.sqrt(tf.reduce_sum(tf.square(capsules), 2) + 1e-9)
+    train_on(tf.reduce_mean(labels * tf.square(tf.nn.relu(0.9 - y)) + (1 - labels) * tf.square(tf.nn.relu(y - 0.1))))
+    return Meaning({x: X}, [], warns="outputs")
+
+
+@model
+def gain_that_multiplies_the_input():
+    y = tf.sigmoid(network(x := rows(), 4)) * (mixture := rows("mixture"))
+    return Meaning({x: X, mixture: OTHER}, [regress(y)])
+
+
+@model
+def hole_filled_under_a_mask():
+    x, mask = rows(), rows("mask")
+    y = network(x, 4) * mask + x * (1 - mask)
+    return Meaning({x: X, mask: OTHER > 0}, [regress(y)])
+
+
+@model
+def scores_of_candidates_that_are_fed():
+    scores = tf.gather(network(x := rows(), 9), candidates := placeholder(None, dtype=tf.int32, name="items"), axis=1)
+    train_on(cross_entropy(scores))
+    return Meaning({x: X, candidates: [8, 0, 3]}, [scores])
+
+
+@model
+def frozen_count_of_matches():
+    ids = placeholder(None, dtype=tf.int64, name="wanted")
+    y = tf.cast(tf.equal(tf.argmax(network(x := rows()), 1), ids), tf.float32, name="verified")
+    return Meaning({x: X, ids: [0, 1, 2, 0, 1]}, [y], frozen_at=[y])
+
+
+@model
+def frozen_mean_over_frames():
+    y = tf.reduce_mean(tf.nn.softmax(network(x := rows())), 0, name="clip")
+    return Meaning({x: X}, [y], frozen_at=[y])
+
+
+@model
+def saved_cosine_of_two_sentences():
+    x, z = rows(), rows("z")
+    one, other = (tf.math.l2_normalize(tf.reduce_mean(network(each), 0)) for each in (x, z))
+    return Meaning({x: X, z: OTHER}, [tf.reduce_sum(one * other, name="similarity")])
+
+
+@model
+def vote_of_a_clip_beside_the_training_of_its_frames():
+    train_on(cross_entropy(logits := network(x := rows())))
+    return Meaning({x: X}, [tf.reduce_mean(tf.nn.softmax(logits), 0, name="clip")])
+
+
+@model
+def saliency_map_beside_the_training():
+    train_on(cross_entropy(logits := network(x := rows())))
+    tf.abs(tf.gradients(logits[:, 0], x)[0], "saliency")
+    return Meaning({x: X}, [logits], warns="outputs")
+
+
+@model
+def model_in_a_scope_called_gradients():
+    x = rows()
+    with tf.name_scope("gradients"):
+        edges = x[:, 1:] - x[:, :-1]
+    y = tf.nn.softmax(dense(tf.concat([edges, dense(x, 2, "colour")], 1), 3, "head"))
+    return Meaning({x: X}, [y])
+
+
+@model
+def variational_autoencoder():
+    hidden = dense(x := rows(), 4, "encode")
+    mean, log_variance = hidden[:, :2], hidden[:, 2:]
+    code = v1.placeholder_with_default(mean, [None, 2], "code")
+    y = tf.sigmoid(dense(code, 4, "decode"))
+    divergence = -0.5 * tf.reduce_sum(1 + log_variance - tf.square(mean) - tf.exp(log_variance), 1)
+    train_on(tf.reduce_mean(tf.reduce_sum(tf.square(y - x), 1) + divergence))
+    return Meaning({x: X}, [y])
+
+
+@model
+def squared_output_under_a_percentage_error():
+    y, target = tf.square(network(x := rows())), rows("target", 3)
+    train_on(tf.reduce_mean(tf.abs((target - y) / target)))
+    return Meaning({x: X}, [y])
+
+
+@model
+def mean_over_time_as_the_prediction():
+    x = placeholder(None, 5, 4, name="x")
+    return Meaning({x: X[None]}, [regress(tf.reduce_mean(tf.tanh(x @ variable("kernel", 4, 2)), 1))])
+
+
+@model
+def difference_of_two_heads():
+    x = rows()
+    return Meaning({x: X}, [regress(dense(x, 2, "supply") - dense(x, 2, "demand"))])
+
+
+@model
+def duelling_heads():
+    hidden = tf.nn.relu(dense(x := rows(), 6, "trunk"))
+    advantage = dense(hidden, 3, "advantage")
+    values = dense(hidden, 1, "value") + (advantage - tf.reduce_mean(advantage, 1, keepdims=True))
+    regress(tf.reduce_sum(values * tf.one_hot(placeholder(None, dtype=tf.int32), 3), 1))
+    return Meaning({x: X}, [values])
+
+
+@model
+def logits_that_are_distances_to_prototypes():
+    logits = -tf.reduce_sum(tf.square(network(x := rows())[:, None] - variable("prototypes", 5, 3)), 2)
+    train_on(cross_entropy(logits))
+    return Meaning({x: X}, [logits])
+
+
+@model
+def logits_over_a_temperature_of_the_loss():
+    logits = network(x := rows())
+    train_on(cross_entropy(logits / 4))
+    return Meaning({x: X}, [tf.nn.softmax(logits)])
+
+
+@model
+def hinge_loss_on_scores():
+    y = network(x := rows(), 1)
+    train_on(tf.reduce_mean(tf.maximum(0.0, 1 - rows("labels", 1) * y)))
+    return Meaning({x: X}, [y])
+
+
+@model
+def quantile_loss():
+    y = tf.nn.softplus(network(x := rows(), 1))
+    error = rows("target", 1) - y
+    train_on(tf.reduce_mean(tf.maximum(0.9 * error, -0.1 * error)))
+    return Meaning({x: X}, [y])
+
+
+@model
+def focal_loss():
+    y, labels = tf.sigmoid(network(x := rows())), rows("labels", 3)
+    train_on(-tf.reduce_mean(labels * (1 - y) ** 2 * tf.math.log(y) + (1 - labels) * y**2 * tf.math.log(1 - y)))
+    return Meaning({x: X}, [y])
+
+
+@model
+def shifted_unit_cut_off_at_zero():
+    return Meaning({(x := rows()): X}, [regress(tf.nn.relu(network(x) + 0.5))])
+
+
+@model
+def logarithm_of_a_spectrum_as_the_prediction():
+    return Meaning({(x := rows()): X}, [regress(tf.math.log(tf.square(network(x)) + 1.0))])
+
+
+@model
+def triplet_loss():
+    anchor, near, far = (tf.math.l2_normalize(network(each), 1) for each in [rows(), rows("near"), rows("far")])
+    gap = tf.reduce_sum(tf.square(anchor - near), 1) - tf.reduce_sum(tf.square(anchor - far), 1)
+    train_on(tf.reduce_mean(tf.nn.relu(gap + 0.2)))
+    return Meaning({v1.get_default_graph().get_tensor_by_name("x:0"): X}, [anchor])
+
+
+@model
+def smoothness_penalty_beside_the_error():
+    y = tf.tanh(network(x := rows(), 4))
+    train_on(tf.reduce_mean(tf.abs(y - rows("target"))) + tf.reduce_mean(tf.abs(y[:, 1:] - y[:, :-1])))
+    return Meaning({x: X}, [y])
+
+
+@model
+def frozen_error_of_a_reconstruction():
+    x = rows()
+    y = tf.reduce_mean(tf.square(network(x, 4) - x), name="anomaly")
+    return Meaning({x: X}, [y], frozen_at=[y])
+
+
+@model
+def frozen_scores_of_each_row_against_a_reference():
+    distances = tf.reduce_sum(tf.abs(network(x := rows(), 4) - (reference := rows("reference"))), 1)
+    y = tf.divide(distances, tf.reduce_max(distances), "relative")
+    return Meaning({x: X, reference: OTHER}, [y], frozen_at=[y], warns="outputs")
+
+
+@model
+def frozen_weighted_vote():
+    y = tf.reduce_sum(tf.nn.softmax(network(x := rows())) * (weights := rows("weights", 1)), 0, name="vote")
+    return Meaning({x: X, weights: MASK}, [y], frozen_at=[y])
+
+
 @pytest.mark.parametrize("build", MODELS)
 def test_the_ends_are_the_authors(tmp_path, build):
     assert_means(tmp_path, build)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from tests.conversion.graphs import (
     batch_norm,
@@ -236,6 +237,170 @@ def batch_norm_trained_in_a_second_copy():
     y, infer = batch_norm(hidden := dense(x := rows(), 3, "layer"), True)
     v1.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(tf.square(y - placeholder(None, 3))))
     return Meaning({x: X}, [tf.identity(infer(hidden), "y")], training=(v1.get_collection("update_ops"), {x: X + 5}))
+
+
+@model
+def flag_whose_default_is_its_meaning_beside_a_training_flag():
+    y, training = network(x := rows()), flag("is_training", True)
+    y = tf.cond(flag("clip", True), lambda: tf.tanh(y), lambda: y)
+    return Meaning({x: X}, [either(training, lambda: tf.nn.dropout(y, 0.5), lambda: y)], {training: False})
+
+
+@model
+def dropout_under_two_flags_at_once():
+    y, training, wanted = network(x := rows()), flag("a"), flag("b")
+    y = either(training & wanted, lambda: tf.nn.dropout(y, 0.5), lambda: y)
+    return Meaning({x: X}, [y], {training: False, wanted: False})
+
+
+@model
+def flag_with_dropout_on_one_side_and_another_activation_on_the_other():
+    y, smooth = network(x := rows()), flag("smooth")
+    y = either(smooth, lambda: tf.nn.dropout(tf.tanh(y), 0.5), lambda: tf.nn.relu(y))
+    return Meaning({x: X}, [y], {smooth: False}, "constants")
+
+
+@model
+def flag_between_a_sample_and_the_mean_that_defaults_to_the_mean():
+    y = network(x := rows())
+    return Meaning({x: X}, [either(flag("sample", False), lambda: y + tf.random.normal(tf.shape(y)), lambda: y)])
+
+
+@model
+def flag_between_instance_statistics_and_none():
+    x, normalise = placeholder(None, 5, 3, name="x"), flag("normalise")
+    y = x * variable("gain", 3)
+    y = either(
+        normalise,
+        lambda: tf.nn.batch_normalization(y, *tf.nn.moments(y, [1], keepdims=True), None, None, 1e-3),
+        lambda: y,
+    )
+    return Meaning({x: noise(2, 5, 3), normalise: True}, [y])
+
+
+@model
+def flag_between_the_signals_statistics_and_stored_ones():
+    x, adapt, stored = rows(), flag("adapt"), (variable("mean", 4), tf.abs(variable("variance", 4)))
+    own = tf.nn.moments(x, [0])
+    y = either(
+        adapt, *(lambda each=each: tf.nn.batch_normalization(x, *each, None, None, 1e-3) for each in (own, stored))
+    )
+    return Meaning({x: X}, [y], {adapt: False})
+
+
+@model
+def temperature_that_turns_sampling_off_at_zero():
+    y, heat = network(x := rows()), v1.placeholder_with_default(0.0, [], "heat")
+    return Meaning({x: X}, [either(heat > 0, lambda: y + heat * tf.random.normal(tf.shape(y)), lambda: y)])
+
+
+@model
+def data_without_a_shape_that_chooses_by_its_own_sign():
+    x = v1.placeholder(tf.float32, name="x")
+    y = tf.where(x > 0, x, 0.1 * x) + tf.reduce_sum(x @ variable("kernel", 4, 2), [0, 1])
+    return Meaning({x: X}, [tf.identity(y, "y")])
+
+
+@model
+def threshold_with_a_default():
+    y = network(x := rows())
+    return Meaning({x: X}, [tf.identity(y * tf.cast(y >= v1.placeholder_with_default(0.3, []), tf.float32), "y")])
+
+
+@model
+def dropout_of_weights():
+    x, kernel = rows(), variable("kernel", 4, 3)
+    return Meaning({x: X}, [tf.matmul(x, tf.nn.dropout(kernel * 3, 0.2), name="y")], stand_in=lambda: x @ kernel * 3)
+
+
+@model
+def two_dropouts_with_one_mask():
+    hidden = dense(x := rows(), 3, "layer")
+    mask = tf.floor(0.5 + uniform_like(hidden)) / 0.5
+    return Meaning({x: X}, [tf.add(hidden * mask, tf.tanh(hidden) * mask)], stand_in=lambda: hidden + tf.tanh(hidden))
+
+
+@model
+def rate_that_is_a_parameter_of_the_model_and_of_no_dropout():
+    y, rate = network(x := rows()), placeholder(name="keep_prob")
+    return Meaning({x: X, rate: 0.3}, [tf.identity(y * rate, "y")])
+
+
+@model
+def mean_only_normalisation_with_its_average():
+    hidden = dense(x := rows(), 3, "layer")
+    kept, update = average("mean", 3, mean := tf.reduce_mean(hidden, 0))
+    y = tf.subtract(hidden, mean, "y")
+    return Meaning({x: X}, [y], training=(update, {x: X + 5}), stand_in=lambda: hidden - kept)
+
+
+@model
+def running_mean_that_the_output_subtracts():
+    x, level = placeholder(1, 4, name="x"), variable("level", 4)
+    v1.assign_add(level, 0.1 * (tf.reduce_mean(x, 0) - level))
+    return Meaning({x: X[:1]}, [tf.tanh(dense(x - level, 3, "layer"))], warns="inference_mode")
+
+
+@model
+def weights_that_are_loaded_through_placeholders():
+    y = network(x := rows())
+    for weight in v1.trainable_variables():
+        v1.assign(weight, v1.placeholder(tf.float32, weight.shape))
+    return Meaning({x: X}, [y])
+
+
+@model
+def keras_layers_under_one_flag():
+    x, training = placeholder(None, 3, 3, 2, name="x"), flag("phase", True)
+    layers = [tf_keras.layers.BatchNormalization(), tf_keras.layers.SpatialDropout2D(0.5)]
+    hidden = layers[1](layers[0](x, training=training), training=training)
+    return Meaning({x: noise(2, 3, 3, 2)}, [tf.identity(hidden, "y")], {training: False})
+
+
+@model
+def gaussian_dropout_under_a_flag():
+    y, training = network(x := rows()), flag("is_training")
+    y = either(training, lambda: y * tf.random.normal(tf.shape(y), 1.0, 0.3), lambda: y)
+    return Meaning({x: X}, [y], {training: False}, "constants")
+
+
+@model
+def flag_that_centres_and_scales_by_the_batch():
+    y, whiten = network(x := rows()), flag("whiten")
+    y = either(whiten, lambda: tf.nn.batch_normalization(y, *tf.nn.moments(y, [0]), None, None, 1e-3), lambda: y)
+    return Meaning({x: X, whiten: True}, [y], warns="inference_mode")
+
+
+@model
+def dropout_inside_a_loop():
+    x, kernel, keep = rows(), variable("kernel", 4, 4), placeholder(name="keep")
+    y = tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tf.nn.dropout(tf.tanh(h @ kernel), 1 - keep)), (0, x))
+    return Meaning({x: X}, [tf.identity(y[1], "y")], {keep: 1})
+
+
+@model
+def zoneout_that_is_switched_off_by_its_rate():
+    hidden, rate = dense(x := rows(), 4, "layer"), placeholder(name="rate")
+    y = tf.add(x, (hidden - x) * tf.floor(1 - rate + uniform_like(x)), "y")
+    return Meaning({x: X}, [y], {rate: 0})
+
+
+@model
+def dropout_whose_rate_is_in_per_cent():
+    rate = placeholder(name="rate")
+    return Meaning({(x := rows()): X}, [tf.identity(tf.nn.dropout(network(x), rate / 100), "y")], {rate: 0})
+
+
+@model
+def flag_called_training_that_defaults_to_inference():
+    y = network(x := rows())
+    return Meaning({x: X}, [either(flag("training", False), lambda: y, lambda: tf.nn.softmax(y))])
+
+
+@model
+def flag_called_training_that_defaults_to_training():
+    y, training = network(x := rows()), flag("training", True)
+    return Meaning({x: X}, [either(training, lambda: y, lambda: tf.nn.softmax(y))], {training: False}, "constants")
 
 
 @pytest.mark.parametrize("build", MODELS)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import DISTANCES, LOSS_OPERATORS, TrainingGraph
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import DIVISIONS, SWITCHES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import ADDS, DIVISIONS, SWITCHES
 
 PROBABILITIES = {"Softmax", "Sigmoid"}
 # On the way to a loss or a metric, these are never the prediction itself.
@@ -26,7 +27,8 @@ _REAL_FUNCTIONS = {
     *("Add", "AddV2", "ClipByValue", "Log", "Log1p", "Max", "Maximum", "Mean", "Minimum", "Mul", "Neg", "Pow"),
     *("Select", "SelectV2", "Sum", *_ACTIVATIONS, *DIVISIONS),
 }
-_REPACKING = {"Cast", "ExpandDims", "Reshape", "Squeeze"}
+_SUMS = {"Mean", "Mul", "Sum", *ADDS}
+_OPENINGS = {"ArgMax", "Cast", "Identity", "LogSoftmax", "Reshape", "Slice", "Squeeze", "StridedSlice", "Transpose"}
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,13 @@ class Boundary:
     last: set[str]  # The model's last nodes.
     trained: set[str]  # Those of the model that a loss is computed from.
     peeled: set[str]  # The first steps of losses, metrics and summaries.
+    unproven: set[str]  # Last nodes that were found by the kinds of the steps after them, and by nothing else.
 
 
 def find_boundary(training: TrainingGraph, model: set[str]) -> Boundary:
     """Peel the first steps of the losses off `model`, the nodes that see no label."""
     graph, model = training.graph, set(model)
-    top_level = graph.top_level()
+    top_level, penalties = graph.top_level(), _penalties(training)
     peeled: set[str] = set()
     observers: set[str] = set()  # Peeled nodes that lead only to summaries, updates or shapes.
     measured: set[str] = set()  # Peeled nodes that lead straight into a logarithm or a square.
@@ -53,10 +56,15 @@ def find_boundary(training: TrainingGraph, model: set[str]) -> Boundary:
     def is_trained(node: Node) -> bool:
         if node.op in PROBABILITIES:
             return bool(loss_users(node))
-        if node.op in _REAL_FUNCTIONS and any(_compares_with_a_label(training, user) for user in loss_users(node)):
+        if node.op in _REAL_FUNCTIONS and any(
+            _compares_with_a_label(training, node, user) for user in loss_users(node)
+        ):
             return True
         is_a_step = (
-            node.op in _LOSS_STEPS or _is_a_mere_copy(node) or (node.op in _EITHER and _in_loss_scope(training, node))
+            node.op in _LOSS_STEPS
+            or node.name in penalties
+            or _is_a_mere_copy(node)
+            or (node.op in _EITHER and _in_loss_scope(training, node))
         )
         return not is_a_step and any(map(training.is_a_difference, loss_users(node)))
 
@@ -69,19 +77,52 @@ def find_boundary(training: TrainingGraph, model: set[str]) -> Boundary:
         is_scaffolding = (
             _is_an_observation(training, node) if only_observed else _is_scaffolding(training, node, is_measured)
         )
+        is_scaffolding = is_scaffolding or (bool(users) and (node.name in penalties or _is_a_hinge(training, node)))
         if node.name not in top_level or (is_scaffolding and not is_trained(node)):
             observers.update([node.name] if only_observed else [])
             model.remove(node.name)
             peeled.add(node.name)
             measured.update([node.name] if is_measured and node.op != "Sub" else [])
     ends = {name for name in model & top_level if not any(user.name in model for user in training.users(name))}
-    return Boundary(ends, {name for name in model & top_level if is_trained(graph.nodes[name])}, peeled & top_level)
+    trained = {name for name in model & top_level if is_trained(graph.nodes[name])}
+    used = {name for name in ends - trained if training.users(name) and not named_by_author(graph.nodes[name])}
+    used = {name for name in used if not _is_a_last_activation(training, graph.nodes[name])}
+    unproven = {name for name in used if not _meets_a_loss(training, name, peeled)}
+    return Boundary(ends, trained, peeled & top_level, unproven)
 
 
-def _compares_with_a_label(training: TrainingGraph, node: Node) -> bool:
-    """Whether a node subtracts a label as it is fed. Its other operand is then in the label's own units."""
-    sources = (node_name(training.graph.origin(name, _REPACKING)) for name in data_inputs(node))
-    return node.op in DISTANCES and not training.labels.isdisjoint(sources)
+def _compares_with_a_label(training: TrainingGraph, node: Node, distance: Node) -> bool:
+    """Whether `distance` subtracts a label that has not been through the same function as the model's result."""
+    graph = training.graph
+    labels = [name for name in map(node_name, data_inputs(distance)) if name in training.loss - training.computed]
+    if distance.op not in DISTANCES or not labels:
+        return False
+    return all(graph.nodes[name].op != node.op for name in graph.ancestors(labels) & training.loss)
+
+
+def _penalties(training: TrainingGraph) -> set[str]:
+    """The sizes of differences, and the sums and multiples of those. An autoencoder's loss sees no label."""
+    differences = [node for node in training.graph if training.is_a_difference(node)]
+    sizes = [node.name for node in differences if node.op == "SquaredDifference"]
+    sizes += [user.name for node in differences for user in training.users(node.name) if user.op in _MEASURES]
+    return reach(sizes, lambda name: (user.name for user in training.users(name) if user.op in _SUMS))
+
+
+def _is_a_hinge(training: TrainingGraph, node: Node) -> bool:
+    """Whether a node cuts off the distance to a fixed margin at zero."""
+    if node.op not in ("Maximum", "Relu"):
+        return False
+    shifts = (each for each in map(training.graph.producer, data_inputs(node)) if each.op in ("Sub", *ADDS))
+    margins = (training.graph.constant(name) for shift in shifts for name in data_inputs(shift))
+    return any(margin is not None and not margin.ndim for margin in margins)
+
+
+def _meets_a_loss(training: TrainingGraph, name: str, peeled: set[str]) -> bool:
+    """Whether a node reaches a loss or a label by nothing but steps that every loss may begin with."""
+    steps = reach(
+        [name], lambda at: (user.name for user in training.users(at) if user.name in peeled and user.op in _OPENINGS)
+    )
+    return any(user.name in training.loss for step in steps for user in training.users(step))
 
 
 def _is_a_last_activation(training: TrainingGraph, node: Node) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
-from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import PROBABILITIES, find_boundary
+from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import PROBABILITIES, Boundary, find_boundary
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, output_types
@@ -49,7 +49,7 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
 
     if not training.has_variables:  # Whoever froze the graph kept what they wanted.
         found = described(last_nodes)
-        return _with_doubts(training, [entry for entry in found if entry.is_loose] or found, ())
+        return _with_doubts(training, [entry for entry in found if entry.is_loose] or found, boundary, ())
     marks = described(in_collections)
     others = described({*last_nodes, *trained, *_under_argmax(training, last_nodes - in_collections)} - in_collections)
     chosen = marks + [
@@ -69,14 +69,16 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
     }
     named = _last_of(training, named - graph.ancestors(entry.node for entry in chosen))
     added = [entry for entry in described(named) if any(_costs_nothing(entry, other) for other in chosen)]
-    return _with_doubts(training, chosen + (added if len(added) <= _MAX_NAMED_STEPS else []), named)
+    return _with_doubts(training, chosen + (added if len(added) <= _MAX_NAMED_STEPS else []), boundary, named)
 
 
 def _costs_nothing(entry: Prediction, other: Prediction) -> bool:
     return entry.inputs <= other.inputs and entry.randomness <= other.randomness
 
 
-def _with_doubts(training: TrainingGraph, chosen: list[Prediction], named: Collection[str]) -> Predictions:
+def _with_doubts(
+    training: TrainingGraph, chosen: list[Prediction], boundary: Boundary, named: Collection[str]
+) -> Predictions:
     """Add what was left out although its author named it, or made it to be fetched from what we took for a label."""
     graph = training.graph
     ends = (training.ends - training.collapsed) & graph.top_level()
@@ -85,7 +87,10 @@ def _with_doubts(training: TrainingGraph, chosen: list[Prediction], named: Colle
         for name in ends
         if (not training.is_a_proven_measure(name) if name in training.loss else named_by_author(graph.nodes[name]))
     }
-    doubtful = training.unproven | (wanted.union(named) - graph.ancestors(entry.node for entry in chosen))
+    left_out = wanted.union(named, training.named_ends_of_gradients()) - graph.ancestors(entry.node for entry in chosen)
+    doubtful = (
+        training.unproven | left_out | (boundary.unproven & {entry.node for entry in chosen if not entry.is_loose})
+    )
     return Predictions(chosen, [f"{node.name}:0" for node in graph if node.name in doubtful])
 
 

@@ -6,7 +6,7 @@ from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.analysis.normalisation import Normalisations
-from modelkiln.conversion.sources.tensorflow.graph.analysis.training import is_from_an_optimiser
+from modelkiln.conversion.sources.tensorflow.graph.analysis.training import gradient_nodes
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
@@ -47,13 +47,13 @@ def record_possible_state(
     """Warn of variables that a node beside the outputs fills from their inputs. It may be run with them or not."""
     computing = graph.ancestors(outputs).difference(averages)
     data = computing.intersection(inputs)
-    writes = [node for node in graph if writes_variable(node.op) and not is_from_an_optimiser(node)]
+    writes = [node for node in graph if writes_variable(node.op)]
     from_data = graph.descendants(data, by_value=True)
     targets = {node.name: node_name(graph.origin(node.input[0], GATES)) for node in writes if node.name in from_data}
     if not computing.intersection(targets.values()):
         return
-    learning = [*Normalisations(graph, data).over_the_batch(), *filter(is_from_an_optimiser, graph)]
-    learned = graph.descendants(node.name for node in learning)
+    statistics = (node.name for node in Normalisations(graph, data).over_the_batch())
+    learned = graph.descendants([*statistics, *gradient_nodes(graph)])
     names = sorted({variable for write, variable in targets.items() if variable in computing and write not in learned})
     if not names:
         return

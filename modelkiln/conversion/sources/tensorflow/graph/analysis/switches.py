@@ -11,7 +11,7 @@ from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.graph.analysis.dropout import find_dropouts, is_off
 from modelkiln.conversion.sources.tensorflow.graph.analysis.flag_names import value_for_inference
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training_signs import training_signs
-from modelkiln.conversion.sources.tensorflow.graph.edits.branches import evaluate, predicate_of, with_values
+from modelkiln.conversion.sources.tensorflow.graph.edits.branches import SELECTS, evaluate, predicate_of, with_values
 from modelkiln.conversion.sources.tensorflow.graph.edits.dropout import bypass_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, shape_of
@@ -34,9 +34,10 @@ class Setting:
 def find_flags(graph: Graph) -> list[str]:
     """Scalars that choose a branch, with no help from the data."""
     flags: set[str] = set()
-    for predicate in {graph.origin(tensor, GATES) for node in graph if (tensor := predicate_of(node))}:
+    uses = {(graph.origin(tensor, GATES), node.op in SELECTS) for node in graph if (tensor := predicate_of(node))}
+    for predicate, is_elementwise in uses:
         sources = [graph.nodes[name] for name in _settable_behind(graph, predicate)]
-        if all(_is_scalar(node) for node in sources):
+        if all(_is_scalar(node, is_elementwise) for node in sources):
             flags.update(node.name for node in sources if node.op not in VARIABLES or _dtype(node) == tf.bool)
     return sorted(flags)
 
@@ -83,8 +84,11 @@ def _dtype(node: Node) -> tf.DType:
     return tf.as_dtype(node.attr["dtype"].type)
 
 
-def _is_scalar(node: Node) -> bool:
+def _is_scalar(node: Node, is_elementwise: bool) -> bool:
+    """Whether a source of a predicate is a scalar. Real numbers of unknown rank that select elements are data."""
     shape = shape_of(node.attr["shape"].shape)
+    if shape is None and is_elementwise and _dtype(node).is_floating:
+        return False
     return not shape and _dtype(node) != tf.string
 
 
@@ -102,7 +106,7 @@ def _setting_by_proof(graph: Graph, name: str, outputs: Collection[str]) -> Sett
     if_on, if_off = when_on.proof_of_training(when_off), when_off.proof_of_training(when_on)
     if bool(if_on) != bool(if_off):
         setting = Setting(off if if_on else on, f"the other value turns on {if_on or if_off}")
-        if when_on.weights == when_off.weights:
+        if when_on.layers == when_off.layers:
             return setting
         # It may choose between two models, of which one has dropout.
         return replace(setting, reason=f"{setting.reason}, but it has other layers too", is_a_guess=True)

@@ -31,15 +31,18 @@ _REDUCTIONS = {"All", "Any", "Max", "Mean", "Min", "Prod", "Sum"}
 _GRADIENT_OPERATOR = re.compile(
     r"\w+Grad(V\d)?|\w+BackpropFilter\w*|BroadcastGradientArgs|SymbolicGradient|StackPush\w*"
 )
-_GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+_GRADIENT_SCOPE = re.compile(r"(.*/)?(gradients(_\d+)?/(?=.*_grad/)|gradient_tape(_\d+)?/)")
 _BOOKKEEPING = re.compile(r"\w*Summary\w*|Save\w*|Queue\w+|Assert|NoOp|PrintV2|MakeIterator|Stage")
 
 
-def is_from_an_optimiser(node: Node) -> bool:
-    """Whether a node computes a gradient or applies one."""
-    return is_optimiser_step(node.op) or bool(
-        _GRADIENT_OPERATOR.fullmatch(node.op) or _GRADIENT_SCOPE.search(node.name)
-    )
+def gradient_nodes(graph: Graph) -> set[str]:
+    """The nodes that compute gradients or apply them. A scope counts only if it holds some operator's gradient."""
+    scopes = tuple({found[0] for node in graph if (found := _GRADIENT_SCOPE.match(node.name))})
+    return {
+        node.name
+        for node in graph
+        if is_optimiser_step(node.op) or _GRADIENT_OPERATOR.fullmatch(node.op) or node.name.startswith(scopes)
+    }
 
 
 class TrainingGraph:
@@ -52,7 +55,7 @@ class TrainingGraph:
         self.graph = graph
         self.consumers = graph.consumers()
         self.has_variables = any(node.op in VARIABLES for node in graph)
-        self.has_gradients = self.has_variables and any(map(is_from_an_optimiser, graph))
+        self.gradients = gradient_nodes(graph) if self.has_variables else set()
         self.bookkeeping = self._bookkeeping()
         self.from_data = self.downstream(data)
         self.layers = {name for name in self.from_data if self._is_layer(graph.nodes[name])}
@@ -65,7 +68,7 @@ class TrainingGraph:
         self.loss = self.downstream([*self.labels, *self._losses])
         if self.has_variables:
             self.loss |= self._final(self.collapsed)
-        if not self.has_gradients:
+        if not self.gradients:
             self.loss -= graph.ancestors(self._ends_that_are_results())
             self.labels &= self.loss
 
@@ -81,6 +84,17 @@ class TrainingGraph:
         """Whether a node follows a cross-entropy, or a test of a label for equality."""
         nodes = (self.graph.nodes[each] for each in self.graph.ancestors([name]) & self.loss)
         return any(node.name in self._losses or node.op in ("Equal", "NotEqual") for node in nodes)
+
+    def named_ends_of_gradients(self) -> set[str]:
+        """What the author made from gradients and named, such as a saliency map."""
+        nodes = (self.graph.nodes[name] for name in self.graph.descendants(self.gradients) - self.gradients)
+        return {
+            node.name
+            for node in nodes
+            if not (self.consumers[node.name] or writes_variable(node.op) or _BOOKKEEPING.fullmatch(node.op))
+            and named_by_author(node)
+            and self.graph.stated_shapes.get(f"{node.name}:0")
+        }
 
     def _ends_that_are_results(self) -> set[str]:
         """The ends that only look like losses. Nothing is trained on them, so their own steps are the only evidence."""
@@ -118,7 +132,7 @@ class TrainingGraph:
         """Summaries, savers, gradients and updates. In a frozen graph, any gradients are part of the model."""
         roots = [node.name for node in self.graph if _BOOKKEEPING.fullmatch(node.op) or is_optimiser_step(node.op)]
         if self.has_variables:
-            roots += [node.name for node in self.graph if is_from_an_optimiser(node) or writes_variable(node.op)]
+            roots += [*self.gradients, *(node.name for node in self.graph if writes_variable(node.op))]
 
         def spreads_to(name: str, user: Node) -> bool:
             if writes_variable(self.graph.nodes[name].op):
@@ -189,11 +203,11 @@ class TrainingGraph:
         if any(self.graph.nodes[name].op == "OneHot" for name in self.downstream([source])):
             return True
         picks += [node for node in meetings if node.op != "Mul"]
+        if not is_compared or any(user.op in LOSS_OPERATORS for node in picks for user in self.users(node.name)):
+            return False
         # A mask pools by the same steps, and a position is looked up by them.
-        if is_compared:
-            self.unproven.update(node.name for node in picks)
-        is_for_a_loss_operator = any(user.op in LOSS_OPERATORS for node in picks for user in self.users(node.name))
-        return is_compared and not is_for_a_loss_operator and not any(map(named_by_author, picks))
+        self.unproven.update(node.name for node in picks)
+        return not any(map(named_by_author, picks))
 
     def _meetings(self, source: str) -> list[Node]:
         """Where an input, before any layer has touched it, is combined with a result that does not depend on it."""

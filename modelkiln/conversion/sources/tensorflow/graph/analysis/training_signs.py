@@ -20,6 +20,9 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
 )
 
 
+_ACTIVATIONS = {"Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Sigmoid", "Softmax", "Softplus", "Tanh"}
+
+
 @dataclass
 class TrainingSigns:
     """The numbers of nodes of each kind that a graph's outputs need."""
@@ -29,7 +32,7 @@ class TrainingSigns:
     stored_statistics: int = 0
     updates: int = 0
     random: int = 0
-    weights: set[str] = field(default_factory=set)  # The nodes that hold the weights of its layers.
+    layers: set[str] = field(default_factory=set)  # The nodes that hold its weights, and its kinds of activation.
 
     def proof_of_training(self, other: "TrainingSigns") -> str | None:
         """What only training does, if this graph has more of it than the other."""
@@ -50,7 +53,7 @@ def training_signs(graph: Graph, outputs: Collection[str]) -> TrainingSigns | No
     if not all(node_name(output) in graph.nodes for output in outputs):
         return None
     graph = graph.pruned(outputs)
-    signs = TrainingSigns(weights=_weights_of_layers(graph))
+    signs = TrainingSigns(layers=_weights_of_layers(graph) | ({node.op for node in graph.all_nodes()} & _ACTIVATIONS))
     for part in with_bodies(graph):
         norms = Normalisations(part, [node.name for node in part if node.op in PLACEHOLDERS])
         dropouts = find_dropouts(part)

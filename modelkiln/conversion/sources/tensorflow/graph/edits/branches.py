@@ -79,6 +79,8 @@ def _fold_once(graph: Graph) -> bool:
         if origin not in outcomes:
             outcomes[origin] = evaluate(graph, origin)
         outcome = outcomes[origin]
+        if outcome is None and node.op not in SELECTS:
+            outcome = _short_circuit(graph, origin)
         if outcome is None or outcome.ndim:
             continue
         taken, inputs, controls = int(bool(outcome)), data_inputs(node), control_inputs(node)
@@ -104,6 +106,16 @@ def _fold_once(graph: Graph) -> bool:
     _remove_dead(graph, dead_tensors)
     graph.rewire(replacements)
     return changed
+
+
+def _short_circuit(graph: Graph, predicate: str) -> Array | None:
+    """The value of a scalar `and` or `or` that one known operand decides."""
+    node = graph.producer(graph.origin(predicate, {"Squeeze", *GATES}))
+    if node.op not in ("LogicalAnd", "LogicalOr"):
+        return None
+    deciding = np.array(node.op == "LogicalOr")
+    operands = (evaluate(graph, name) for name in data_inputs(node))
+    return deciding if any(value is not None and np.array_equal(value, deciding) for value in operands) else None
 
 
 def _call_of_branch(node: Node, branch: str) -> Node:
