@@ -479,6 +479,163 @@ def frozen_weighted_vote():
     return Meaning({x: X, weights: MASK}, [y], frozen_at=[y])
 
 
+@model
+def logits_with_illegal_moves_selected_away():
+    scores = network(x := rows())
+    logits = tf.where(x[:, :3] > 0, scores, -30.0)
+    train_on(cross_entropy(logits))
+    return Meaning({x: X}, [logits])
+
+
+@model
+def probabilities_that_go_back_to_logits_for_the_loss():
+    y = tf.nn.softmax(network(x := rows()))
+    train_on(cross_entropy(tf.math.log(tf.clip_by_value(y, 1e-7, 1))))
+    return Meaning({x: X}, [y])
+
+
+@model
+def standard_deviation_as_the_root_of_an_activation():
+    return Meaning({(x := rows()): X}, [regress(tf.sqrt(tf.nn.softplus(network(x))))])
+
+
+@model
+def cumulative_forecast():
+    return Meaning({(x := rows()): X}, [regress(tf.cumsum(tf.exp(network(x)), 1))])
+
+
+@model
+def error_in_decibels_left_to_be_fetched():
+    y, target = tf.tanh(network(x := rows())), rows("target", 3)
+    errors = tf.reduce_mean(tf.square(y - target), 1)
+    tf.math.log(errors) * -4.34
+    train_on(tf.reduce_mean(errors))
+    return Meaning({x: X}, [y])
+
+
+@model
+def two_heads_with_an_activation_each():
+    hidden = tf.tanh(dense(x := rows(), 5, "trunk"))
+    size, angle = tf.exp(dense(hidden, 2, "size")), tf.tanh(dense(hidden, 1, "angle")) * 3.14
+    train_on(tf.nn.l2_loss(size - rows("sizes", 2)) + tf.nn.l2_loss(angle - rows("angles", 1)))
+    return Meaning({x: X}, [size, angle])
+
+
+@model
+def correction_of_a_baseline_that_is_fed():
+    y = (baseline := rows("baseline", 3)) * tf.exp(network(x := rows()))
+    return Meaning({x: X, baseline: OTHER[:, :3]}, [regress(y)])
+
+
+@model
+def sequence_loss_under_a_mask():
+    logits = network(x := rows())
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(placeholder(None, dtype=tf.int64), logits)
+    train_on(tf.reduce_sum(losses * (mask := placeholder(None, name="mask"))) / tf.reduce_sum(mask))
+    return Meaning({x: X}, [logits])
+
+
+@model
+def error_where_both_sides_are_masked():
+    y, valid = tf.nn.softplus(network(x := rows())), rows("valid", 3)
+    train_on(tf.reduce_mean(tf.square(y * valid - rows("target", 3) * valid)))
+    return Meaning({x: X}, [y])
+
+
+@model
+def frozen_similarity_to_a_gallery():
+    y = tf.reduce_max(tf.matmul(network(x := rows(), 4), gallery := rows("gallery"), transpose_b=True), name="best")
+    return Meaning({x: X, gallery: OTHER}, [y], frozen_at=[y])
+
+
+@model
+def frozen_score_of_chosen_tags():
+    tags = placeholder(None, dtype=tf.int32, name="tags")
+    y = tf.reduce_sum(tf.gather(network(x := rows()), tags, batch_dims=1), name="score")
+    return Meaning({x: X, tags: [0, 1, 2, 0, 1]}, [y], frozen_at=[y])
+
+
+@model
+def teacher_beside_its_student():
+    student, teacher = tf.nn.softmax(dense(x := rows(), 3, "student")), tf.nn.softmax(network(x))
+    train_on(-tf.reduce_sum(tf.stop_gradient(teacher) * tf.math.log(student)))
+    return Meaning({x: X}, [student])
+
+
+@model
+def error_that_is_masked_after_the_difference():
+    y = tf.exp(network(x := rows()))
+    train_on(tf.reduce_sum(tf.abs(y - rows("target", 3)) * (valid := rows("valid", 3))) / tf.reduce_sum(valid))
+    return Meaning({x: X}, [y])
+
+
+@model
+def inverse_depth():
+    return Meaning({(x := rows()): X}, [regress(1 / (tf.sigmoid(network(x)) * 10 + 0.01))])
+
+
+@model
+def gamma_corrected_image():
+    return Meaning({(x := rows()): X}, [regress(tf.pow(tf.sigmoid(network(x)), 2.2))])
+
+
+@model
+def expected_value_of_a_distribution():
+    return Meaning({(x := rows()): X}, [regress(tf.reduce_sum(tf.nn.softmax(network(x)) * [1.0, 2.0, 3.0], 1))])
+
+
+@model
+def log_cosh_loss():
+    y = tf.abs(network(x := rows()))
+    train_on(tf.reduce_mean(tf.math.log(tf.cosh(y - rows("target", 3)))))
+    return Meaning({x: X}, [y])
+
+
+@model
+def weighted_cross_entropy_beside_named_scores():
+    logits = network(x := rows())
+    train_on(tf.reduce_mean(tf.nn.weighted_cross_entropy_with_logits(rows("labels", 3), logits, 4.0)))
+    return Meaning({x: X}, [tf.sigmoid(logits, "scores")])
+
+
+@model
+def attention_under_an_additive_mask():
+    weights = tf.nn.softmax(network(x := rows(), 4) - (1 - (mask := rows("mask"))) * 1e4)
+    return Meaning({x: X, mask: OTHER > -1}, [regress(tf.reduce_sum(weights * x, 1))])
+
+
+@model
+def frozen_maximum_under_a_mask():
+    y = tf.reduce_max(network(x := rows()) - (1 - (mask := rows("mask", 1))) * 99, 0, name="pooled")
+    return Meaning({x: X, mask: MASK}, [y], frozen_at=[y], warns="outputs")
+
+
+@model
+def saved_log_likelihood_of_a_sequence():
+    tf.reduce_sum(tf.math.log(tf.reduce_max(tf.nn.softmax(network(x := rows())), 1)), name="confidence")
+    return Meaning({x: X}, [], warns="outputs")
+
+
+@model
+def value_and_policy_on_one_trunk():
+    hidden = tf.tanh(dense(x := rows(), 5, "trunk"))
+    logits, value = dense(hidden, 3, "policy"), tf.squeeze(dense(hidden, 1, "value"), 1)
+    train_on(cross_entropy(logits) + tf.reduce_mean(tf.square(placeholder(None) - value)))
+    return Meaning({x: X}, [logits, value])
+
+
+@model
+def running_total_clipped_at_a_capacity_that_is_fed():
+    y = tf.minimum(tf.nn.softplus(network(x := rows())), capacity := rows("capacity", 3))
+    return Meaning({x: X, capacity: OTHER[:, :3]}, [regress(y)])
+
+
+@model
+def frozen_with_its_cross_entropy_and_its_scores():
+    logits = network(x := rows())
+    return Meaning({x: X}, [scores := tf.nn.softmax(logits)], frozen_at=[scores, cross_entropy(logits)])
+
+
 @pytest.mark.parametrize("build", MODELS)
 def test_the_ends_are_the_authors(tmp_path, build):
     assert_means(tmp_path, build)

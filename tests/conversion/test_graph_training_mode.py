@@ -297,7 +297,7 @@ def temperature_that_turns_sampling_off_at_zero():
 @model
 def data_without_a_shape_that_chooses_by_its_own_sign():
     x = v1.placeholder(tf.float32, name="x")
-    y = tf.where(x > 0, x, 0.1 * x) + tf.reduce_sum(x @ variable("kernel", 4, 2), [0, 1])
+    y = tf.where(x > 0, x, 0.1 * x) + tf.reduce_sum(tf.raw_ops.MatMul(a=x, b=variable("kernel", 4, 2)), [0, 1])
     return Meaning({x: X}, [tf.identity(y, "y")])
 
 

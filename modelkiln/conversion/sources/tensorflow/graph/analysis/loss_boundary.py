@@ -27,7 +27,7 @@ _REAL_FUNCTIONS = {
     *("Add", "AddV2", "ClipByValue", "Log", "Log1p", "Max", "Maximum", "Mean", "Minimum", "Mul", "Neg", "Pow"),
     *("Select", "SelectV2", "Sum", *_ACTIVATIONS, *DIVISIONS),
 }
-_SUMS = {"Mean", "Mul", "Sum", *ADDS}
+_SUMS = {"Mean", "Mul", "Sub", "Sum", *ADDS}
 _OPENINGS = {"ArgMax", "Cast", "Identity", "LogSoftmax", "Reshape", "Slice", "Squeeze", "StridedSlice", "Transpose"}
 
 
@@ -68,6 +68,11 @@ def find_boundary(training: TrainingGraph, model: set[str]) -> Boundary:
         )
         return not is_a_step and any(map(training.is_a_difference, loss_users(node)))
 
+    def are_logits(node: Node) -> bool:
+        """Whether a cross-entropy takes a tensor that would pass for a step of a loss, such as a negated distance."""
+        is_doubted = node.op in (_LOSS_STEPS & _REAL_FUNCTIONS) - {"Log"} or node.name in penalties
+        return is_doubted and any(user.op in LOSS_OPERATORS for user in _after_openings(training, node.name, peeled))
+
     for node in reversed(graph.ordered()):
         if node.name not in model or any(user.name in model for user in training.users(node.name)):
             continue
@@ -78,6 +83,7 @@ def find_boundary(training: TrainingGraph, model: set[str]) -> Boundary:
             _is_an_observation(training, node) if only_observed else _is_scaffolding(training, node, is_measured)
         )
         is_scaffolding = is_scaffolding or (bool(users) and (node.name in penalties or _is_a_hinge(training, node)))
+        is_scaffolding = is_scaffolding and not are_logits(node)
         if node.name not in top_level or (is_scaffolding and not is_trained(node)):
             observers.update([node.name] if only_observed else [])
             model.remove(node.name)
@@ -87,7 +93,9 @@ def find_boundary(training: TrainingGraph, model: set[str]) -> Boundary:
     trained = {name for name in model & top_level if is_trained(graph.nodes[name])}
     used = {name for name in ends - trained if training.users(name) and not named_by_author(graph.nodes[name])}
     used = {name for name in used if not _is_a_last_activation(training, graph.nodes[name])}
-    unproven = {name for name in used if not _meets_a_loss(training, name, peeled)}
+    unproven = {
+        name for name in used if training.loss.isdisjoint(user.name for user in _after_openings(training, name, peeled))
+    }
     return Boundary(ends, trained, peeled & top_level, unproven)
 
 
@@ -117,12 +125,12 @@ def _is_a_hinge(training: TrainingGraph, node: Node) -> bool:
     return any(margin is not None and not margin.ndim for margin in margins)
 
 
-def _meets_a_loss(training: TrainingGraph, name: str, peeled: set[str]) -> bool:
-    """Whether a node reaches a loss or a label by nothing but steps that every loss may begin with."""
+def _after_openings(training: TrainingGraph, name: str, peeled: set[str]) -> list[Node]:
+    """What uses a node, directly or after steps that any loss may begin with."""
     steps = reach(
         [name], lambda at: (user.name for user in training.users(at) if user.name in peeled and user.op in _OPENINGS)
     )
-    return any(user.name in training.loss for step in steps for user in training.users(step))
+    return [user for step in steps for user in training.users(step)]
 
 
 def _is_a_last_activation(training: TrainingGraph, node: Node) -> bool:
@@ -131,7 +139,8 @@ def _is_a_last_activation(training: TrainingGraph, node: Node) -> bool:
         return False
     layer = node_name(training.graph.origin(node.input[0], {"Reshape", "Squeeze"}))
     is_summed = all(user.name in training.collapsed for user in training.users(node.name))
-    return layer in training.layers and len(training.users(layer)) == 1 and not is_summed
+    is_a_layer = layer in training.layers and training.graph.nodes[layer].op not in DISTANCES
+    return is_a_layer and len(training.users(layer)) == 1 and not is_summed
 
 
 def _is_an_observation(training: TrainingGraph, node: Node) -> bool:

@@ -85,7 +85,8 @@ def _with_doubts(
     wanted = {
         name
         for name in ends
-        if (not training.is_a_proven_measure(name) if name in training.loss else named_by_author(graph.nodes[name]))
+        if (named_by_author(graph.nodes[name]) or (name in training.loss and not training.compares(name)))
+        and not training.is_a_proven_measure(name)
     }
     left_out = wanted.union(named, training.named_ends_of_gradients()) - graph.ancestors(entry.node for entry in chosen)
     doubtful = (

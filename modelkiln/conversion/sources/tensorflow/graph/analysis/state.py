@@ -11,6 +11,7 @@ from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import state
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
+    BATCH_NORMS,
     GATES,
     PASS_THROUGH,
     PLAIN_ASSIGNMENTS,
@@ -45,7 +46,9 @@ def record_possible_state(
     graph: Graph, outputs: Collection[str], inputs: Collection[str], averages: Collection[str], context: Context
 ) -> None:
     """Warn of variables that a node beside the outputs fills from their inputs. It may be run with them or not."""
-    computing = graph.ancestors(outputs).difference(averages)
+    stored = (name for node in graph if node.op in BATCH_NORMS for name in data_inputs(node)[3:])
+    averages = {*averages, *(node_name(graph.origin(name, {"ReadVariableOp", *GATES})) for name in stored)}
+    computing = graph.ancestors(outputs) - averages
     data = computing.intersection(inputs)
     writes = [node for node in graph if writes_variable(node.op)]
     from_data = graph.descendants(data, by_value=True)

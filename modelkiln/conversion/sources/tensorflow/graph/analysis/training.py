@@ -102,7 +102,7 @@ class TrainingGraph:
         has_other_ends = bool(self.ends - suspects)
         for end in suspects:
             is_proven = end in self.collapsed and self.is_a_proven_measure(end)
-            if not is_proven and not self._compares(end):
+            if not is_proven and not self.compares(end):
                 results.add(end)
                 continue
             sums_up_a_prediction = end in self.collapsed and (self.has_variables or self._follows_a_named_node(end))
@@ -112,7 +112,7 @@ class TrainingGraph:
                 self.unproven.add(end)
         return results
 
-    def _compares(self, end: str) -> bool:
+    def compares(self, end: str) -> bool:
         """Whether a difference or a logarithm lies between the last layer and a node."""
         return any(node.op in _MEASURES | _COMPARISONS or self.is_a_difference(node) for node in self._last_steps(end))
 
@@ -191,8 +191,18 @@ class TrainingGraph:
             others = (node for other in suspects - {name} for node in meetings[other] if node not in meetings[name])
             return any(node.name in later and node.op in DISTANCES | LOSS_OPERATORS for node in others)
 
-        inner = set(filter(feeds_another_comparison, suspects))
+        inner = {
+            name for name in filter(feeds_another_comparison, suspects) if not self._masks_both(name, meetings[name])
+        }
         return (suspects - inner) | {name for name in inner if self._picks_a_score(name, meetings[name])}
+
+    def _masks_both(self, source: str, meetings: list[Node]) -> bool:
+        """Whether an input only multiplies a result that is then compared with a label that it has masked too."""
+        labelled = self.downstream([source]) - self.computed
+        users = [user for node in meetings for user in self.users(node.name)]
+        return all(node.op == "Mul" for node in meetings) and all(
+            user.op in DISTANCES and not labelled.isdisjoint(map(node_name, data_inputs(user))) for user in users
+        )
 
     def _picks_a_score(self, source: str, meetings: list[Node]) -> bool:
         """Whether an input only selects a score, as an action does: by an index, or by a product and a sum."""

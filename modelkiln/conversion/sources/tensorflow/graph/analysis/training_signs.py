@@ -19,7 +19,6 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
     writes_variable,
 )
 
-
 _ACTIVATIONS = {"Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Sigmoid", "Softmax", "Softplus", "Tanh"}
 
 
