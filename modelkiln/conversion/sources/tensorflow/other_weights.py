@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import tensorflow as tf
@@ -59,7 +59,9 @@ def _checkpoints_beside(found: FoundModel, context: Context) -> list[Checkpoint]
     graphs = {file.name for file in found.others if file.kind is Kind.META_GRAPH and context.options.model}
     by_step = sorted(checkpoints, key=lambda each: (len(each.name), each.name))
     last = {re.sub(r"-[0-9]+$", "-", each.name): each for each in by_step}.values()
-    return [each for each in last if Path(each.name).parent not in folders and f"{each.name}.meta" not in graphs]
+    return [
+        each for each in last if PurePosixPath(each.name).parent not in folders and f"{each.name}.meta" not in graphs
+    ]
 
 
 def _record_beside_frozen(fits: Mapping[str, Fit], found: FoundModel, context: Context) -> None:

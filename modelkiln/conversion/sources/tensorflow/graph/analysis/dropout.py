@@ -62,10 +62,11 @@ def _readings(graph: Graph, node: Node, users: list[Node]) -> Iterator[Dropout]:
 def _masking(graph: Graph, node: Node, mask: str, masked: str) -> Dropout | None:
     maker = graph.producer(graph.origin(mask, SAME_VALUE))
     if maker.op in _KEEPS_ALL_AT:
-        operands, off = data_inputs(maker), _KEEPS_ALL_AT[maker.op]
-        orders = [(*operands, off), (*operands[::-1], 1 - off)]
+        (first, second), off = data_inputs(maker), _KEEPS_ALL_AT[maker.op]
+        orders = [(first, second, off), (second, first, 1 - off)]
     elif maker.op == "Floor" and (addition := graph.producer(maker.input[0])).op in ADDS:
-        orders = [(*data_inputs(addition), 1), (*data_inputs(addition)[::-1], 1)]
+        first, second = data_inputs(addition)
+        orders = [(first, second, 1), (second, first, 1)]
     else:
         return None
     for noise, amount, off in orders:

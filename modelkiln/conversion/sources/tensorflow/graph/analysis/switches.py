@@ -94,7 +94,7 @@ def _is_scalar(node: Node, is_elementwise: bool) -> bool:
 
 def _off_and_on(node: Node) -> list[Array]:
     shape = [size or 1 for size in shape_of(node.attr["shape"].shape) or []]
-    return [np.full(shape, value, _dtype(node).as_numpy_dtype) for value in (0, 1)]  # type: ignore[arg-type]
+    return [np.full(shape, value, _dtype(node).as_numpy_dtype) for value in (0, 1)]
 
 
 def _setting_by_proof(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:

@@ -68,8 +68,10 @@ def _vocabulary_file(wanted: str, found: FoundModel) -> File | None:
     """The file of that name that belongs to this model. Each version of a SavedModel has its own."""
     named, folder = [file for file in found.others if PureWindowsPath(file.name).name == wanted], found.main.folder
     near = [file for file in named if file.folder == folder / "assets"] or [f for f in named if f.folder == folder]
-    first, *rest = near or named or [None]
-    if first and not all(filecmp.cmp(first.path, file.path, shallow=False) for file in rest if file):
+    if not named:
+        return None
+    first, *rest = near or named
+    if not all(filecmp.cmp(first.path, file.path, shallow=False) for file in rest):
         message = f"Several different files could be the vocabulary {wanted}: {listed(file.name for file in named)}."
         raise ModelkilnError("missing_files", message, f"Put the right one beside {found.main.name}.")
     return first
