@@ -1,11 +1,26 @@
 """Compare a conversion with what its author would get from TensorFlow."""
 
+import os
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tests.conversion.graphs import initialise, new_graph, save_checkpoint, save_frozen, v1
 from tests.support import assert_close, convert
+
+
+class Models:
+    """The functions that build a test's graphs. All run if MODELKILN_TESTS_ALL_GRAPHS is set, else one of each kind."""
+
+    def __init__(self):
+        self.chosen = []
+
+    def quick(self, build):
+        self.chosen.append(build)
+        return build
+
+    def further(self, build):
+        return self.quick(build) if os.environ.get("MODELKILN_TESTS_ALL_GRAPHS") else build
 
 
 @dataclass

@@ -5,17 +5,12 @@ import pytest
 import tensorflow as tf
 
 from tests.conversion.graphs import cross_entropy, dense, network, placeholder, train_on, v1, variable
-from tests.conversion.meaning import Meaning, assert_means
+from tests.conversion.meaning import Meaning, Models, assert_means
 from tests.support import noise
 
 X, OTHER = noise(5, 4), noise(5, 4, seed=1)
 MASK = np.float32([[1], [1], [0], [1], [0]])
-MODELS = []
-
-
-def model(build):
-    MODELS.append(build)
-    return build
+MODELS = Models()
 
 
 def rows(name="x", width=4):
@@ -27,23 +22,23 @@ def regress(y):
     return y
 
 
-@model
+@MODELS.quick
 def named_softplus():
     return Meaning({(x := rows()): X}, [regress(tf.nn.softplus(network(x), "price"))])
 
 
-@model
+@MODELS.further
 def unnamed_exponential():
     return Meaning({(x := rows()): X}, [regress(tf.exp(network(x)))])
 
 
-@model
+@MODELS.further
 def unnamed_absolute_value_of_a_sum():
     x = rows()
     return Meaning({x: X}, [regress(tf.abs(network(x, 4) + x))])
 
 
-@model
+@MODELS.further
 def scaled_inside_the_scope_of_the_loss():
     x = rows()
     y = network(x)
@@ -51,27 +46,27 @@ def scaled_inside_the_scope_of_the_loss():
         return Meaning({x: X}, [regress(y * 12.0 + 3.0)])
 
 
-@model
+@MODELS.further
 def leaky_unit_written_with_where():
     y = network(x := rows())
     return Meaning({x: X}, [regress(tf.where(y > 0, y, y * 0.1))])
 
 
-@model
+@MODELS.further
 def poisson_rate():
     rate = tf.exp(network(x := rows()))
     train_on(tf.reduce_mean(rate - rows("counts", 3) * tf.math.log(rate)))
     return Meaning({x: X}, [rate])
 
 
-@model
+@MODELS.further
 def error_of_logarithms():
     y = tf.nn.softplus(network(x := rows()))
     train_on(tf.reduce_mean(tf.square(tf.math.log1p(y) - tf.math.log1p(rows("target", 3)))))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.quick
 def mean_and_spread_of_a_gaussian():
     hidden = tf.tanh(dense(x := rows(), 6, "trunk"))
     mean, spread = dense(hidden, 1, "mean"), tf.nn.softplus(dense(hidden, 1, "spread"))
@@ -79,14 +74,14 @@ def mean_and_spread_of_a_gaussian():
     return Meaning({x: X}, [mean, spread])
 
 
-@model
+@MODELS.further
 def named_log_probabilities():
     y = tf.nn.log_softmax(network(x := rows()), name="log_probs")
     train_on(-tf.reduce_sum(y * rows("labels", 3)))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.quick
 def named_threshold_that_feeds_a_metric():
     score, labels = tf.sigmoid(network(x := rows(), 1)), rows("labels", 1)
     decision = tf.cast(score > 0.5, tf.float32, name="is_fraud")
@@ -95,7 +90,7 @@ def named_threshold_that_feeds_a_metric():
     return Meaning({x: X}, [score, decision])
 
 
-@model
+@MODELS.further
 def named_anomaly_score():
     x = rows()
     score = tf.reduce_sum(tf.square(network(x, 4) - x), 1, name="anomaly")
@@ -107,101 +102,101 @@ def pooled(x, mask):
     return tf.divide(tf.reduce_sum(tf.tanh(dense(x, 3, "token")) * mask, 0), tf.reduce_sum(mask), "sentence")
 
 
-@model
+@MODELS.quick
 def frozen_mean_under_a_mask():
     y = pooled(x := rows(), mask := rows("mask", 1))
     return Meaning({x: X, mask: MASK}, [y], frozen_at=[y])
 
 
-@model
+@MODELS.further
 def frozen_mean_under_a_mask_beside_another_end():
     y, tags = pooled(x := rows(), mask := rows("mask", 1)), tf.nn.softmax(dense(x, 2, "tags"))
     return Meaning({x: X, mask: MASK}, [y, tags], frozen_at=[y, tags])
 
 
-@model
+@MODELS.further
 def saved_mean_under_a_mask():
     return Meaning({(x := rows()): X, (mask := rows("mask", 1)): MASK}, [pooled(x, mask)])
 
 
-@model
+@MODELS.quick
 def trained_mean_under_a_mask():
     return Meaning({(x := rows()): X, (mask := rows("mask", 1)): MASK}, [regress(pooled(x, mask))])
 
 
-@model
+@MODELS.further
 def saved_score_of_a_whole_set():
     return Meaning({(x := rows()): X}, [tf.reduce_max(tf.sigmoid(network(x)))])
 
 
-@model
+@MODELS.quick
 def logits_times_a_mask_of_legal_moves():
     logits = network(x := rows()) * (legal := rows("legal", 3))
     train_on(cross_entropy(logits))
     return Meaning({x: X, legal: X[:, :3] > 0}, [logits])
 
 
-@model
+@MODELS.further
 def logits_less_a_prior():
     logits = network(x := rows()) - (prior := rows("prior", 3))
     train_on(cross_entropy(logits))
     return Meaning({x: X, prior: OTHER[:, :3]}, [logits])
 
 
-@model
+@MODELS.further
 def named_sum_under_a_mask():
     y = tf.reduce_sum(network(x := rows()) * (mask := rows("mask", 3)), 1, name="total")
     return Meaning({x: X, mask: X[:, :3] > 0}, [regress(y)], warns="outputs")
 
 
-@model
+@MODELS.quick
 def action_fed_as_a_mask():
     values = network(x := rows())
     regress(tf.reduce_sum(values * rows("action", 3), 1))
     return Meaning({x: X}, [values], warns="outputs")
 
 
-@model
+@MODELS.quick
 def frozen_distance_to_a_reference():
     y = tf.reduce_sum(tf.square(network(x := rows(), 4) - (reference := rows("reference"))), name="distance")
     return Meaning({x: X, reference: OTHER}, [y], frozen_at=[y], warns="outputs")
 
 
-@model
+@MODELS.further
 def frozen_likelihood_of_each_word():
     logits, words = network(x := rows()), placeholder(None, dtype=tf.int64, name="words")
     y = tf.negative(tf.nn.sparse_softmax_cross_entropy_with_logits(words, logits), "likelihood")
     return Meaning({x: X, words: [0, 2, 1, 1, 0]}, [y], frozen_at=[y], warns="outputs")
 
 
-@model
+@MODELS.further
 def frozen_at_its_accuracy_alone():
     scores = tf.nn.softmax(network(x := rows()))
     hits = tf.equal(tf.argmax(scores, 1), placeholder(None, dtype=tf.int64))
     return Meaning({x: X}, [scores], frozen_at=[tf.reduce_mean(tf.cast(hits, tf.float32))], warns="outputs")
 
 
-@model
+@MODELS.quick
 def frozen_with_its_squared_error():
     y = tf.tanh(network(x := rows()), "y")
     error = tf.reduce_mean(tf.square(y - rows("target", 3)))
     return Meaning({x: X}, [y], frozen_at=[y, error], warns="outputs")
 
 
-@model
+@MODELS.further
 def residual_against_the_target_left_to_be_fetched():
     y = regress(network(x := rows()))
     tf.abs(y - v1.get_default_graph().get_tensor_by_name("target:0"), "residual")
     return Meaning({x: X}, [y], warns="outputs")
 
 
-@model
+@MODELS.further
 def siamese_pair_that_learns_a_distance():
     left, right = network(x := rows()), network(partner := rows("partner"))
     return Meaning({x: X, partner: OTHER}, [regress(tf.sqrt(tf.reduce_sum(tf.square(left - right), 1)))])
 
 
-@model
+@MODELS.further
 def siamese_pair_with_a_contrastive_loss():
     left, right, same = network(x := rows()), network(rows("partner")), placeholder(None, name="same")
     distance = tf.sqrt(tf.reduce_sum(tf.square(left - right), 1), "distance")
@@ -209,7 +204,7 @@ def siamese_pair_with_a_contrastive_loss():
     return Meaning({x: X}, [left], warns="outputs")
 
 
-@model
+@MODELS.quick
 def second_copy_that_only_the_losses_need():
     def split(image):
         both = tf.sigmoid(network(image, 8))
@@ -222,21 +217,21 @@ def second_copy_that_only_the_losses_need():
     return Meaning({low: X}, [dark, restored])
 
 
-@model
+@MODELS.further
 def scores_of_a_user_and_an_item():
     user, item = (placeholder(None, dtype=tf.int32, name=name) for name in ("user", "item"))
     y = tf.reduce_sum(tf.gather(variable("users", 6, 3), user) * tf.gather(variable("items", 7, 3), item), 1)
     return Meaning({user: [0, 5], item: [6, 2]}, [regress(y)])
 
 
-@model
+@MODELS.further
 def weights_of_examples_in_the_loss():
     y = network(x := rows())
     train_on(tf.reduce_mean(tf.square(y - rows("target", 3)) * rows("weights", 1)))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def penalty_on_the_mean_activation():
     code = tf.sigmoid(dense(x := rows(), 3, "encode"))
     y, active = dense(code, 4, "decode"), tf.reduce_mean(code, 0)
@@ -244,52 +239,52 @@ def penalty_on_the_mean_activation():
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def named_identity_that_the_loss_reads():
     x = rows()
     return Meaning({x: X}, [regress(tf.identity(tf.square(network(x)) + 1, "variance_estimate"))])
 
 
-@model
+@MODELS.further
 def clipped_action():
     return Meaning({(x := rows()): X}, [regress(tf.clip_by_value(network(x), -0.2, 0.2))])
 
 
-@model
+@MODELS.further
 def softplus_under_a_huber_loss():
     y = tf.nn.softplus(network(x := rows())) + 0.01
     train_on(v1.losses.huber_loss(rows("target", 3), y))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.quick
 def exponential_against_a_scaled_target():
     y = tf.exp(network(x := rows()) * 0.5)
     train_on(tf.reduce_mean(tf.abs(y - rows("target", 3) / 100)))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def rounded_rating_that_nothing_uses():
     y = regress(network(x := rows()))
     return Meaning({x: X}, [tf.round(y * 3)])
 
 
-@model
+@MODELS.further
 def denormalised_forecast_that_is_only_plotted():
     y = regress(network(x := rows()))
     v1.summary.scalar("mean", tf.reduce_mean(forecast := tf.add(y * 40, 7.0, "forecast")))
     return Meaning({x: X}, [y, forecast])
 
 
-@model
+@MODELS.further
 def unit_embedding_under_a_cosine_loss():
     y = tf.math.l2_normalize(network(x := rows()), 1)
     train_on(-tf.reduce_mean(tf.reduce_sum(y * rows("target", 3), 1)))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.quick
 def capsule_lengths_under_a_margin_loss():
     capsules, labels = tf.reshape(network(x := rows(), 6), [-1, 3, 2]), rows("labels", 3)
     y = tf.sqrt(tf.reduce_sum(tf.square(capsules), 2) + 1e-9)
@@ -297,60 +292,60 @@ def capsule_lengths_under_a_margin_loss():
     return Meaning({x: X}, [], warns="outputs")
 
 
-@model
+@MODELS.further
 def gain_that_multiplies_the_input():
     y = tf.sigmoid(network(x := rows(), 4)) * (mixture := rows("mixture"))
     return Meaning({x: X, mixture: OTHER}, [regress(y)])
 
 
-@model
+@MODELS.further
 def hole_filled_under_a_mask():
     x, mask = rows(), rows("mask")
     y = network(x, 4) * mask + x * (1 - mask)
     return Meaning({x: X, mask: OTHER > 0}, [regress(y)])
 
 
-@model
+@MODELS.further
 def scores_of_candidates_that_are_fed():
     scores = tf.gather(network(x := rows(), 9), candidates := placeholder(None, dtype=tf.int32, name="items"), axis=1)
     train_on(cross_entropy(scores))
     return Meaning({x: X, candidates: [8, 0, 3]}, [scores])
 
 
-@model
+@MODELS.further
 def frozen_count_of_matches():
     ids = placeholder(None, dtype=tf.int64, name="wanted")
     y = tf.cast(tf.equal(tf.argmax(network(x := rows()), 1), ids), tf.float32, name="verified")
     return Meaning({x: X, ids: [0, 1, 2, 0, 1]}, [y], frozen_at=[y])
 
 
-@model
+@MODELS.further
 def frozen_mean_over_frames():
     y = tf.reduce_mean(tf.nn.softmax(network(x := rows())), 0, name="clip")
     return Meaning({x: X}, [y], frozen_at=[y])
 
 
-@model
+@MODELS.further
 def saved_cosine_of_two_sentences():
     x, z = rows(), rows("z")
     one, other = (tf.math.l2_normalize(tf.reduce_mean(network(each), 0)) for each in (x, z))
     return Meaning({x: X, z: OTHER}, [tf.reduce_sum(one * other, name="similarity")])
 
 
-@model
+@MODELS.further
 def vote_of_a_clip_beside_the_training_of_its_frames():
     train_on(cross_entropy(logits := network(x := rows())))
     return Meaning({x: X}, [tf.reduce_mean(tf.nn.softmax(logits), 0, name="clip")])
 
 
-@model
+@MODELS.quick
 def saliency_map_beside_the_training():
     train_on(cross_entropy(logits := network(x := rows())))
     tf.abs(tf.gradients(logits[:, 0], x)[0], "saliency")
     return Meaning({x: X}, [logits], warns="outputs")
 
 
-@model
+@MODELS.further
 def model_in_a_scope_called_gradients():
     x = rows()
     with tf.name_scope("gradients"):
@@ -359,7 +354,7 @@ def model_in_a_scope_called_gradients():
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.quick
 def variational_autoencoder():
     hidden = dense(x := rows(), 4, "encode")
     mean, log_variance = hidden[:, :2], hidden[:, 2:]
@@ -370,26 +365,26 @@ def variational_autoencoder():
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def squared_output_under_a_percentage_error():
     y, target = tf.square(network(x := rows())), rows("target", 3)
     train_on(tf.reduce_mean(tf.abs((target - y) / target)))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def mean_over_time_as_the_prediction():
     x = placeholder(None, 5, 4, name="x")
     return Meaning({x: X[None]}, [regress(tf.reduce_mean(tf.tanh(x @ variable("kernel", 4, 2)), 1))])
 
 
-@model
+@MODELS.further
 def difference_of_two_heads():
     x = rows()
     return Meaning({x: X}, [regress(dense(x, 2, "supply") - dense(x, 2, "demand"))])
 
 
-@model
+@MODELS.further
 def duelling_heads():
     hidden = tf.nn.relu(dense(x := rows(), 6, "trunk"))
     advantage = dense(hidden, 3, "advantage")
@@ -398,28 +393,28 @@ def duelling_heads():
     return Meaning({x: X}, [values])
 
 
-@model
+@MODELS.quick
 def logits_that_are_distances_to_prototypes():
     logits = -tf.reduce_sum(tf.square(network(x := rows())[:, None] - variable("prototypes", 5, 3)), 2)
     train_on(cross_entropy(logits))
     return Meaning({x: X}, [logits])
 
 
-@model
+@MODELS.further
 def logits_over_a_temperature_of_the_loss():
     logits = network(x := rows())
     train_on(cross_entropy(logits / 4))
     return Meaning({x: X}, [tf.nn.softmax(logits)])
 
 
-@model
+@MODELS.further
 def hinge_loss_on_scores():
     y = network(x := rows(), 1)
     train_on(tf.reduce_mean(tf.maximum(0.0, 1 - rows("labels", 1) * y)))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def quantile_loss():
     y = tf.nn.softplus(network(x := rows(), 1))
     error = rows("target", 1) - y
@@ -427,24 +422,24 @@ def quantile_loss():
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def focal_loss():
     y, labels = tf.sigmoid(network(x := rows())), rows("labels", 3)
     train_on(-tf.reduce_mean(labels * (1 - y) ** 2 * tf.math.log(y) + (1 - labels) * y**2 * tf.math.log(1 - y)))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def shifted_unit_cut_off_at_zero():
     return Meaning({(x := rows()): X}, [regress(tf.nn.relu(network(x) + 0.5))])
 
 
-@model
+@MODELS.further
 def logarithm_of_a_spectrum_as_the_prediction():
     return Meaning({(x := rows()): X}, [regress(tf.math.log(tf.square(network(x)) + 1.0))])
 
 
-@model
+@MODELS.further
 def triplet_loss():
     anchor, near, far = (tf.math.l2_normalize(network(each), 1) for each in [rows(), rows("near"), rows("far")])
     gap = tf.reduce_sum(tf.square(anchor - near), 1) - tf.reduce_sum(tf.square(anchor - far), 1)
@@ -452,34 +447,34 @@ def triplet_loss():
     return Meaning({v1.get_default_graph().get_tensor_by_name("x:0"): X}, [anchor])
 
 
-@model
+@MODELS.further
 def smoothness_penalty_beside_the_error():
     y = tf.tanh(network(x := rows(), 4))
     train_on(tf.reduce_mean(tf.abs(y - rows("target"))) + tf.reduce_mean(tf.abs(y[:, 1:] - y[:, :-1])))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def frozen_error_of_a_reconstruction():
     x = rows()
     y = tf.reduce_mean(tf.square(network(x, 4) - x), name="anomaly")
     return Meaning({x: X}, [y], frozen_at=[y])
 
 
-@model
+@MODELS.further
 def frozen_scores_of_each_row_against_a_reference():
     distances = tf.reduce_sum(tf.abs(network(x := rows(), 4) - (reference := rows("reference"))), 1)
     y = tf.divide(distances, tf.reduce_max(distances), "relative")
     return Meaning({x: X, reference: OTHER}, [y], frozen_at=[y], warns="outputs")
 
 
-@model
+@MODELS.further
 def frozen_weighted_vote():
     y = tf.reduce_sum(tf.nn.softmax(network(x := rows())) * (weights := rows("weights", 1)), 0, name="vote")
     return Meaning({x: X, weights: MASK}, [y], frozen_at=[y])
 
 
-@model
+@MODELS.further
 def logits_with_illegal_moves_selected_away():
     scores = network(x := rows())
     logits = tf.where(x[:, :3] > 0, scores, -30.0)
@@ -487,24 +482,24 @@ def logits_with_illegal_moves_selected_away():
     return Meaning({x: X}, [logits])
 
 
-@model
+@MODELS.further
 def probabilities_that_go_back_to_logits_for_the_loss():
     y = tf.nn.softmax(network(x := rows()))
     train_on(cross_entropy(tf.math.log(tf.clip_by_value(y, 1e-7, 1))))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def standard_deviation_as_the_root_of_an_activation():
     return Meaning({(x := rows()): X}, [regress(tf.sqrt(tf.nn.softplus(network(x))))])
 
 
-@model
+@MODELS.further
 def cumulative_forecast():
     return Meaning({(x := rows()): X}, [regress(tf.cumsum(tf.exp(network(x)), 1))])
 
 
-@model
+@MODELS.further
 def error_in_decibels_left_to_be_fetched():
     y, target = tf.tanh(network(x := rows())), rows("target", 3)
     errors = tf.reduce_mean(tf.square(y - target), 1)
@@ -513,7 +508,7 @@ def error_in_decibels_left_to_be_fetched():
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def two_heads_with_an_activation_each():
     hidden = tf.tanh(dense(x := rows(), 5, "trunk"))
     size, angle = tf.exp(dense(hidden, 2, "size")), tf.tanh(dense(hidden, 1, "angle")) * 3.14
@@ -521,13 +516,13 @@ def two_heads_with_an_activation_each():
     return Meaning({x: X}, [size, angle])
 
 
-@model
+@MODELS.further
 def correction_of_a_baseline_that_is_fed():
     y = (baseline := rows("baseline", 3)) * tf.exp(network(x := rows()))
     return Meaning({x: X, baseline: OTHER[:, :3]}, [regress(y)])
 
 
-@model
+@MODELS.further
 def sequence_loss_under_a_mask():
     logits = network(x := rows())
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(placeholder(None, dtype=tf.int64), logits)
@@ -535,88 +530,88 @@ def sequence_loss_under_a_mask():
     return Meaning({x: X}, [logits])
 
 
-@model
+@MODELS.quick
 def error_where_both_sides_are_masked():
     y, valid = tf.nn.softplus(network(x := rows())), rows("valid", 3)
     train_on(tf.reduce_mean(tf.square(y * valid - rows("target", 3) * valid)))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def frozen_similarity_to_a_gallery():
     y = tf.reduce_max(tf.matmul(network(x := rows(), 4), gallery := rows("gallery"), transpose_b=True), name="best")
     return Meaning({x: X, gallery: OTHER}, [y], frozen_at=[y])
 
 
-@model
+@MODELS.further
 def frozen_score_of_chosen_tags():
     tags = placeholder(None, dtype=tf.int32, name="tags")
     y = tf.reduce_sum(tf.gather(network(x := rows()), tags, batch_dims=1), name="score")
     return Meaning({x: X, tags: [0, 1, 2, 0, 1]}, [y], frozen_at=[y])
 
 
-@model
+@MODELS.further
 def teacher_beside_its_student():
     student, teacher = tf.nn.softmax(dense(x := rows(), 3, "student")), tf.nn.softmax(network(x))
     train_on(-tf.reduce_sum(tf.stop_gradient(teacher) * tf.math.log(student)))
     return Meaning({x: X}, [student])
 
 
-@model
+@MODELS.further
 def error_that_is_masked_after_the_difference():
     y = tf.exp(network(x := rows()))
     train_on(tf.reduce_sum(tf.abs(y - rows("target", 3)) * (valid := rows("valid", 3))) / tf.reduce_sum(valid))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def inverse_depth():
     return Meaning({(x := rows()): X}, [regress(1 / (tf.sigmoid(network(x)) * 10 + 0.01))])
 
 
-@model
+@MODELS.further
 def gamma_corrected_image():
     return Meaning({(x := rows()): X}, [regress(tf.pow(tf.sigmoid(network(x)), 2.2))])
 
 
-@model
+@MODELS.further
 def expected_value_of_a_distribution():
     return Meaning({(x := rows()): X}, [regress(tf.reduce_sum(tf.nn.softmax(network(x)) * [1.0, 2.0, 3.0], 1))])
 
 
-@model
+@MODELS.further
 def log_cosh_loss():
     y = tf.abs(network(x := rows()))
     train_on(tf.reduce_mean(tf.math.log(tf.cosh(y - rows("target", 3)))))
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.further
 def weighted_cross_entropy_beside_named_scores():
     logits = network(x := rows())
     train_on(tf.reduce_mean(tf.nn.weighted_cross_entropy_with_logits(rows("labels", 3), logits, 4.0)))
     return Meaning({x: X}, [tf.sigmoid(logits, "scores")])
 
 
-@model
+@MODELS.further
 def attention_under_an_additive_mask():
     weights = tf.nn.softmax(network(x := rows(), 4) - (1 - (mask := rows("mask"))) * 1e4)
     return Meaning({x: X, mask: OTHER > -1}, [regress(tf.reduce_sum(weights * x, 1))])
 
 
-@model
+@MODELS.further
 def frozen_maximum_under_a_mask():
     y = tf.reduce_max(network(x := rows()) - (1 - (mask := rows("mask", 1))) * 99, 0, name="pooled")
     return Meaning({x: X, mask: MASK}, [y], frozen_at=[y], warns="outputs")
 
 
-@model
+@MODELS.further
 def saved_log_likelihood_of_a_sequence():
     tf.reduce_sum(tf.math.log(tf.reduce_max(tf.nn.softmax(network(x := rows())), 1)), name="confidence")
     return Meaning({x: X}, [], warns="outputs")
 
 
-@model
+@MODELS.further
 def value_and_policy_on_one_trunk():
     hidden = tf.tanh(dense(x := rows(), 5, "trunk"))
     logits, value = dense(hidden, 3, "policy"), tf.squeeze(dense(hidden, 1, "value"), 1)
@@ -624,18 +619,18 @@ def value_and_policy_on_one_trunk():
     return Meaning({x: X}, [logits, value])
 
 
-@model
+@MODELS.further
 def running_total_clipped_at_a_capacity_that_is_fed():
     y = tf.minimum(tf.nn.softplus(network(x := rows())), capacity := rows("capacity", 3))
     return Meaning({x: X, capacity: OTHER[:, :3]}, [regress(y)])
 
 
-@model
+@MODELS.further
 def frozen_with_its_cross_entropy_and_its_scores():
     logits = network(x := rows())
     return Meaning({x: X}, [scores := tf.nn.softmax(logits)], frozen_at=[scores, cross_entropy(logits)])
 
 
-@pytest.mark.parametrize("build", MODELS)
+@pytest.mark.parametrize("build", MODELS.chosen)
 def test_the_ends_are_the_authors(tmp_path, build):
     assert_means(tmp_path, build)

@@ -17,16 +17,11 @@ from tests.conversion.graphs import (
     v1,
     variable,
 )
-from tests.conversion.meaning import Meaning, assert_means, assert_warns
+from tests.conversion.meaning import Meaning, Models, assert_means, assert_warns
 from tests.support import assert_close, convert, noise
 
 X = noise(6, 4) * 2 + 1
-MODELS = []
-
-
-def model(build):
-    MODELS.append(build)
-    return build
+MODELS = Models()
 
 
 def rows():
@@ -50,44 +45,44 @@ def average(name, size, value):
     return total, v1.assign(total, 0.5 * total + 0.5 * value)
 
 
-@model
+@MODELS.quick
 def flag_with_train_inside_a_word():
     y = network(x := rows())
     return Meaning({x: X}, [either(flag("restrain", True), lambda: tf.tanh(y), lambda: y)])
 
 
-@model
+@MODELS.further
 def flag_with_train_among_other_words():
     y = network(x := rows())
     return Meaning({x: X}, [either(flag("use_training_statistics", True), lambda: y - 3, lambda: y)])
 
 
-@model
+@MODELS.further
 def flag_with_test_inside_a_word():
     y, latest = network(x := rows()), flag("latest")
     return Meaning({x: X, latest: False}, [either(latest, lambda: y * 2, lambda: y)])
 
 
-@model
+@MODELS.quick
 def flag_without_a_shape():
     y, mirror = network(x := rows()), v1.placeholder(tf.bool, name="mirror")
     return Meaning({x: X, mirror: True}, [either(mirror, lambda: y[:, ::-1], lambda: y)])
 
 
-@model
+@MODELS.further
 def flag_that_centres_on_the_batch():
     y, centre = network(x := rows()), flag("centre")
     return Meaning({x: X, centre: True}, [either(centre, lambda: y - tf.reduce_mean(y, 0), lambda: y)])
 
 
-@model
+@MODELS.quick
 def flag_that_averages_two_views_at_inference():
     first, second, training = network(x := rows()), network(x[:, ::-1]), flag("is_training")
     y = either(training, lambda: first, lambda: tf.reduce_mean(tf.stack([first, second]), 0))
     return Meaning({x: X}, [y], {training: False}, "constants")
 
 
-@model
+@MODELS.further
 def flag_that_turns_layer_norm_on():
     y, normalise = network(x := rows()), flag("normalise")
 
@@ -98,83 +93,83 @@ def flag_that_turns_layer_norm_on():
     return Meaning({x: X, normalise: True}, [either(normalise, normalised, lambda: y)])
 
 
-@model
+@MODELS.quick
 def flag_between_two_models_of_which_one_has_dropout():
     small, large, use_large = dense(x := rows(), 3, "small"), variable("large", 4, 3), flag("use_large")
     y = either(use_large, lambda: tf.nn.dropout(x, 0.5) @ large, lambda: small)
     return Meaning({x: X}, [y], {use_large: False}, "constants")
 
 
-@model
+@MODELS.further
 def flag_that_samples():
     y, explore = network(x := rows()), flag("explore")
     noisy = either(explore, lambda: y + tf.random.normal(tf.shape(y)), lambda: y)
     return Meaning({x: X}, [noisy], {explore: False}, "constants")
 
 
-@model
+@MODELS.further
 def classical_dropout_that_scales_at_inference():
     hidden, training = dense(x := rows(), 3, "hidden"), flag("phase")
     y = either(training, lambda: hidden * tf.cast(uniform_like(hidden) < 0.8, tf.float32), lambda: hidden * 0.8)
     return Meaning({x: X}, [y], {training: False}, "constants")
 
 
-@model
+@MODELS.further
 def number_that_chooses_a_branch():
     y, task = network(x := rows()), placeholder(dtype=tf.int32, name="task")
     return Meaning({x: X, task: 2}, [either(task > 1, lambda: tf.tanh(y), lambda: y)])
 
 
-@model
+@MODELS.further
 def mask_after_a_scale():
     x, level = rows(), placeholder(name="corruption")
     y = network(x / 255 * tf.cast(uniform_like(x) >= level, tf.float32))
     return Meaning({x: X}, [y], {level: 0})
 
 
-@model
+@MODELS.quick
 def mask_after_a_scale_with_a_strict_comparison():
     x, level = rows(), placeholder(name="corruption")
     y = network(tf.where(uniform_like(x) > level, x * 3, 0.0))
     return Meaning({x: X}, [y], {level: 0})
 
 
-@model
+@MODELS.quick
 def dropout_after_a_scale_that_equals_its_own():
     x = rows()
     y = tf.identity(tf.nn.dropout(dense(x, 3, "layer") * 2, 0.5), "y")
     return Meaning({x: X}, [y], stand_in=lambda: dense(x, 3, "layer") * 2)
 
 
-@model
+@MODELS.further
 def dropout_before_a_scale_that_equals_its_own():
     x = rows()
     y = tf.identity(tf.nn.dropout(dense(x, 3, "layer"), 0.5) * 2, "y")
     return Meaning({x: X}, [y], stand_in=lambda: dense(x, 3, "layer") * 2)
 
 
-@model
+@MODELS.further
 def dropout_scaled_after_its_mask():
     hidden = dense(x := rows(), 3, "layer")
     y = tf.identity(hidden * tf.floor(0.75 + uniform_like(hidden)) / 0.75, "y")
     return Meaning({x: X}, [y], stand_in=lambda: hidden)
 
 
-@model
+@MODELS.further
 def dropout_of_whole_examples():
     hidden = dense(x := rows(), 4, "layer")
     y = tf.identity(x + hidden / 0.9 * tf.floor(0.9 + tf.random.uniform([tf.shape(x)[0], 1])), "y")
     return Meaning({x: X}, [y], stand_in=lambda: x + hidden)
 
 
-@model
+@MODELS.further
 def keep_probability_that_also_scales_the_result():
     keep = placeholder(name="keep")
     y = tf.identity(tf.nn.dropout(network(x := rows()), 1 - keep) * keep, "y")
     return Meaning({x: X}, [y], {keep: 1}, "constants")
 
 
-@model
+@MODELS.further
 def mean_of_the_batch_that_is_only_tracked():
     hidden = dense(x := rows(), 3, "layer")
     mean = tf.reduce_mean(hidden, 0)
@@ -182,7 +177,7 @@ def mean_of_the_batch_that_is_only_tracked():
     return Meaning({x: X}, [y], training=(average("seen", 3, mean)[1], {x: X + 5}))
 
 
-@model
+@MODELS.quick
 def batch_statistics_beside_averages_of_another_tensor():
     hidden = dense(x := rows(), 4, "layer")
     y = tf.identity(tf.nn.batch_normalization(hidden, *tf.nn.moments(hidden, [0]), None, None, 1e-3), "y")
@@ -190,7 +185,7 @@ def batch_statistics_beside_averages_of_another_tensor():
     return Meaning({x: X}, [y], warns="inference_mode", training=(updates, {x: X + 5}))
 
 
-@model
+@MODELS.further
 def batch_statistics_that_are_summed_and_not_averaged():
     moments = tf.nn.moments(hidden := dense(x := rows(), 3, "layer"), [0])
     y = tf.identity(tf.nn.batch_normalization(hidden, *moments, None, None, 1e-3), "y")
@@ -199,7 +194,7 @@ def batch_statistics_that_are_summed_and_not_averaged():
     return Meaning({x: X}, [y], warns="inference_mode", training=(updates, {x: X + 5}))
 
 
-@model
+@MODELS.further
 def instance_norm_whose_statistics_are_tracked():
     x = placeholder(None, 5, 3, name="x")
     moments = tf.nn.moments(scaled := x * variable("gain", 3), [1], keepdims=True)
@@ -208,7 +203,7 @@ def instance_norm_whose_statistics_are_tracked():
     return Meaning({x: noise(2, 5, 3)}, [y], training=(updates, {x: noise(2, 5, 3) + 5}))
 
 
-@model
+@MODELS.quick
 def layer_norm_by_the_fused_operator():
     hidden = dense(x := rows(), 3, "layer")
     size = tf.shape(hidden)[0]
@@ -217,14 +212,14 @@ def layer_norm_by_the_fused_operator():
     return Meaning({x: X}, [tf.reshape(y, [-1, 3], "y")])
 
 
-@model
+@MODELS.further
 def layer_norm_over_a_stack():
     stack = tf.stack([dense(x := rows(), 3, "first"), dense(x, 3, "second"), dense(x, 3, "third")])
     y = tf.nn.batch_normalization(stack, *tf.nn.moments(stack, [0]), None, None, 1e-3)
     return Meaning({x: X}, [tf.identity(y[0], "y")])
 
 
-@model
+@MODELS.quick
 def buffer_that_is_filled_beside_the_output():
     x, past = placeholder(1, 4, name="x"), variable("past", 2, 4)
     y = tf.tanh(dense(tf.reshape(tf.concat([past, x], 0), [1, 12]), 3, "layer"))
@@ -232,41 +227,41 @@ def buffer_that_is_filled_beside_the_output():
     return Meaning({x: X[:1]}, [y], warns="inference_mode")
 
 
-@model
+@MODELS.further
 def batch_norm_trained_in_a_second_copy():
     y, infer = batch_norm(hidden := dense(x := rows(), 3, "layer"), True)
     v1.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_mean(tf.square(y - placeholder(None, 3))))
     return Meaning({x: X}, [tf.identity(infer(hidden), "y")], training=(v1.get_collection("update_ops"), {x: X + 5}))
 
 
-@model
+@MODELS.further
 def flag_whose_default_is_its_meaning_beside_a_training_flag():
     y, training = network(x := rows()), flag("is_training", True)
     y = tf.cond(flag("clip", True), lambda: tf.tanh(y), lambda: y)
     return Meaning({x: X}, [either(training, lambda: tf.nn.dropout(y, 0.5), lambda: y)], {training: False})
 
 
-@model
+@MODELS.quick
 def dropout_under_two_flags_at_once():
     y, training, wanted = network(x := rows()), flag("a"), flag("b")
     y = either(training & wanted, lambda: tf.nn.dropout(y, 0.5), lambda: y)
     return Meaning({x: X}, [y], {training: False, wanted: False})
 
 
-@model
+@MODELS.further
 def flag_with_dropout_on_one_side_and_another_activation_on_the_other():
     y, smooth = network(x := rows()), flag("smooth")
     y = either(smooth, lambda: tf.nn.dropout(tf.tanh(y), 0.5), lambda: tf.nn.relu(y))
     return Meaning({x: X}, [y], {smooth: False}, "constants")
 
 
-@model
+@MODELS.further
 def flag_between_a_sample_and_the_mean_that_defaults_to_the_mean():
     y = network(x := rows())
     return Meaning({x: X}, [either(flag("sample", False), lambda: y + tf.random.normal(tf.shape(y)), lambda: y)])
 
 
-@model
+@MODELS.further
 def flag_between_instance_statistics_and_none():
     x, normalise = placeholder(None, 5, 3, name="x"), flag("normalise")
     y = x * variable("gain", 3)
@@ -278,7 +273,7 @@ def flag_between_instance_statistics_and_none():
     return Meaning({x: noise(2, 5, 3), normalise: True}, [y])
 
 
-@model
+@MODELS.further
 def flag_between_the_signals_statistics_and_stored_ones():
     x, adapt, stored = rows(), flag("adapt"), (variable("mean", 4), tf.abs(variable("variance", 4)))
     own = tf.nn.moments(x, [0])
@@ -288,45 +283,45 @@ def flag_between_the_signals_statistics_and_stored_ones():
     return Meaning({x: X}, [y], {adapt: False})
 
 
-@model
+@MODELS.further
 def temperature_that_turns_sampling_off_at_zero():
     y, heat = network(x := rows()), v1.placeholder_with_default(0.0, [], "heat")
     return Meaning({x: X}, [either(heat > 0, lambda: y + heat * tf.random.normal(tf.shape(y)), lambda: y)])
 
 
-@model
+@MODELS.further
 def data_without_a_shape_that_chooses_by_its_own_sign():
     x = v1.placeholder(tf.float32, name="x")
     y = tf.where(x > 0, x, 0.1 * x) + tf.reduce_sum(tf.raw_ops.MatMul(a=x, b=variable("kernel", 4, 2)), [0, 1])
     return Meaning({x: X}, [tf.identity(y, "y")])
 
 
-@model
+@MODELS.further
 def threshold_with_a_default():
     y = network(x := rows())
     return Meaning({x: X}, [tf.identity(y * tf.cast(y >= v1.placeholder_with_default(0.3, []), tf.float32), "y")])
 
 
-@model
+@MODELS.further
 def dropout_of_weights():
     x, kernel = rows(), variable("kernel", 4, 3)
     return Meaning({x: X}, [tf.matmul(x, tf.nn.dropout(kernel * 3, 0.2), name="y")], stand_in=lambda: x @ kernel * 3)
 
 
-@model
+@MODELS.further
 def two_dropouts_with_one_mask():
     hidden = dense(x := rows(), 3, "layer")
     mask = tf.floor(0.5 + uniform_like(hidden)) / 0.5
     return Meaning({x: X}, [tf.add(hidden * mask, tf.tanh(hidden) * mask)], stand_in=lambda: hidden + tf.tanh(hidden))
 
 
-@model
+@MODELS.further
 def rate_that_is_a_parameter_of_the_model_and_of_no_dropout():
     y, rate = network(x := rows()), placeholder(name="keep_prob")
     return Meaning({x: X, rate: 0.3}, [tf.identity(y * rate, "y")])
 
 
-@model
+@MODELS.further
 def mean_only_normalisation_with_its_average():
     hidden = dense(x := rows(), 3, "layer")
     kept, update = average("mean", 3, mean := tf.reduce_mean(hidden, 0))
@@ -334,14 +329,14 @@ def mean_only_normalisation_with_its_average():
     return Meaning({x: X}, [y], training=(update, {x: X + 5}), stand_in=lambda: hidden - kept)
 
 
-@model
+@MODELS.further
 def running_mean_that_the_output_subtracts():
     x, level = placeholder(1, 4, name="x"), variable("level", 4)
     v1.assign_add(level, 0.1 * (tf.reduce_mean(x, 0) - level))
     return Meaning({x: X[:1]}, [tf.tanh(dense(x - level, 3, "layer"))], warns="inference_mode")
 
 
-@model
+@MODELS.further
 def weights_that_are_loaded_through_placeholders():
     y = network(x := rows())
     for weight in v1.trainable_variables():
@@ -349,7 +344,7 @@ def weights_that_are_loaded_through_placeholders():
     return Meaning({x: X}, [y])
 
 
-@model
+@MODELS.quick
 def keras_layers_under_one_flag():
     x, training = placeholder(None, 3, 3, 2, name="x"), flag("phase", True)
     layers = [tf_keras.layers.BatchNormalization(), tf_keras.layers.SpatialDropout2D(0.5)]
@@ -357,53 +352,53 @@ def keras_layers_under_one_flag():
     return Meaning({x: noise(2, 3, 3, 2)}, [tf.identity(hidden, "y")], {training: False})
 
 
-@model
+@MODELS.further
 def gaussian_dropout_under_a_flag():
     y, training = network(x := rows()), flag("is_training")
     y = either(training, lambda: y * tf.random.normal(tf.shape(y), 1.0, 0.3), lambda: y)
     return Meaning({x: X}, [y], {training: False}, "constants")
 
 
-@model
+@MODELS.further
 def flag_that_centres_and_scales_by_the_batch():
     y, whiten = network(x := rows()), flag("whiten")
     y = either(whiten, lambda: tf.nn.batch_normalization(y, *tf.nn.moments(y, [0]), None, None, 1e-3), lambda: y)
     return Meaning({x: X, whiten: True}, [y], warns="inference_mode")
 
 
-@model
+@MODELS.further
 def dropout_inside_a_loop():
     x, kernel, keep = rows(), variable("kernel", 4, 4), placeholder(name="keep")
     y = tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tf.nn.dropout(tf.tanh(h @ kernel), 1 - keep)), (0, x))
     return Meaning({x: X}, [tf.identity(y[1], "y")], {keep: 1})
 
 
-@model
+@MODELS.further
 def zoneout_that_is_switched_off_by_its_rate():
     hidden, rate = dense(x := rows(), 4, "layer"), placeholder(name="rate")
     y = tf.add(x, (hidden - x) * tf.floor(1 - rate + uniform_like(x)), "y")
     return Meaning({x: X}, [y], {rate: 0})
 
 
-@model
+@MODELS.further
 def dropout_whose_rate_is_in_per_cent():
     rate = placeholder(name="rate")
     return Meaning({(x := rows()): X}, [tf.identity(tf.nn.dropout(network(x), rate / 100), "y")], {rate: 0})
 
 
-@model
+@MODELS.further
 def flag_called_training_that_defaults_to_inference():
     y = network(x := rows())
     return Meaning({x: X}, [either(flag("training", False), lambda: y, lambda: tf.nn.softmax(y))])
 
 
-@model
+@MODELS.further
 def flag_called_training_that_defaults_to_training():
     y, training = network(x := rows()), flag("training", True)
     return Meaning({x: X}, [either(training, lambda: y, lambda: tf.nn.softmax(y))], {training: False}, "constants")
 
 
-@pytest.mark.parametrize("build", MODELS)
+@pytest.mark.parametrize("build", MODELS.chosen)
 def test_only_what_serves_training_is_changed(tmp_path, build):
     assert_means(tmp_path, build)
 
@@ -434,6 +429,16 @@ def test_inference_mode_chooses_the_statistics_of_a_checkpoint(tmp_path, mode):
 
     assert_warns(result, None)
     assert_close(result.only_output(X), expected, 1e-4)
+
+
+def test_the_warning_about_batch_statistics_says_what_keeping_dropout_needs(tmp_path):
+    def build(x):
+        return tf.nn.dropout(tf.nn.batch_normalization(x, *tf.nn.moments(x, [0]), None, None, 1e-3), 0.5)
+
+    path = frozen(tmp_path, build, None, 4)
+
+    assert_warns(convert(path).passed(), "validation.required")
+    assert convert(path, inference_mode=False, validation={"required": False}).error is None
 
 
 def test_inference_mode_says_whether_an_update_beside_the_output_is_state(tmp_path):

@@ -45,7 +45,9 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
     norms = find_batch_statistics(folded, outputs, endpoints.input_names)
     averages = {name for norm in norms for name in norm.variables}
     statistics = weights.read([name for name in sorted(averages) if weights.has(weights.location(name).key)])
-    replaced = choose_batch_norms(norms, statistics, endpoints.is_declared, context)
+    replaced = choose_batch_norms(
+        norms, statistics, endpoints.is_declared, any(each.is_scaled for each in wired_in), context
+    )
 
     graph = folded.copy()
     bypass_dropouts(graph, [*switched_off, *wired_in])

@@ -50,20 +50,25 @@ def choose_dropouts(graph: Graph, is_declared: bool, context: Context) -> tuple[
 
 
 def choose_batch_norms(
-    norms: list[BatchStatistic], statistics: dict[str, Array], is_declared: bool, context: Context
+    norms: list[BatchStatistic], statistics: dict[str, Array], is_declared: bool, has_dropout: bool, context: Context
 ) -> list[BatchStatistic]:
     """The batch statistics to replace with moving ones. A signature means what it computes, so it keeps its own."""
     asked = context.options.inference_mode
     saved = [norm for norm in norms if norm.variables and statistics.keys() >= set(norm.variables)]
     usable = [norm for norm in saved if asked or any(was_trained(statistics[name]) for name in norm.variables)]
     replaced = usable if asked or (asked is None and not is_declared) else []
-    context.findings.record(*_batch_norm_edits(norms, usable, replaced, asked))
+    context.findings.record(*_batch_norm_edits(norms, usable, replaced, asked, has_dropout))
     return replaced
 
 
 def _batch_norm_edits(
-    norms: list[BatchStatistic], usable: list[BatchStatistic], replaced: list[BatchStatistic], asked: bool | None
+    norms: list[BatchStatistic],
+    usable: list[BatchStatistic],
+    replaced: list[BatchStatistic],
+    asked: bool | None,
+    has_dropout: bool,
 ) -> Iterator[Edit]:
+    caveat = " Dropout then stays too, so also set `validation.required` to false." * has_dropout
     if asked is False:
         if nodes := [norm.node for norm in norms]:
             summary = f"Kept each batch's own statistics at {listed(nodes)}, as `inference_mode` asks."
@@ -80,12 +85,13 @@ def _batch_norm_edits(
         summary = (
             f"Batch normalisation at {listed(nodes)} uses each batch's own statistics, as the signature does. "
             f"{_MIXES_EXAMPLES} Set `inference_mode` to true for its moving statistics, or to false to confirm this."
+            f"{caveat}"
         )
         yield Edit.assumed("batch_norm", summary, "It was saved in training mode, perhaps on purpose.", nodes)
     if nodes := [norm.node for norm in norms if norm not in usable]:
         summary = (
             f"Batch normalisation at {listed(nodes)} has no trained moving statistics, so it still uses each "
-            f"batch's own. {_MIXES_EXAMPLES} Set `inference_mode` to false to confirm this."
+            f"batch's own. {_MIXES_EXAMPLES} Set `inference_mode` to false to confirm this.{caveat}"
         )
         evidence = "The checkpoint has no moving averages for it, or only their first values."
         yield Edit.assumed("batch_norm", summary, evidence, nodes)
