@@ -24,6 +24,7 @@ SELECTS = {"Select", "SelectV2"}
 _SCALAR_LOGIC = {
     *("Const", "Cast", "Identity", "IdentityN", "Reshape", "Squeeze", "Add", "AddV2", "Mul", "RealDiv", "Sub"),
     *("Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual", "LogicalAnd", "LogicalNot", "LogicalOr"),
+    *("Div", "Maximum", "Minimum", "Neg", "Pack", "Reciprocal", "StridedSlice", "Unpack"),
     *SELECTS,
 }
 
@@ -48,8 +49,11 @@ def evaluate(graph: Graph, tensor: str) -> Array | None:
     if len(needed) == 1:
         return graph.constant(graph.origin(tensor, GATES))
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        tf.graph_util.import_graph_def(Graph(needed, {}, graph.producer_version).to_proto(), name="")
-        return np.asarray(session.run(graph.origin(tensor, GATES)))
+        try:
+            tf.graph_util.import_graph_def(Graph(needed, {}, graph.producer_version).to_proto(), name="")
+            return np.asarray(session.run(graph.origin(tensor, GATES)))
+        except (ValueError, tf.errors.OpError):  # A value that was tried for a switch does not suit it.
+            return None
 
 
 def with_values(graph: Graph, values: Mapping[str, Array]) -> Graph:
@@ -75,6 +79,8 @@ def _fold_once(graph: Graph) -> bool:
         if origin not in outcomes:
             outcomes[origin] = evaluate(graph, origin)
         outcome = outcomes[origin]
+        if outcome is None and node.op not in SELECTS:
+            outcome = _short_circuit(graph, origin)
         if outcome is None or outcome.ndim:
             continue
         taken, inputs, controls = int(bool(outcome)), data_inputs(node), control_inputs(node)
@@ -100,6 +106,16 @@ def _fold_once(graph: Graph) -> bool:
     _remove_dead(graph, dead_tensors)
     graph.rewire(replacements)
     return changed
+
+
+def _short_circuit(graph: Graph, predicate: str) -> Array | None:
+    """The value of a scalar `and` or `or` that one known operand decides."""
+    node = graph.producer(graph.origin(predicate, {"Squeeze", *GATES}))
+    if node.op not in ("LogicalAnd", "LogicalOr"):
+        return None
+    deciding = np.array(node.op == "LogicalOr")
+    operands = (evaluate(graph, name) for name in data_inputs(node))
+    return deciding if any(value is not None and np.array_equal(value, deciding) for value in operands) else None
 
 
 def _call_of_branch(node: Node, branch: str) -> Node:
