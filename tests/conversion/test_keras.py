@@ -3,17 +3,15 @@ import json
 import zipfile
 
 import h5py
-import keras as keras3
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
 
-from tests.conversion.keras_files import edit, layer, saved
+from tests.conversion.keras_files import both, edit, layer, saved
 from tests.support import assert_close, convert, noise
 
 X = noise(3, 4)
-both = pytest.mark.parametrize("keras", [tf_keras, keras3], ids=["keras2", "keras3"])
 
 
 def small(keras, **settings):

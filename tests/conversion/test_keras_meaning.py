@@ -1,4 +1,4 @@
-"""Both sides of the validation get these changes, so each is tested against values worked out by other means."""
+"""The original gets these changes too, so each is tested against values worked out by other means."""
 
 import base64
 
@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from modelkiln.conversion.sources.tensorflow.keras import bytecode
-from tests.conversion.keras_files import saved, written_by
+from tests.conversion.keras_files import masked_bidirectional, saved, written_by
 from tests.support import assert_close, convert, noise
 
 X = noise(3, 4) * 2
@@ -67,6 +67,14 @@ def test_a_cudnn_lstm_runs_as_an_ordinary_one_with_its_two_biases_added(tmp_path
     result = result_of(tmp_path, "2.2.4", x, ("CuDNNLSTM", {"units": 1}, kernel, noise(1, 4), bias))
 
     assert_close(result, np.float32([[sigmoid(leave) * np.tanh(sigmoid(enter) * np.tanh(candidate))]]))
+
+
+def test_a_bidirectional_layer_of_standalone_keras_repeats_its_output_at_a_masked_step(tmp_path):
+    (model, path), ids = masked_bidirectional(tmp_path), np.float32([[1, 0, 2]])
+    expected = model(ids).numpy()
+    expected[0, 1] = expected[0, 0, 0], expected[0, 2, 1]
+
+    assert_close(convert(path).passed().only_output(ids), expected)
 
 
 def keras_1_convolution(**changes):

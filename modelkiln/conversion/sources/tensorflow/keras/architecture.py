@@ -1,22 +1,38 @@
 """Walk a Keras architecture, which is plain JSON."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from modelkiln.conversion.sources.tensorflow.keras.files import Config
+Config = dict[str, Any]
 
 MODELS = {"Functional", "Model", "Sequential"}
+_KERAS_MODULES = re.compile(
+    r"(tf_)?keras(\.src)?(\.(activations|constraints|dtype_policies|engine|initializers|layers|mixed_precision|models"
+    r"|ops|quantizers|regularizers)(\.\w+)*)?"
+)
 _NESTED = ("layers", "layer", "backward_layer", "cell", "cells", "activation")
 
 
 def layers_in(layer: Config) -> Iterator[Config]:
     """The layer or model itself, and all that it holds. Each is `{"class_name": …, "config": {…}}`."""
     yield layer
+    for inner in children_of(layer):
+        yield from layers_in(inner)
+
+
+def children_of(layer: Config) -> Iterator[Config]:
     for key in _NESTED:
         held = layer["config"].get(key)
         for inner in held if isinstance(held, list) else [held]:
             if isinstance(inner, dict) and isinstance(inner.get("config"), dict):
-                yield from layers_in(inner)
+                yield inner
+
+
+def activations_of(layer: Config) -> list[str]:
+    given = (value for key, value in layer["config"].items() if key.endswith("activation") and value)
+    names = (value.get("config") if isinstance(value, dict) else value for value in given)
+    return [name for name in names if isinstance(name, str)]
 
 
 def name_of(layer: Config) -> str:
@@ -28,6 +44,11 @@ def dictionaries_in(value: Any) -> Iterator[Config]:
         yield value
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from dictionaries_in(inner)
+
+
+def is_from_keras(entry: Config) -> bool:
+    """Whether an object's module is Keras's, or is not recorded. Keras records `__main__` as None."""
+    return "module" not in entry or bool(_KERAS_MODULES.fullmatch(str(entry["module"])))
 
 
 def become(layer: Config, class_name: str, **config: Any) -> None:

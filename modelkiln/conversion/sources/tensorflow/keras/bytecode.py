@@ -6,6 +6,7 @@ that it needs: the instructions and the constants.
 
 import base64
 import binascii
+import contextlib
 import io
 import operator
 import struct
@@ -15,6 +16,7 @@ from typing import Any
 
 # "x", a number, or an operator's symbol followed by its operands.
 Expression = Any
+Instructions = list[tuple[str, int]]
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
@@ -55,27 +57,42 @@ _DIALECTS = (
 )
 
 
+def code_of(config: dict[str, Any]) -> str:
+    """The encoded function of a `Lambda` layer. It is empty if the layer has arguments or a mask besides."""
+    function: Any = config.get("function")
+    if isinstance(function, dict):  # In a .keras file, or a tuple that Keras wrapped.
+        inner = function.get("config", function.get("items"))
+        function = inner.get("code", inner.get("value")) if isinstance(inner, dict) else inner
+    code = function[0] if isinstance(function, list) and function else function
+    return code if isinstance(code, str) and not config.get("arguments") and not config.get("mask") else ""
+
+
 def read_arithmetic(encoded: str) -> Expression | None:
     """The expression that a function of one argument returns, or None if it does anything else."""
+    for instructions, constants in readings_of(encoded):
+        with contextlib.suppress(ValueError, LookupError):
+            return _interpret(instructions, constants)
+    return None
+
+
+def readings_of(encoded: str) -> Iterator[tuple[Instructions, list[float | None]]]:
+    """A function's instructions and constants, for each Python in which they make sense."""
     try:
         code = base64.b64decode(encoded.replace("\n", ""), validate=True)
     except (binascii.Error, ValueError):
         code = encoded.encode("raw_unicode_escape")  # Before Keras 2.1.
     for dialect in _DIALECTS:
-        try:
-            return _read_function(io.BytesIO(code), dialect)
-        except (ValueError, LookupError, struct.error):
-            continue
-    return None
+        with contextlib.suppress(ValueError, LookupError, struct.error):
+            yield _read_function(io.BytesIO(code), dialect)
 
 
-def _read_function(stream: io.BytesIO, dialect: _Dialect) -> Expression:
+def _read_function(stream: io.BytesIO, dialect: _Dialect) -> tuple[Instructions, list[float | None]]:
     if _type(stream) != "c" or _unpack(stream, f"<{dialect.header_fields}i") != 1 or _type(stream) != "s":
         raise ValueError("not the code of a function of one argument")
     instructions = stream.read(_unpack(stream, "<I"))
     count = _unpack(stream, {"(": "<I", ")": "<B"}[_type(stream)])
     constants = [_constant(stream) for _ in range(count)]
-    return _interpret(list(_decode(instructions, dialect)), constants)
+    return list(_decode(instructions, dialect)), constants
 
 
 def _type(stream: io.BytesIO) -> str:
@@ -115,7 +132,7 @@ def _decode(code: bytes, dialect: _Dialect) -> Iterator[tuple[str, int]]:
                 yield action, argument
 
 
-def _interpret(instructions: list[tuple[str, int]], constants: list[float | None]) -> Expression:
+def _interpret(instructions: Instructions, constants: list[float | None]) -> Expression:
     if len(instructions) > _MAX_INSTRUCTIONS or instructions[-1][0] != "return":
         raise ValueError("not one short expression")
     stack: list[Expression] = []

@@ -5,15 +5,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
-from modelkiln.contract.report import TensorSpec
+from modelkiln.contract.report import Findings, TensorSpec
 from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import node_name
 
 
-def cut(model: Any, keras: Any, options: Options) -> tuple[Any, list[TensorSpec], list[str]]:
+def cut(model: Any, keras: Any, options: Options, findings: Findings) -> tuple[Any, list[TensorSpec], list[str]]:
     """The part of the model that the options ask for, with flat lists of inputs and outputs."""
     if not getattr(model, "inputs", None):
         message = "The model was saved before it was given an input shape."
@@ -23,11 +24,14 @@ def cut(model: Any, keras: Any, options: Options) -> tuple[Any, list[TensorSpec]
 
     def tensor_of(typed: str, by_name: Mapping[str, Any]) -> tuple[str, Any]:
         name = match_name(typed, [*by_name, *layers], "layer")
-        return name, by_name[name] if name in by_name else _last_result(layers[name])
+        return name, by_name[name] if name in by_name else _last_result(layers[name], model, findings)
 
+    used = _needed(outputs.values(), inputs.values())
+    # The author declared these, so only a cut that leaves an input without a use removes it.
+    never_used = {id(tensor) for tensor in inputs.values()} - used
     outputs = dict(tensor_of(name, outputs) for name in options.outputs) or outputs
     inputs = dict(tensor_of(entry.name, inputs) for entry in options.inputs) | inputs
-    needed = _needed(outputs.values(), inputs.values())
+    needed = _needed(outputs.values(), inputs.values()) | never_used
     inputs = {name: tensor for name, tensor in inputs.items() if id(tensor) in needed}
     if idle := [entry.name for entry in options.inputs if entry.name.removesuffix(":0") not in inputs]:
         message = f"The outputs ({', '.join(outputs)}) do not depend on {', '.join(idle)}."
@@ -50,9 +54,17 @@ def _named(tensors: Sequence[Any]) -> dict[str, Any]:
     return named
 
 
-def _last_result(layer: Any) -> Any:
-    """The result of a layer's last call. A nested model's first call is its own construction."""
-    return tf.nest.flatten(layer._inbound_nodes[-1].output_tensors)[0]
+def _last_result(layer: Any, model: Any, findings: Findings) -> Any:
+    """The first result of a layer's last call in this model."""
+    own = {id(call) for calls in getattr(model, "_functional", model)._nodes_by_depth.values() for call in calls}
+    results = [tf.nest.flatten(call.output_tensors) for call in layer._inbound_nodes if id(call) in own]
+    if (count := sum(map(len, results))) > 1:
+        summary = (
+            f"{layer.name} makes {count} tensors, and the model is cut at the first result of its last call. "
+            "For another, name a layer before or after it in `inputs` or `outputs`."
+        )
+        findings.record(Edit.assumed("cut", summary, "A layer's name does not say which is meant.", [layer.name]))
+    return results[-1][0]
 
 
 def _needed(outputs: Any, inputs: Any) -> set[int]:

@@ -1,11 +1,13 @@
 """Read a Keras model's architecture from its files, and write a file that holds an edited one."""
 
+import copy
 import json
 import re
 import shutil
+import tempfile
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,7 @@ from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.found import File, Kind
 from modelkiln.conversion.sources.interface import Context
-
-Config = dict[str, Any]
+from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, dictionaries_in, layers_in
 
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, zipfile.BadZipFile, zlib.error)
 _MODEL_CLASSES: dict[str, Config] = {
@@ -24,18 +25,23 @@ _MODEL_CLASSES: dict[str, Config] = {
     "Functional": {"module": "keras.src.engine.functional", "registered_name": "Functional"},
 }
 _WEIGHTS_IN_ARCHIVE = "model.weights.h5"
+_LATEST_MINOR = 99
 
 
 @dataclass(frozen=True)
 class Writer:
     """The Keras that wrote a file, which decides what the file means."""
 
-    version: str
-    backend: str
+    version: str  # Only the major number, if the file states none.
+    backend: str | None  # None if the file does not show it.
 
     @property
     def release(self) -> tuple[int, ...]:
-        return tuple(int(number) for number in re.findall(r"\d+", self.version)[:2])
+        return (*(int(number) for number in re.findall(r"\d+", self.version)), _LATEST_MINOR)[:2]
+
+    @property
+    def is_stated(self) -> bool:
+        return "." in self.version
 
     @property
     def is_standalone(self) -> bool:
@@ -50,12 +56,22 @@ class KerasFiles:
     architecture: Config
     writer: Writer
     weights: Path  # An HDF5 file.
-    archive: Path | None  # The .keras file that it came from.
+    main: File
+    other_weights: Path | None = None  # What `load_weights` is to put in place of the model's own.
+
+    def with_weights(self, path: Path) -> "KerasFiles":
+        """The same model, with the weights of an HDF5 file or a checkpoint's prefix."""
+        if not path.is_file():
+            return replace(self, other_weights=path)
+        with h5py.File(path) as file:
+            return replace(
+                self, other_weights=path, writer=replace(self.writer, backend=_backend(file, self.writer.version))
+            )
 
     def write_with(self, architecture: Config, folder: Path) -> Path:
         """One file that Keras loads by itself, with the same weights."""
         with h5py.File(self.weights) as source:
-            if "vars" not in source and "layers" not in source:
+            if not _is_by_path(source):
                 return self._write_h5(architecture, source, folder / "model.h5")
         with zipfile.ZipFile(folder / "model.keras", "w") as archive:
             # `to_json` leaves out what an archive's loader needs to find the model's own class.
@@ -64,15 +80,51 @@ class KerasFiles:
             )
             archive.writestr("metadata.json", json.dumps({"keras_version": self.writer.version}))
             archive.write(self.weights, _WEIGHTS_IN_ARCHIVE)
-            if self.archive:
-                _copy_assets(self.archive, archive)
+            if self.main.kind is Kind.KERAS_ZIP:
+                _copy_assets(self.main.path, archive)
         return folder / "model.keras"
 
     def _write_h5(self, architecture: Config, source: Any, path: Path) -> Path:
         with h5py.File(path, "w") as target:
-            target.attrs["model_config"] = json.dumps(architecture)
+            target.attrs["model_config"] = as_h5_config(architecture, self.writer)
             source.copy(source.get("model_weights", source), target, "model_weights")
         return path
+
+
+def as_h5_config(architecture: Config, writer: Writer) -> str:
+    """The architecture as an .h5 file holds it.
+
+    Unless a layer names its module, Keras 3 drops an `axis` that is None or has several entries, and takes Attention's
+    "dot" for a function.
+    """
+    architecture = copy.deepcopy(architecture)
+    for layer in layers_in(architecture) if writer.release >= (3,) else ():
+        if not isinstance(layer["config"].get("axis", 0), int) or "score_mode" in layer["config"]:
+            layer.setdefault("module", "keras.layers")
+    return json.dumps(architecture)
+
+
+def link_for_loading(weights: File, folder: Path) -> Path:
+    """A link to a weights file, with the ending by which `load_weights` knows its layout."""
+    try:
+        with h5py.File(weights.path) as file:
+            _refuse_links(file, weights)
+            link = Path(tempfile.mkdtemp(dir=folder), _WEIGHTS_IN_ARCHIVE if _is_by_path(file) else "weights.h5")
+    except _DAMAGE as error:
+        raise weights.damaged(gist(error, limit=200)) from error
+    link.symlink_to(weights.path.resolve())
+    return link
+
+
+def weight_names(file: Any) -> dict[str, list[str]]:
+    """The names of each layer's weights. The layout of a .keras file has none."""
+    groups = file.get("model_weights", file).items()
+    return {layer: [_text(name) for name in group.attrs.get("weight_names", ())] for layer, group in groups}
+
+
+def _is_by_path(file: Any) -> bool:
+    """Whether the weights have the layout of a .keras file, and not that of an .h5 model."""
+    return ("vars" in file or "layers" in file) and "layer_names" not in file.attrs
 
 
 def _copy_assets(source: Path, target: zipfile.ZipFile) -> None:
@@ -95,13 +147,16 @@ def read_files(found: FoundModel, context: Context) -> KerasFiles:
                 architecture, version, weights = json.loads(file.attrs["model_config"]), "", main.path
         with h5py.File(weights) as file:
             _refuse_links(file, main)
-            version = version or _text(file.attrs.get("keras_version")) or _version_by_style(architecture)
+            version = version or _version_of(architecture, _text(file.attrs.get("keras_version")), found)
             writer = Writer(version, _backend(file, version))
         if "class_name" not in architecture:
             raise ValueError("its architecture does not begin with a model")
+        for entry in list(dictionaries_in(architecture)):
+            if entry.get("class_name") == "Sequential" and isinstance(entry["config"], list):  # Before Keras 2.2.3.
+                entry["config"] = {"name": entry.get("name"), "layers": entry["config"]}
     except _DAMAGE as error:
         raise main.damaged(gist(error, limit=200)) from error
-    return KerasFiles(architecture, writer, weights, main.path if main.kind is Kind.KERAS_ZIP else None)
+    return KerasFiles(architecture, writer, weights, main)
 
 
 def _unzip(file: File, context: Context) -> tuple[Config, str, Path]:
@@ -123,19 +178,23 @@ def _text(attribute: Any) -> str:
     return attribute.decode() if isinstance(attribute, bytes) else str(attribute or "")
 
 
-def _version_by_style(architecture: Config) -> str:
-    """Guess the version of a file that states none: an unzipped .keras, or the JSON of Keras 1 or 3."""
-    text = json.dumps(architecture)
-    return "3.0" if '"batch_shape"' in text or '"DTypePolicy"' in text else "2.13" if '"module"' in text else "1.2"
+def _version_of(architecture: Config, of_weights: str, found: FoundModel) -> str:
+    """The version of an architecture that states none. Another Keras may have saved a separate weights file."""
+    keys = {key for entry in dictionaries_in(architecture) for key in entry}
+    major = (
+        "3" if "batch_shape" in keys else "2" if any(key.endswith(("module", "_initializer")) for key in keys) else "1"
+    )
+    return of_weights if of_weights and (not found.weights or of_weights.startswith(major)) else major
 
 
-def _backend(file: Any, version: str) -> str:
-    weights = file.get("model_weights", file)
-    if stated := _text(file.attrs.get("backend") or weights.attrs.get("backend")):
+def _backend(file: Any, version: str) -> str | None:
+    if stated := _text(file.attrs.get("backend") or file.get("model_weights", file).attrs.get("backend")):
         return stated
+    names = [name for names in weight_names(file).values() for name in names]
     # Keras 1 did not record it, but only TensorFlow's variables have names that end in ":0".
-    names = [_text(name) for layer in weights.values() for name in layer.attrs.get("weight_names", ())]
-    return "theano" if version.startswith("1.") and names and not any(":" in name for name in names) else "tensorflow"
+    if not version.startswith("1") or not names or any(":" in name for name in names):
+        return "tensorflow"
+    return None if all(name.startswith("param_") for name in names) else "theano"
 
 
 def _refuse_links(file: Any, upload: File) -> None:

@@ -1,8 +1,7 @@
 """Restate a Keras 1 architecture in Keras 2's words. Keras 2 converts the weights by itself."""
 
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.conversion.sources.tensorflow.keras.architecture import become, layers_in, name_of
-from modelkiln.conversion.sources.tensorflow.keras.files import Config
+from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, become, layers_in, name_of
 
 _CLASSES = {
     **{f"{atrous}Convolution{rank}D": f"Conv{rank}D" for atrous in ("", "Atrous") for rank in (1, 2, 3)},

@@ -1,17 +1,21 @@
 """Run a Keras model as the original."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import tensorflow as tf
 
 from modelkiln.contract.errors import gist
 from modelkiln.conversion.core.errors import RunError
-from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.core.original import Original, Untouched
+from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.tensors import Array, Tensors
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import FILL_TABLES
 from modelkiln.conversion.sources.tensorflow.graph.running.session import Session, as_array
 from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall
+from modelkiln.conversion.sources.tensorflow.original import TensorFlowOriginal
 
 
 class KerasRunner:
@@ -30,8 +34,37 @@ class KerasRunner:
         inputs, outputs = [f"{node}:0" for node in self._frozen.inputs.values()], list(self._frozen.outputs.values())
         if self._call is None or feed.keys() != set(inputs) or not set(tensors) <= set(outputs):
             return self._session.run(tensors, feed)
-        try:
-            results = self._call([tf.constant(feed[name]) for name in inputs])
-        except (tf.errors.OpError, ValueError) as error:
-            raise RunError(gist(error)) from error
-        return [as_array(results[outputs.index(tensor)].numpy()) for tensor in tensors]
+        results = _run_eagerly(self._call, [feed[name] for name in inputs])
+        return [results[outputs.index(tensor)] for tensor in tensors]
+
+
+class KerasOriginal(TensorFlowOriginal):
+    """A TensorFlow original that can also load its Keras upload afresh."""
+
+    def __init__(self, original: Original, untouched_call: Callable[[], ModelCall | None]) -> None:
+        vars(self).update(vars(original))
+        self._untouched_call = untouched_call
+
+    def untouched(self) -> Untouched | None:
+        call = self._untouched_call()
+        return Untouched(_EagerRunner(call, self.signature)) if call else None
+
+
+@dataclass(frozen=True)
+class _EagerRunner:
+    call: ModelCall
+    signature: Signature
+
+    def reset(self) -> None:
+        """There is no state to forget."""
+
+    def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
+        results = _run_eagerly(self.call, [feed[name] for name in self.signature.input_names])
+        return {name: results[self.signature.output_names.index(name)] for name in names}
+
+
+def _run_eagerly(call: ModelCall, arrays: list[Array]) -> list[Array]:
+    try:
+        return [as_array(result.numpy()) for result in call([tf.constant(array) for array in arrays])]
+    except (tf.errors.OpError, ValueError) as error:
+        raise RunError(gist(error)) from error

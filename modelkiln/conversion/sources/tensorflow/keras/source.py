@@ -3,54 +3,52 @@
 The original is the loaded model. The exporter gets a frozen copy of its graph and weights, and never the model itself.
 """
 
-import copy
-from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-import tensorflow as tf
-
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist
+from modelkiln.contract.report import Findings
 from modelkiln.conversion.core.input_shapes import cannot_become
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import is_channels_first
-from modelkiln.conversion.sources.tensorflow.keras import compatibility, cutting, stand_ins
-from modelkiln.conversion.sources.tensorflow.keras.architecture import layers_in
-from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, read_files
-from modelkiln.conversion.sources.tensorflow.keras.runner import KerasRunner
-from modelkiln.conversion.sources.tensorflow.keras.safety import refuse_unsafe_layers
-from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, trace
+from modelkiln.conversion.sources.tensorflow.keras import compatibility, cutting
+from modelkiln.conversion.sources.tensorflow.keras.files import Writer, read_files
+from modelkiln.conversion.sources.tensorflow.keras.loading import Loaded, load_model
+from modelkiln.conversion.sources.tensorflow.keras.runner import KerasOriginal, KerasRunner
+from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, call_of, trace
+from modelkiln.conversion.sources.tensorflow.keras.untouched import load_untouched
+from modelkiln.conversion.sources.tensorflow.keras.weights_beside import with_chosen_weights
+from modelkiln.conversion.sources.tensorflow.keras.wired_training import with_batch_statistics
 from modelkiln.conversion.sources.tensorflow.source import make_source
 
 
 def load(found: FoundModel, context: Context) -> Source:
-    files = read_files(found, context)
+    files, findings = read_files(found, context), context.findings
     # Both read each other's files without complaint, and give some names, such as hard_sigmoid, another meaning.
     keras = import_module("keras" if files.writer.release >= (3,) else "tf_keras")
-    summary = f"Read the model as Keras {files.writer.version} meant it."
-    context.findings.record(Edit.inferred("compatibility", summary, "The file states that version, or has its style."))
-    model = _load_model(files, keras, found, context)
-    model, inputs, output_names = cutting.cut(model, keras, context.options)
-
-    def call(tensors: list[Any]) -> list[Any]:
-        return list(tf.nest.flatten(model(tensors[0] if len(tensors) == 1 else tensors, training=False)))
+    findings.record(_version_edit(files.writer))
+    files = with_chosen_weights(files, keras, found, context)
+    loaded = load_model(files, keras, found, context)
+    compatibility.adjust_loaded(loaded.model, loaded.architecture, files.writer)
+    model, inputs, output_names = cutting.cut(loaded.model, keras, context.options, findings)
 
     relaxed = RelaxedShapes(inputs, context.options)
-    frozen = (
-        _trace_relaxed(model, call, relaxed, output_names)
-        if relaxed.saved_shapes
-        else trace(call, inputs, output_names)
-    )
+    call = call_of(model, takes_any_size=bool(relaxed.saved_shapes))
+    with _batch_statistics_unfused(loaded):
+        frozen = _trace(call, relaxed, output_names)
     runs_on_cpu = not any(map(is_channels_first, frozen.graph))
     if not runs_on_cpu:
         summary = "The original runs as its traced graph, turned to channels last."
         edit = Edit.inferred("layout", summary, "Keras 2 cannot run a channels-first model on a CPU.")
-        context.findings.record(edit.on_both_sides())
-    return make_source(
+        findings.record(edit.on_both_sides())
+    source = make_source(
         frozen,
         KerasRunner(call if runs_on_cpu else None, frozen, context.limits.trial_seconds),
         relaxed.saved_shapes,
@@ -58,34 +56,42 @@ def load(found: FoundModel, context: Context) -> Source:
         cut_name=lambda tensor: cutting.layer_ending_in(tensor, model, frozen.graph),
     )
 
+    def untouched_call() -> ModelCall | None:
+        if not runs_on_cpu or (whole := load_untouched(files, loaded, keras, context)) is None:
+            return None
+        try:
+            part = cutting.cut(whole, keras, context.options, Findings())[0]
+        except ModelkilnError:  # The options name the input of a Keras 1 model, which Keras 2 calls otherwise.
+            return None
+        return call_of(part, takes_any_size=bool(relaxed.saved_shapes))
 
-def _trace_relaxed(model: Any, call: ModelCall, relaxed: RelaxedShapes, output_names: list[str]) -> Frozen:
-    for part in model._flatten_layers():
-        if hasattr(part, "layers"):  # A model checks its input's shape before any of its layers sees it.
-            part.input_spec = None
+    return replace(source, original=KerasOriginal(source.original, untouched_call))
+
+
+def _version_edit(writer: Writer) -> Edit:
+    evidence = "The file states that version." if writer.is_stated else "Only that Keras saves settings of these names."
+    return Edit.inferred("compatibility", f"Read the model as Keras {writer.version} meant it.", evidence)
+
+
+@contextmanager
+def _batch_statistics_unfused(loaded: Loaded) -> Iterator[None]:
+    """Have Keras 2 spell out a batch's mean and variance while it is traced. The original keeps the fused kernel."""
+    names = with_batch_statistics(loaded.architecture)
+    fused: list[Any] = [each for each in loaded.model._flatten_layers() if each.name in names]
+    fused = [layer for layer in fused if getattr(layer, "fused", False)]
+    for layer in fused:
+        layer.fused = False
+    yield
+    for layer in fused:
+        layer.fused = True
+
+
+def _trace(call: ModelCall, relaxed: RelaxedShapes, output_names: list[str]) -> Frozen:
     try:
         return trace(call, relaxed.inputs, output_names)
     except (ValueError, TypeError) as error:
+        if not relaxed.saved_shapes:
+            raise
         spec = next(spec for spec in relaxed.inputs if spec.name in relaxed.saved_shapes)
         why = f"Keras refuses other sizes ({gist(error, 200)})"
         raise cannot_become(spec.name, relaxed.saved_shapes[spec.name], spec.shape or [], why) from error
-
-
-def _load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> Any:
-    architecture, supplied = copy.deepcopy(files.architecture), stand_ins.custom_objects(keras)
-    try:
-        compatibility.make_compatible(architecture, files.writer, context.findings)
-        kinds = Counter(layer["class_name"] for layer in layers_in(architecture))
-        context.findings.operators = dict(kinds.most_common())
-        refuse_unsafe_layers(architecture, files.writer, keras, supplied)
-        model = keras.models.load_model(files.write_with(architecture, context.scratch), supplied, compile=False)
-    except (ValueError, TypeError, KeyError, IndexError, AttributeError, OSError, NotImplementedError) as error:
-        names = " with ".join(file.name for file in found.files)
-        hint = (
-            "If the architecture and the weights are separate files, check that they belong together. Otherwise load "
-            "the model with the Keras that saved it, export a SavedModel, and upload that."
-        )
-        raise ModelkilnError("corrupt_model", f"Keras cannot load {names}: {gist(error)}", hint) from error
-    if files.writer.backend == "theano" and files.writer.release < (3,):
-        compatibility.flip_theano_kernels(model)
-    return model

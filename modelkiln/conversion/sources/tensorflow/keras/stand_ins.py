@@ -8,8 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from modelkiln.conversion.sources.tensorflow.keras import bytecode
-from modelkiln.conversion.sources.tensorflow.keras.architecture import become
-from modelkiln.conversion.sources.tensorflow.keras.files import Config
+from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, become
 
 FORMULA = "Modelkiln>Formula"
 Tensor = Any
@@ -19,7 +18,7 @@ def _snake(x: Tensor, frequency: Tensor = 1.0) -> Tensor:
     return x + tf.square(tf.sin(frequency * x)) / frequency
 
 
-# Those of tensorflow-addons, with its defaults, and two of TensorFlow's that Keras 2 saves but cannot load.
+# Those of tensorflow-addons, with its defaults.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Addons>gelu": lambda x: tf.nn.gelu(x, approximate=True),
     "Addons>hardshrink": lambda x: x * tf.cast(tf.abs(x) > 0.5, x.dtype),
@@ -29,8 +28,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Addons>snake": _snake,
     "Addons>softshrink": lambda x: x - tf.clip_by_value(x, -0.5, 0.5),
     "Addons>tanhshrink": lambda x: x - tf.tanh(x),
-    "relu6": tf.nn.relu6,
-    "leaky_relu": tf.nn.leaky_relu,
 }
 
 
@@ -106,8 +103,10 @@ def become_formula(layer: Config, formula: str, *, keeps_mask: bool = False, **a
 
 
 def replace_addon(layer: Config) -> None:
-    """Turns a tensorflow-addons layer into one that can be loaded, if we have one for it."""
+    """Turn a tensorflow-addons layer into one that can be loaded, if we have one for it."""
     kind, config = layer["class_name"].removeprefix("Addons>"), layer["config"]
+    if kind.endswith("Normalization") and config.get("axis", -1) < -1:
+        return  # Releases of tensorflow-addons differ in the axes that they then reduce.
     if kind in ("GroupNormalization", "InstanceNormalization", "SpectralNormalization"):  # Keras took these in.
         config.update({"groups": -1} if kind == "InstanceNormalization" else {})
         layer["class_name"] = kind.replace("Instance", "Group")

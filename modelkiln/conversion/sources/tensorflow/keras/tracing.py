@@ -25,6 +25,18 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
 ModelCall = Callable[[list[Any]], list[Any]]
 
 
+def call_of(model: Any, *, takes_any_size: bool) -> ModelCall:
+    """The model as predict() calls it, with flat lists of inputs and outputs."""
+    for part in model._flatten_layers() if takes_any_size else ():
+        if hasattr(part, "layers"):  # A model checks its input's shape before any of its layers sees it.
+            part.input_spec = None
+
+    def call(tensors: list[Any]) -> list[Any]:
+        return list(tf.nest.flatten(model(tensors[0] if len(tensors) == 1 else tensors, training=False)))
+
+    return call
+
+
 def trace(call: ModelCall, inputs: list[TensorSpec], output_names: list[str]) -> Frozen:
     """Trace and freeze a model. The batch is left free even where the model fixes it, so nothing bakes it in."""
     signature = [

@@ -1,0 +1,41 @@
+"""Warn of what a Keras file leaves open, and has to be assumed."""
+
+from collections.abc import Iterator
+
+from modelkiln.contract.edits import Edit
+from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, activations_of, layers_in
+from modelkiln.conversion.sources.tensorflow.keras.files import Writer
+
+# Before these releases, an activation of this name was the author's own or one of tf.nn. Standalone Keras had none.
+_BUILT_IN_SINCE = {"relu6": (2,), "swish": (2, 3), "gelu": (2, 4), "mish": (2, 12), "leaky_relu": (3,)}
+
+
+def assumptions(model: Config, writer: Writer) -> list[Edit]:
+    evidence = f"The file, from Keras {writer.version}, does not say."
+    doubts = (doubt for layer in layers_in(model) for doubt in _doubts(layer, writer))
+    return [Edit.assumed("compatibility", doubt, evidence) for doubt in doubts]
+
+
+def _doubts(layer: Config, writer: Writer) -> Iterator[str]:
+    kind = layer["class_name"]
+    for name in activations_of(layer):
+        if name in _BUILT_IN_SINCE and (writer.is_standalone or writer.release < _BUILT_IN_SINCE[name]):
+            yield (
+                f"Keras {writer.version} had no {name} activation of its own, so this model's came from elsewhere. It "
+                f"is taken to be Keras's present {name}; if it was not, export a SavedModel and upload that."
+            )
+    if kind == "UpSampling2D" and "interpolation" not in layer["config"] and writer.version == "2.2.4-tf":
+        yield (
+            "TensorFlow 1.13 and 1.14 did not save UpSampling2D's interpolation. It is taken to be nearest, as they "
+            "took it on loading; a model that was trained with bilinear needs saving again."
+        )
+    if kind == "BatchNormalization" and writer.release < (2,) and (writer.release < (1, 1) or not writer.is_stated):
+        yield (
+            "Early releases of Keras 1.0 saved batch normalisation's standard deviation, and later ones its variance. "
+            "It is taken to be the variance; if the model is older, freeze it with its own Keras and upload the .pb."
+        )
+    if "Convolution" in kind and writer.backend is None:
+        yield (
+            "The weights do not show whether Theano or TensorFlow trained them. They are taken to be TensorFlow's; "
+            "Theano's kernels would need flipping, so save those again with Keras 1.2."
+        )

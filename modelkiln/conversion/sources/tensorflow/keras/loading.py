@@ -1,0 +1,67 @@
+"""Load a Keras model from its files, with the edits that it needs."""
+
+import copy
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln.contract.errors import ModelkilnError, gist
+from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.tensorflow.keras import compatibility, doubts, namesakes, stand_ins
+from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, layers_in
+from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles
+from modelkiln.conversion.sources.tensorflow.keras.safety import refuse_unsafe_layers
+from modelkiln.conversion.sources.tensorflow.keras.wired_training import settle_training
+
+LOAD_ERRORS = (ValueError, TypeError, KeyError, IndexError, AttributeError, OSError, NotImplementedError)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A Keras model, and the edited architecture that it was built from."""
+
+    model: Any
+    architecture: Config
+
+
+def load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> Loaded:
+    """The model with its weights as they were saved. `compatibility.adjust_loaded` has yet to be applied."""
+    architecture, supplied = copy.deepcopy(files.architecture), stand_ins.custom_objects(keras)
+    findings, writer = context.findings, files.writer
+    try:
+        findings.record(*doubts.assumptions(architecture, writer))
+        findings.record(*settle_training(architecture, writer, context.options.inference_mode))
+        compatibility.make_compatible(architecture, writer, findings)
+        kinds = Counter(layer["class_name"] for layer in layers_in(architecture))
+        findings.operators = dict(kinds.most_common())
+        refuse_unsafe_layers(architecture, keras, supplied)
+        namesakes.refuse_namesakes(namesakes.find_namesakes(files, keras))
+        with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
+            model = _load(files.write_with(architecture, Path(folder)), architecture, keras, supplied)
+        if files.other_weights:
+            load_weights(model, files.other_weights)
+    except LOAD_ERRORS as error:
+        names = " with ".join(file.name for file in found.files)
+        hint = (
+            "If the architecture and the weights are separate files, check that they belong together. Otherwise load "
+            "the model with the Keras that saved it, export a SavedModel, and upload that."
+        )
+        raise ModelkilnError("corrupt_model", f"Keras cannot load {names}: {gist(error)}", hint) from error
+    return Loaded(model, architecture)
+
+
+def load_weights(model: Any, path: Path) -> None:
+    """Load every weight from an HDF5 file or a checkpoint, or raise."""
+    if status := model.load_weights(str(path)):  # Only a checkpoint has one, and it may lack weights in silence.
+        status.expect_partial().assert_existing_objects_matched()
+
+
+def _load(path: Path, architecture: Config, keras: Any, supplied: dict[str, Any]) -> Any:
+    try:
+        return keras.models.load_model(path, supplied, compile=False)
+    except (TypeError, ValueError) as error:
+        namesakes.refuse_unknown_settings(architecture, keras, str(error))
+        raise
