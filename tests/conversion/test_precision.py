@@ -1,9 +1,13 @@
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
+from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.core.input_shapes import InputShapes
+from modelkiln.conversion.precision.sample_split import split_samples
 from tests.onnx_models import saved
 from tests.support import convert, noise
 
@@ -106,8 +110,9 @@ def test_int8_is_symmetric_per_channel_and_calibrated_on_the_samples(tmp_path):
     ]
     assert all(constants[node.input[2]].dtype == np.int8 and not constants[node.input[2]].any() for node in pairs)
     scale = next(constants[node.input[1]] for node in pairs if node.input[0] == "x")
-    assert scale == pytest.approx(np.abs(x).max() / 127, rel=0.01)
-    assert (reduction.calibration_examples, reduction.validation.outputs[0].top1_agreement > 0.8) == (40, True)
+    peaks = np.sort(np.abs(x).max(axis=(1, 2, 3)))[-9:]  # Eight samples are held out.
+    assert np.isclose(peaks, scale * 127, rtol=1e-3).any()
+    assert (reduction.calibration_examples, reduction.validation.outputs[0].top1_agreement > 0.8) == (32, True)
     assert result.report.readiness.ready
 
 
@@ -130,3 +135,130 @@ def test_an_outlier_that_ruins_int8_fails_the_job_and_keeps_the_full_model(tmp_p
 def test_a_tolerance_that_fp16_cannot_meet_fails(tmp_path):
     result = convert(network(tmp_path), {"x": noise(8, 3, 8, 8)}, precision="fp16", validation={"atol": 2e-5})
     result.failed("validation_failed", "model.fp16.onnx")
+
+
+def error_by_column(result, x):
+    """Each column's root-mean-square error in real float16 or int8, as a share of its spread."""
+    session = onnxruntime.InferenceSession(result.output / result.report.reduction.artifact)
+    model = ReferenceEvaluator(reduced(result)) if result.report.reduction.precision == "fp16" else session
+    expected, (actual,) = result.only_output(x), model.run(None, {"x": x})
+    return np.sqrt(np.mean((actual - expected) ** 2, axis=0)) / expected.std(axis=0)
+
+
+@pytest.mark.parametrize("count", [5, 200])
+def test_fp16_keeps_what_inputs_with_a_large_offset_need(tmp_path, count):
+    graph = """g (float[N, 2] x) => (float[N, 1] y) <float mean = {51.5}, float deviation = {0.02}> {
+        [centre] a = Sub(x, mean)
+        b = Div(a, deviation)
+        c = MatMul(b, w)
+        d = Relu(c)
+        [last] y = MatMul(d, v)
+    }"""
+    path, x = saved(tmp_path, graph, w=noise(2, 16), v=noise(16, 1)), 51.5 + 0.02 * noise(200, 2)
+
+    result = convert(path, {"x": x[:count]}, precision="fp16").passed()
+
+    assert ("centre" in kept(result), "last" in kept(result)) == (True, False)
+    assert error_by_column(result, x).max() < 0.01
+
+
+def test_fp16_keeps_what_an_output_with_a_large_offset_needs(tmp_path):
+    graph = "g (float[N, 4] x) => (float[N, 2] y) { [layer] a = MatMul(x, w) b = Tanh(a) c = Mul(b, s) y = Add(c, m) }"
+    path = saved(tmp_path, graph, w=noise(4, 2), s=np.float32([0.02, 0.03]), m=np.float32([51.5, -0.1]))
+
+    result = convert(path, {"x": noise(60, 4)}, precision="fp16").passed()
+
+    assert error_by_column(result, noise(200, 4, seed=1)).max() < 0.01
+    assert "layer" not in kept(result)
+
+
+@pytest.mark.parametrize("large", [300, 1e6])
+@pytest.mark.parametrize("is_channels_first", [False, True])
+def test_int8_fails_where_it_loses_a_score_beside_a_large_column(tmp_path, large, is_channels_first):
+    weights, x = np.float32([[1, 0], [0, 1]]), noise(100, 2) * np.float32([large, 1])
+    graph = "g (float[N, 2] x) => (float[N, 2] y) { y = MatMul(x, w) }"
+    if is_channels_first:
+        weights, x = weights[..., None], noise(100, 2, 5) * np.float32([[large], [1]])
+        graph = "g (float[N, 2, 5] x) => (float[N, 2, 5] y) { y = Conv(x, w) }"
+    path = saved(tmp_path, graph, w=weights)
+
+    result = convert(path, {"x": x}, precision="int8").failed("validation_failed", "model.int8.onnx")
+
+    assert error_by_column(result, x).max() > 0.5
+    (suggested,) = result.error.details["suggested_options"]
+    assert error_by_column(convert(path, {"x": x}, **suggested).passed(), x).max() < 0.01
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8"])
+@pytest.mark.parametrize("last", ["Softmax", "Sigmoid", "Relu"])
+def test_rare_classes_and_units_that_are_mostly_off_do_not_fail_a_good_model(tmp_path, precision, last):
+    graph = f"g (float[N, 16] x) => (float[N, 100] y) {{ a = MatMul(x, w) b = Add(a, bias) y = {last}(b) }}"
+    path = saved(tmp_path, graph, w=noise(16, 100) / 4, bias=np.linspace(0, -15, 100, dtype=np.float32))
+    convert(path, {"x": noise(100, 16, seed=1)}, precision=precision).passed()
+
+
+def test_int8_is_calibrated_on_a_draw_from_all_of_samples_that_are_in_order(tmp_path):
+    path = saved(tmp_path, "g (float[N, 4] x) => (float[N, 2] y) { y = MatMul(x, w) }", w=noise(4, 2))
+    x = noise(2000, 4) * np.linspace(0.1, 10, 2000, dtype=np.float32)[:, None]
+
+    result = convert(path, {"x": x}, precision="int8").passed()
+
+    assert (result.report.reduction.calibration_examples, result.report.warnings) == (512, [])
+    assert error_by_column(result, x[-500:]).max() < 0.05
+
+
+@pytest.mark.parametrize(("shape", "given"), [(["batch", 1], [1]), ([4, 1], [1]), ([1, 1], [1, 1])])
+def test_no_sample_both_calibrates_and_judges(shape, given):
+    split = split_samples(Samples({"x": np.arange(90).reshape(-1, *given)}), InputShapes({"x": shape}), 8)
+
+    calibrating, judging = (
+        {int(n) for feed in feeds for n in feed["x"].flat} for feeds in (split.calibration, split.held_out)
+    )
+
+    assert (calibrating & judging, len(calibrating | judging), len(calibrating)) == (
+        set(),
+        90,
+        split.calibration_examples,
+    )
+    assert min(judging) < 30 < 60 < max(judging)
+
+
+def test_int8_says_when_too_few_samples_leave_none_to_hold_out(tmp_path):
+    result = convert(network(tmp_path), {"x": noise(10, 3, 8, 8)}, precision="int8").passed()
+    assert "too few to hold any out" in result.report.warnings[0]
+
+
+def test_int8_fails_where_it_loses_a_small_quantity_that_could_pass_for_a_probability(tmp_path):
+    path = saved(tmp_path, "g (float[N, 2] x) => (float[N, 2] y) { y = MatMul(x, w) }", w=np.eye(2, dtype=np.float32))
+    x = np.random.default_rng(0).random((100, 2), np.float32) * np.float32([1, 0.004])
+    result = convert(path, {"x": x}, precision="int8").failed("validation_failed")
+    assert error_by_column(result, x).max() > 0.5
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "a = Sub(x, mean) b = Div(a, deviation) c = MatMul(b, w)",
+        "b = BatchNormalization<epsilon = 1e-9>(x, ones, zeros, mean, variance) c = MatMul(b, w)",
+        "b = LayerNormalization<epsilon = 1e-9>(x, ones) c = MatMul(b, w)",
+        "c = Gemm(x, folded, bias)",
+    ],
+)
+def test_fp16_keeps_the_centring_of_its_inputs_without_samples_too(tmp_path, start):
+    ones, w = np.ones(4, np.float32), noise(4, 16) / 2
+    weights = {"mean": 51.5 * ones, "deviation": 0.02 * ones, "variance": 0.0004 * ones, "ones": ones, "w": w}
+    weights |= {"zeros": 0 * ones, "folded": w / 0.02, "bias": -51.5 / 0.02 * w.sum(axis=0)}
+    graph = f"g (float[N, 4] x) => (float[N, 3] y) {{ {start} d = Tanh(c) [last] y = MatMul(d, v) }}"
+    path = saved(tmp_path, graph, v=noise(16, 3), **{name: each for name, each in weights.items() if name in start})
+
+    result = convert(path, precision="fp16").passed()
+
+    assert error_by_column(result, 51.5 + 0.02 * noise(200, 4)).max() < 0.01
+    assert "last" not in kept(result)
+
+
+def test_fp16_is_judged_on_the_last_of_samples_that_are_in_order_too(tmp_path):
+    graph = "g (float[N, 4] x) => (float[N, 4] y) { a = MatMul(x, w) b = Mul(a, a) y = Sqrt(b) }"
+    x = noise(400, 4) * np.repeat(np.float32([1, 1, 1, 500]), 100)[:, None]
+    result = convert(saved(tmp_path, graph, w=noise(4, 4)), {"x": x}, precision="fp16").passed()
+    assert error_by_column(result, x[-100:]).max() < 0.01

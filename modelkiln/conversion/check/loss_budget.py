@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
+from modelkiln.conversion.check.column_spread import Columns, columns_of
 from modelkiln.conversion.core.tensors import Array
 
 _LEAST_SPREAD = 0.01  # Of a tensor's size. Below that, its size counts instead.
 _VALUES_FOR_A_SCALE = 32
-_SMALL_COLUMNS = (1e-4, 0.05)  # The range of a column's largest value, as a share of the output's.
-_SMALL_COLUMN_ALLOWANCE = 4  # They may carry some of the large columns' rounding.
+_COLUMN_ALLOWANCE = 2  # The worst column may be this many times as far off as the whole output.
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class LossBudget:
     unequal_values: float = 0  # How many integers may differ, in all trials together.
     spread: float = 0
     largest: float = 0
-    small_columns: Array | None = None  # A mask of the columns that the others' size would hide.
-    small_spread: float = 0
+    columns: Sequence[Columns] = ()
 
     @classmethod
-    def of(cls, expected: Sequence[Array], limits: LossLimits) -> Self:
+    def of(cls, expected: Sequence[Array], limits: LossLimits, resolution: float = 0) -> Self:
+        """The budget for an output with these values. `resolution` is the original's own rounding step."""
         every = np.concatenate([array.ravel() for array in expected])
         if every.dtype.kind in "biu":
             # At most half of what is not the commonest value, or a mask that is all background would pass.
@@ -47,7 +47,7 @@ class LossBudget:
         if not finite.size:
             return cls(limits)
         spread, largest = float(finite.std(dtype=np.float64)), float(np.abs(finite).max())
-        return cls(limits, 0, spread, largest, *_small_columns(expected, largest))
+        return cls(limits, 0, spread, largest, columns_of(expected, resolution) if limits.typical else ())
 
     def share_used(self, expected: Array, actual: Array) -> float:
         """The error of one call's real numbers, as a share of what is allowed. Both are finite in the same places."""
@@ -58,29 +58,16 @@ class LossBudget:
         # A call with few values shows too little of the output's range, so all trials stand for that.
         is_few = expected.size < _VALUES_FOR_A_SCALE
         spread, largest = (self.spread, self.largest) if is_few else (0, float(np.abs(wanted).max()))
-        used = max(
+        return max(
             relative_error(expected, actual, spread) / self.limits.typical,
             float(errors.max()) / max(largest, 1e-30) / self.limits.largest,
+            column_error(self.columns, expected, actual) / self.limits.typical,
         )
-        if self.small_columns is None:
-            return used
-        small = relative_error(expected[..., self.small_columns], actual[..., self.small_columns], self.small_spread)
-        return max(used, small / (_SMALL_COLUMN_ALLOWANCE * self.limits.typical))
 
 
-def _small_columns(expected: Sequence[Array], largest: float) -> tuple[Array | None, float]:
-    """The mask and the spread of the columns that are far smaller than the rest, such as scores beside boxes."""
-    # Among probabilities, the unlikely classes are small by nature.
-    if largest <= 1 or len({array.shape[-1:] for array in expected}) > 1 or expected[0].ndim < 2:
-        return None, 0
-    rows = np.concatenate([array.reshape(-1, array.shape[-1]) for array in expected])
-    rows = np.where(np.isfinite(rows), rows, 0)
-    sizes = np.abs(rows).max(axis=0).astype(np.float64)
-    is_small = (sizes > _SMALL_COLUMNS[0] * largest) & (sizes < _SMALL_COLUMNS[1] * largest)
-    small = rows[:, is_small]
-    if small.size < _VALUES_FOR_A_SCALE or 2 * np.count_nonzero(small) < small.size:  # Units that a ReLU keeps at 0.
-        return None, 0
-    return is_small, float(small.std(dtype=np.float64))
+def column_error(columns: Sequence[Columns], expected: Array, actual: Array) -> float:
+    """The worst column's error, scaled so that the limit on the whole output's `relative_error` applies to it."""
+    return max((each.relative_error(expected, actual) for each in columns), default=0) / _COLUMN_ALLOWANCE
 
 
 def relative_error(expected: Array, actual: Array, least_spread: float = 0) -> float:

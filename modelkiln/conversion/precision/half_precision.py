@@ -1,12 +1,13 @@
 """fp16 and bf16: find, by running the model, the nodes that have to stay in float32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contract.report import KeptNode
-from modelkiln.conversion.check.loss_budget import relative_error
+from modelkiln.conversion.check.column_spread import columns_of
+from modelkiln.conversion.check.loss_budget import column_error, relative_error
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.graph_editor import GraphEditor
@@ -25,12 +26,21 @@ WorstFeed = Callable[[ir.Model], Tensors | None]
 
 
 def in_half_precision(
-    model: ir.Model, dtype: ir.DataType, feeds: Sequence[Tensors], worst_feed: WorstFeed, seconds: float
+    model: ir.Model,
+    dtype: ir.DataType,
+    feeds: Sequence[Tensors],
+    worst_feed: WorstFeed,
+    seconds: float,
+    spared: Collection[ir.Node],
 ) -> tuple[ir.Model, list[KeptNode]]:
-    """The model with as many nodes in `dtype` as keep its results, and the nodes that stay in float32."""
+    """The model with as many nodes in `dtype` as keep its results, and the nodes that stay in float32.
+
+    The nodes in `spared` stay whatever the feeds show.
+    """
     nodes = {str(node.outputs[0].name): node for node in narrowable(model, dtype)}
     overflowing = _overflowing(model, nodes, feeds, seconds) if dtype == ir.DataType.FLOAT16 and feeds else []
-    kept = {name: KeptNode(node=label(nodes[name]), reason="overflow") for name in overflowing}
+    kept = {name: KeptNode(node=label(node), reason="accuracy") for name, node in nodes.items() if node in spared}
+    kept |= {name: KeptNode(node=label(nodes[name]), reason="overflow") for name in overflowing}
     count = 1
     while True:
         reduced = [name for name in nodes if name not in kept]
@@ -93,6 +103,9 @@ def _by_harm(model: ir.Model, dtype: ir.DataType, nodes: list[ir.Node], feed: Te
     except RunError:
         return names[::-1]
     errors = {name: min(relative_error(exact[name], rounded[name]), 1e9) for name in exact}
+    # An output's error may lie in one column. Where its error is gross, the two may not even have the same shape.
+    for name in {str(value.name) for value in model.graph.outputs if errors.get(str(value.name), 1) < 1}:
+        errors[name] = max(errors[name], column_error(columns_of([exact[name]]), exact[name], rounded[name]))
 
     def worst(values: Sequence[ir.Value | None]) -> float:
         return max((errors.get(str(value.name), 0) for value in values if value), default=0)

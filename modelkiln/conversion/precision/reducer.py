@@ -9,25 +9,30 @@ import onnx_ir as ir
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import Options, Precision, ValidationOptions
-from modelkiln.contract.report import Reduction, Validation
+from modelkiln.contract.report import KeptNode, Reduction, Validation
 from modelkiln.contract.steps import reduced_model
 from modelkiln.conversion.build.validation import ValidatedModel
 from modelkiln.conversion.check.comparison import check
 from modelkiln.conversion.check.results import Comparison
 from modelkiln.conversion.check.tolerance import LOSS_LIMITS, Tolerance
+from modelkiln.conversion.check.trials.free_sizes import sizes_tried
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.errors import ExportError, RunError
+from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import LAYERS
+from modelkiln.conversion.core.runner import Runner
 from modelkiln.conversion.core.tensors import Tensors
-from modelkiln.conversion.core.trial import Trial, calls_of
+from modelkiln.conversion.core.trial import Call, Trial, calls_of
 from modelkiln.conversion.passes import ChangeOpsetPass, LowerIrVersionPass, QuantisePass, SinglePrecisionPass
 from modelkiln.conversion.passes.narrowing import BFLOAT16_OPSET
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.precision.half_precision import in_half_precision, twin_runner
+from modelkiln.conversion.precision.input_offsets import centring_nodes
+from modelkiln.conversion.precision.sample_split import LEAST_TO_SPLIT, SampleSplit, split_samples
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-_MOST_CALIBRATION_EXAMPLES = 512
+_LEAST_SAMPLES_FOR_A_SPREAD = 4
 # The search stops well inside the tolerance, since a GPU accumulates otherwise than the twin.
 _SHARE_TO_AIM_FOR = 0.5
 
@@ -55,36 +60,80 @@ class Reducer:
         self._trials, self._at_profiles = result.trials if result.has_passed else [], at_profiles
         self._tolerance = replace(tolerance, loss=LOSS_LIMITS[options.precision])
         self._options, self._samples, self._seconds = options, samples, seconds
+        self._sample_count = samples.count(result.shapes.shapes) if samples else 0
         self.warnings: list[str] = []
 
     def reduce(self, model: ir.Model) -> tuple[ir.Model, Path, Reduction]:
         """The reduced model, its file and its report. For fp32, only float64 is reduced."""
-        precision, model = self._options.precision, SinglePrecisionPass()(model).model
+        precision, full, model = self._options.precision, model, SinglePrecisionPass()(model).model
         reduction = Reduction(
             precision=precision, artifact=reduced_model(precision), validation=Validation(verdict="not_run")
         )
         if precision == "int8":
-            assert self._samples
-            if self._trials:  # Generated inputs lie outside the calibrated ranges.
-                self._trials = [trial for trial in self._trials if trial.is_from_samples]
-            shapes = self._shapes
-            samples = self._samples.as_rows(shapes.shapes, shapes.batched)
-            reduction.calibration_examples = min(samples.count(shapes.shapes), _MOST_CALIBRATION_EXAMPLES)
-            starts = range(0, reduction.calibration_examples, shapes.new_batch or 1)
-            model = QuantisePass(samples.feed(shapes.shapes, starts.step, start) for start in starts)(model).model
+            model, reduction.calibration_examples = self._quantised(model, full)
         elif precision != "fp32":
-            if precision == "bf16" and not self._options.opset:
-                with contextlib.suppress(ExportError):  # Fewer of its nodes can then be reduced.
-                    model = ChangeOpsetPass(max(opset_of(model), BFLOAT16_OPSET))(model).model
-            feeds = [call.feed for call in calls_of([*self._trials, *self._at_profiles])]
-            model, reduction.kept_in_fp32 = in_half_precision(
-                model, _TYPES[precision], feeds, self._worst_feed, self._seconds
-            )
-            self._warn_if_little_is_reduced(model, _TYPES[precision])
+            model, reduction.kept_in_fp32 = self._narrowed(model, full, _TYPES[precision])
         LowerIrVersionPass()(model)
         path = onnx_files.save_for_delivery(model, reduction.artifact)
         reduction.validation = self._validation(path)
         return model, path, reduction
+
+    def _quantised(self, model: ir.Model, full: ir.Model) -> tuple[ir.Model, int]:
+        """The int8 model, and how many examples calibrated it."""
+        split = self._split_samples()
+        if held_out := self._trials_on(split.held_out, full, "samples that were held out from calibration"):
+            self._trials = held_out
+        elif self._trials:
+            # Generated inputs lie outside the calibrated ranges.
+            self._trials = [trial for trial in self._trials if trial.is_from_samples]
+            self.warnings.append(
+                "int8 was checked on the samples that calibrated it, since there are too few to hold any out, so its "
+                f"error in use may be larger. Send at least {LEAST_TO_SPLIT} `samples`, and better some hundreds."
+            )
+        return QuantisePass(split.calibration)(model).model, split.calibration_examples
+
+    def _narrowed(self, model: ir.Model, full: ir.Model, dtype: ir.DataType) -> tuple[ir.Model, list[KeptNode]]:
+        """The fp16 or bf16 model, and the nodes that stay in float32."""
+        if dtype == ir.DataType.BFLOAT16 and not self._options.opset:
+            with contextlib.suppress(ExportError):  # Fewer of its nodes can then be reduced.
+                model = ChangeOpsetPass(max(opset_of(model), BFLOAT16_OPSET))(model).model
+        if self._sample_count > sum(trial.first.batch or 1 for trial in self._trials if trial.is_from_samples):
+            # The full model's trials took the first samples, which may all be of one class or one hour.
+            drawn = self._trials_on(self._split_samples().held_out, full, "a draw from all of your samples")
+            self._trials = [*self._trials, *drawn]
+        spared = centring_nodes(model) if self._sample_count < _LEAST_SAMPLES_FOR_A_SPREAD else set()
+        feeds = [call.feed for call in calls_of([*self._trials, *self._at_profiles])]
+        model, kept = in_half_precision(model, dtype, feeds, self._worst_feed, self._seconds, spared)
+        self._warn_if_little_is_reduced(model, dtype)
+        return model, kept
+
+    def _split_samples(self) -> SampleSplit:
+        assert self._samples
+        return split_samples(self._samples, self._shapes, max(self._checked.batch_sizes, default=1))
+
+    def _trials_on(self, feeds: list[Tensors], full: ir.Model, description: str) -> list[Trial]:
+        """Further trials, in which the full model stands for the original. There are none unless it has passed."""
+        if not (feeds and self._trials):
+            return []
+        runner, names = OnnxRunner(onnx_files.save_draft(full), self._seconds), list(self._trials[0].first.expected)
+        trials = []
+        for feed in feeds:
+            batch = next((feed[name].shape[axis] for name, axis in self._shapes.batch_axes.items()), None)
+            with contextlib.suppress(RunError):  # As the full model's own trials leave out a sample that it refuses.
+                trials.append(Trial(description, [Call(feed, runner.run(feed, names), batch)], is_from_samples=True))
+        return trials
+
+    def _check(self, runner: Runner, trials: list[Trial], tolerance: Tolerance) -> Comparison:
+        """The worse of the check on all trials and that on the samples alone.
+
+        Generated inputs may spread an output far wider than real ones do, and so hide an error that matters in use.
+        """
+        whole = check(None, runner, trials, tolerance)
+        real = [trial for trial in trials if trial.is_from_samples]
+        if len(real) in (0, len(trials)) or self._sample_count < _LEAST_SAMPLES_FOR_A_SPREAD:
+            return whole
+        on_samples = replace(check(None, runner, real, tolerance), weak_outputs=whole.weak_outputs)
+        return max(whole, on_samples, key=lambda comparison: comparison.tolerance_used)
 
     def _warn_if_little_is_reduced(self, model: ir.Model, dtype: ir.DataType) -> None:
         layers = [node for node in model.graph.all_nodes() if node.op_type in LAYERS]
@@ -109,12 +158,15 @@ class Reducer:
             # A tolerance of the caller's that is tighter than ours is to be failed, not met by reducing nothing.
             if by_ours.tolerance_used <= _SHARE_TO_AIM_FOR or ours == self._tolerance:
                 return by_ours.tolerance_used <= _SHARE_TO_AIM_FOR
-            return check(None, runner, trials, self._tolerance).tolerance_used <= _SHARE_TO_AIM_FOR
+            return self._check(runner, trials, self._tolerance).tolerance_used <= _SHARE_TO_AIM_FOR
 
-        usual, large = check(None, runner, self._trials, ours), self._at_profiles
-        if is_close(self._trials, usual) and (not large or is_close(large, check(None, runner, large, ours))):
+        usual, large = self._check(runner, self._trials, ours), self._at_profiles
+        if is_close(self._trials, usual) and (not large or is_close(large, self._check(runner, large, ours))):
             return None
-        return usual.worst_call.feed
+        # One example shows too little of a tensor's spread to tell where the error grows.
+        far = [each for each in usual.output_results if each.difference.tolerance_used > _SHARE_TO_AIM_FOR]
+        in_batches = [each for each in far if (each.place.call.batch or 1) > 1]
+        return replace(usual, output_results=in_batches or usual.output_results).worst_call.feed
 
     def _validation(self, path: Path) -> Validation:
         if not self._trials:
@@ -125,8 +177,14 @@ class Reducer:
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RunError) as error:
             return Validation(verdict="failed", reason=f"It does not run: {gist(error)}")
         trials = [*self._trials, *self._at_profiles]
-        comparison = check(None, runner, trials, self._tolerance)
-        validation = self._checked.model_copy(update={"trials": len(trials)})
+        comparison = self._check(runner, trials, self._tolerance)
+        validation = Validation(
+            verdict="not_run",
+            inputs=self._checked.inputs,
+            trials=len(trials),
+            batch_sizes=sorted({call.batch for call in calls_of(trials) if call.batch}) or self._checked.batch_sizes,
+            sizes=sizes_tried(self._shapes, trials),
+        )
         comparison.write_into(validation)
         self.warnings += comparison.warnings(path.name)
         return validation
@@ -136,7 +194,7 @@ def reduction_failure(reduction: Reduction) -> ModelkilnError | None:
     if reduction.validation.verdict != "failed":
         return None
     hints: dict[Precision, str] = {
-        "int8": "Send more `samples`, or ask for fp16.",
+        "int8": "Ask for fp16, which keeps the nodes that need it in float32.",
         "fp32": "Build no engine: the model needs float64.",
     }
     return ModelkilnError(
@@ -144,4 +202,5 @@ def reduction_failure(reduction: Reduction) -> ModelkilnError | None:
         f"{reduction.artifact} is too far from the original. {reduction.validation.reason}",
         f"model.onnx is right. {hints.get(reduction.precision, 'Leave `precision` out.')} "
         "If this error is acceptable, allow it with `validation.atol`.",
+        suggested_options=[{"precision": "fp16"}] if reduction.precision == "int8" else [],
     )
