@@ -224,8 +224,12 @@ def test_no_sample_both_calibrates_and_judges(shape, given):
 
 
 def test_int8_says_when_too_few_samples_leave_none_to_hold_out(tmp_path):
-    result = convert(network(tmp_path), {"x": noise(10, 3, 8, 8)}, precision="int8").passed()
-    assert "too few to hold any out" in result.report.warnings[0]
+    path, few, strict = network(tmp_path), {"x": noise(10, 3, 8, 8)}, {"strict": True}
+    assert "too few to hold any out" in convert(path, few, precision="int8").passed().report.warnings[0]
+
+    result = convert(path, few, precision="int8", validation=strict).failed("validation_failed", "too few")
+    assert (result.report.validation.verdict, result.report.reduction.validation.verdict) == ("passed", "failed")
+    convert(path, {"x": noise(24, 3, 8, 8)}, precision="int8", validation=strict).passed()
 
 
 def test_int8_fails_where_it_loses_a_small_quantity_that_could_pass_for_a_probability(tmp_path):
@@ -262,3 +266,21 @@ def test_fp16_is_judged_on_the_last_of_samples_that_are_in_order_too(tmp_path):
     x = noise(400, 4) * np.repeat(np.float32([1, 1, 1, 500]), 100)[:, None]
     result = convert(saved(tmp_path, graph, w=noise(4, 4)), {"x": x}, precision="fp16").passed()
     assert error_by_column(result, x[-100:]).max() < 0.01
+
+
+def test_int8_keeps_the_one_layer_that_would_lose_the_result(tmp_path):
+    graph = """g (float[N, 2] x) => (float[N, 3] y) {
+        [uneven] a = MatMul(x, u)
+        b = Tanh(a)
+        [middle] c = MatMul(b, v)
+        d = Relu(c)
+        y = MatMul(d, w)
+    }"""
+    units = np.float32([1000, 1])
+    path = saved(tmp_path, graph, u=noise(2, 8) / units[:, None], v=noise(8, 8), w=noise(8, 3))
+
+    result = convert(path, {"x": noise(200, 2) * units}, precision="int8").passed()
+
+    assert kept(result) == {"uneven": "accuracy"}
+    assert [node.op_type for node in reduced(result).graph.node].count("QuantizeLinear") == 2
+    assert error_by_column(result, noise(200, 2, seed=1) * units).max() < 0.05

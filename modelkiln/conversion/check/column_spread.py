@@ -15,6 +15,7 @@ _CONSTANT = 1e-6  # Of a column's size. A smaller spread may be the rounding of 
 _LEAST_SPREAD = 1e-4  # Of a column's size, and of 1 or the output's size if that is less.
 _NEAR_A_BOUND = 0.05
 _MANY_CLASSES = 8
+_MANY_UNITS = 32
 _SUM_ERROR = 0.01
 _ROUNDING_STEPS = 4
 
@@ -79,6 +80,10 @@ def _spreads(rows: Array, sizes: Array) -> Array:
     uncut = np.minimum(np.sum(rows > lowest, axis=0), np.sum(rows < highest, axis=0))
     is_sparse = 2 * uncut < len(rows)
     spreads = np.where(is_sparse, np.maximum(spreads, highest.astype(np.float64) - lowest), spreads)
+    # In a wide layer of such units, a weak one is a feature like the rest, and no quantity in its own right.
+    is_rectified = (lowest == 0) & (np.sum(rows == 0, axis=0) > 1)
+    if is_rectified.sum() >= _MANY_UNITS:
+        spreads[is_rectified] = np.maximum(spreads[is_rectified], np.median(spreads[is_rectified]))
     judged: Array = np.where((own <= _CONSTANT * sizes) | (is_sparse & (uncut < _LEAST_UNCUT_ROWS)), np.inf, spreads)
     return judged
 

@@ -1,6 +1,7 @@
 """Make the reduced model, and hold it to the original."""
 
 import contextlib
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,11 +25,12 @@ from modelkiln.conversion.core.operators import LAYERS
 from modelkiln.conversion.core.runner import Runner
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.core.trial import Call, Trial, calls_of
-from modelkiln.conversion.passes import ChangeOpsetPass, LowerIrVersionPass, QuantisePass, SinglePrecisionPass
+from modelkiln.conversion.passes import ChangeOpsetPass, LowerIrVersionPass, SinglePrecisionPass
 from modelkiln.conversion.passes.narrowing import BFLOAT16_OPSET
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.precision.half_precision import in_half_precision, twin_runner
 from modelkiln.conversion.precision.input_offsets import centring_nodes
+from modelkiln.conversion.precision.int8_layers import in_int8
 from modelkiln.conversion.precision.sample_split import LEAST_TO_SPLIT, SampleSplit, split_samples
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -70,7 +72,9 @@ class Reducer:
             precision=precision, artifact=reduced_model(precision), validation=Validation(verdict="not_run")
         )
         if precision == "int8":
-            model, reduction.calibration_examples = self._quantised(model, full)
+            split = self._split_samples()
+            reduction.calibration_examples = split.calibration_examples
+            model, reduction.kept_in_fp32 = self._quantised(model, full, split)
         elif precision != "fp32":
             model, reduction.kept_in_fp32 = self._narrowed(model, full, _TYPES[precision])
         LowerIrVersionPass()(model)
@@ -78,9 +82,17 @@ class Reducer:
         reduction.validation = self._validation(path)
         return model, path, reduction
 
-    def _quantised(self, model: ir.Model, full: ir.Model) -> tuple[ir.Model, int]:
-        """The int8 model, and how many examples calibrated it."""
-        split = self._split_samples()
+    def _quantised(self, model: ir.Model, full: ir.Model, split: SampleSplit) -> tuple[ir.Model, list[KeptNode]]:
+        """The int8 model, and the layers that stay in float32. The samples that judge it have no say in either."""
+        tuning = self._trials_on(split.tuning, full, "samples that calibrated it")
+
+        def measure(quantised: ir.Model) -> tuple[float, Tensors | None]:
+            with contextlib.suppress(RunError):  # The validation reports that.
+                if tuning:
+                    comparison = check(None, twin_runner(quantised, self._seconds), tuning, self._tolerance)
+                    return comparison.tolerance_used, comparison.worst_call.feed
+            return math.inf, None
+
         if held_out := self._trials_on(split.held_out, full, "samples that were held out from calibration"):
             self._trials = held_out
         elif self._trials:
@@ -90,7 +102,7 @@ class Reducer:
                 "int8 was checked on the samples that calibrated it, since there are too few to hold any out, so its "
                 f"error in use may be larger. Send at least {LEAST_TO_SPLIT} `samples`, and better some hundreds."
             )
-        return QuantisePass(split.calibration)(model).model, split.calibration_examples
+        return in_int8(model, split.calibration, measure, self._seconds)
 
     def _narrowed(self, model: ir.Model, full: ir.Model, dtype: ir.DataType) -> tuple[ir.Model, list[KeptNode]]:
         """The fp16 or bf16 model, and the nodes that stay in float32."""
@@ -194,7 +206,7 @@ def reduction_failure(reduction: Reduction) -> ModelkilnError | None:
     if reduction.validation.verdict != "failed":
         return None
     hints: dict[Precision, str] = {
-        "int8": "Ask for fp16, which keeps the nodes that need it in float32.",
+        "int8": "Ask for fp16, which is far more exact.",
         "fp32": "Build no engine: the model needs float64.",
     }
     return ModelkilnError(

@@ -24,6 +24,7 @@ class SampleSplit:
 
     calibration_examples: int
     calibration: Iterator[Tensors]
+    tuning: list[Tensors]  # Some of the samples that calibrate, for choosing the layers that stay in float32.
     held_out: list[Tensors]  # Empty if there are too few samples.
 
 
@@ -47,8 +48,12 @@ def split_samples(samples: Samples, shapes: InputShapes, largest_batch: int) -> 
     held = wanted if count >= LEAST_TO_SPLIT else 0
     order = np.random.default_rng(0).permutation(count)
     calibration = order[held:][:_MOST_FOR_CALIBRATION]
-    held_out = list(feeds(order[:held], fixed or min(batch, held))) if held else []
-    return SampleSplit(len(calibration), feeds(calibration, fixed or 1), held_out)
+
+    def in_batches(examples: Array) -> list[Tensors]:
+        return list(feeds(examples, fixed or min(batch, len(examples)))) if len(examples) else []
+
+    tuning = calibration[: max(held, LEAST_TO_SPLIT)]
+    return SampleSplit(len(calibration), feeds(calibration, fixed or 1), in_batches(tuning), in_batches(order[:held]))
 
 
 def _example_axis(array: Array, shape: Sequence[int | str]) -> int | None:
