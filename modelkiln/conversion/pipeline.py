@@ -24,6 +24,7 @@ from modelkiln.conversion import artifacts
 from modelkiln.conversion.build.builder import Builder
 from modelkiln.conversion.build.diagnosis import failure_of
 from modelkiln.conversion.build.validation import ValidatedModel, Validator, tolerance_for
+from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.check.trials.samples import Samples, read_samples
 from modelkiln.conversion.core import trial_files
 from modelkiln.conversion.core.original import Original
@@ -142,6 +143,8 @@ class _Step:
         try:
             if options.engine and not failure:  # Before delivery, since the verdict is written into the model.
                 plan = plan_engine(original, result, options, samples, report)
+            doubts = [*report.assumptions(), *result.doubts]
+            failure = failure or strict_failure(result.validation, doubts, options.validation)
         finally:
             artifacts.deliver(result, options, report, workspace.output)
             report.readiness = readiness(result.file.model)
@@ -157,7 +160,7 @@ class _Step:
             self._begin("profile")
             report.engine = plan.as_reported(best, len(result.trials), original.rounding, options.engine)
             if plan.trials:
-                trial_files.write(workspace.output / TRIALS, [*result.trials, *plan.trials])
+                trial_files.write(workspace.output / TRIALS, [*result.trials, *plan.trials, *result.differing_trials])
 
     def _build(
         self, source: Source, options: Options, samples: Samples | None, report: Report
@@ -189,8 +192,12 @@ class _Step:
         model, path, report.reduction = reducer.reduce(model)
         report.readiness = readiness(model)
         report.warnings += reducer.warnings
-        artifacts.deliver_model(path, report.reduction.validation, options, report, self.workspace.output)
-        if failure := reduction_failure(report.reduction):
+        validation = report.reduction.validation
+        failure = reduction_failure(report.reduction) or strict_failure(
+            validation, reducer.warnings, options.validation
+        )
+        artifacts.deliver_model(path, validation, options, report, self.workspace.output)
+        if failure:
             raise failure
         return report.reduction.artifact
 
