@@ -84,6 +84,14 @@ def test_wired_in_batch_statistics_stay_and_dropout_goes_unless_the_option_says_
     assert (as_saved.report.validation.verdict, as_saved.report.assumptions()) == ("not_run", [])
 
 
+@both
+def test_wired_in_noise_is_refused_with_the_option_that_switches_it_off(tmp_path, keras):
+    path = saved(wired(keras, keras.layers.GaussianNoise(1.0, name="noise"), keras.layers.ReLU()), tmp_path)
+    refused = convert(path)
+    assert (refused.error is None, ': noise. {"inference_mode": true}' in refused.said) == (False, True)
+    assert_close(convert(path, inference_mode=True).passed().only_output(IMAGES), np.maximum(IMAGES, 0))
+
+
 def test_predict_overrode_the_wiring_before_keras_3_16(tmp_path):
     model = wired(keras3, keras3.layers.BatchNormalization())
     path = stated_version(saved(model, tmp_path), "3.10.0")

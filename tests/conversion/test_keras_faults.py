@@ -18,7 +18,7 @@ from modelkiln.conversion.sources.tensorflow.keras import (
     wired_training,
 )
 from tests.conversion.keras_files import both, masked_bidirectional, saved, written_by
-from tests.support import convert, noise
+from tests.support import assert_close, convert, noise
 
 LAST = {"data_format": "channels_last"}
 CONVOLUTION = {"nb_filter": 2, "nb_row": 2, "nb_col": 2, "border_mode": "valid", "subsample": [1, 1]}
@@ -26,7 +26,7 @@ CONVOLUTION |= {"dim_ordering": "tf", "activation": "tanh", "bias": False}
 
 
 def is_caught(path, **options):
-    convert(path, **options).failed("validation_failed")
+    convert(path, **options).failed("validation_failed", "Untouched")
 
 
 def a_little_off(function):
@@ -135,6 +135,15 @@ def test_a_fault_in_an_activation_of_tensorflow_addons(tmp_path, monkeypatch, na
 def test_a_fault_in_a_formula(tmp_path, monkeypatch, formula, version, layer):
     monkeypatch.setitem(stand_ins._FORMULAS, formula, a_little_off(stand_ins._FORMULAS[formula]))
     is_caught(written_by(version, tmp_path, [2, 4, 4], layer))
+
+
+@pytest.mark.parametrize("name", ["model.h5", "model.keras"])
+def test_a_fault_in_restating_a_random_crop(tmp_path, monkeypatch, name):
+    model, x = tf_keras.Sequential([tf_keras.Input((6, 9, 1)), tf_keras.layers.RandomCrop(4, 4)]), noise(2, 6, 9, 1)
+    model.save(tmp_path / name)
+    assert_close(convert(tmp_path / name).passed().only_output(x), model(x, training=False))
+    after_restating(monkeypatch, crop_to_aspect_ratio=False)
+    is_caught(tmp_path / name)
 
 
 def test_a_fault_in_stochastic_depth(tmp_path, monkeypatch):

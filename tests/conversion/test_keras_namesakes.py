@@ -4,7 +4,7 @@ import keras as keras3
 import pytest
 import tf_keras
 
-from tests.conversion.keras_files import both, saved, stated_version
+from tests.conversion.keras_files import both, edit, layer, saved, stated_version
 from tests.support import assert_close, convert, noise
 
 X = noise(2, 3, 4)
@@ -48,6 +48,27 @@ def around(keras, layer):
 def test_an_h5_file_shows_an_own_class_by_its_settings_or_weights(tmp_path, keras, name, marks, evidence):
     model = around(keras, own_layer(keras, name, **marks)())
     convert(saved(model, tmp_path)).failed("unsupported_op", name, evidence)
+
+
+@both
+@pytest.mark.parametrize(
+    ("name", "marks", "lacking"),
+    [
+        ("GlobalAveragePooling1D", {}, "data_format"),
+        ("Dropout", {"rate": 0.5}, "noise_shape"),
+        ("RandomFlip", {}, "mode"),
+    ],
+)
+def test_an_own_class_lacks_settings_that_its_release_of_keras_saves(tmp_path, keras, name, marks, lacking):
+    model = keras.Sequential([keras.Input((3, 4) if "1D" in name else (3, 4, 1)), own_layer(keras, name, **marks)()])
+    convert(saved(model, tmp_path)).failed("unsupported_op", name, lacking)
+
+
+def test_a_setting_is_not_missed_in_a_release_from_before_it(tmp_path):
+    path = saved(around(tf_keras, tf_keras.layers.GlobalAveragePooling1D(name="pool")), tmp_path)
+    edit(path, lambda layers: layer(layers, "pool")["config"].pop("keepdims"))
+    convert(stated_version(path, "2.5.0")).passed()
+    convert(stated_version(path, "2.9.0")).failed("unsupported_op", "lacks keepdims")
 
 
 @both

@@ -14,6 +14,7 @@ from modelkiln.contract.report import KeptNode, Reduction, Validation
 from modelkiln.contract.steps import reduced_model
 from modelkiln.conversion.build.validation import ValidatedModel
 from modelkiln.conversion.check.comparison import check
+from modelkiln.conversion.check.reference import Pin
 from modelkiln.conversion.check.results import Comparison
 from modelkiln.conversion.check.tolerance import LOSS_LIMITS, Tolerance
 from modelkiln.conversion.check.trials.free_sizes import sizes_tried
@@ -58,7 +59,7 @@ class Reducer:
         samples: Samples | None,
         seconds: float,
     ) -> None:
-        self._shapes, self._checked = result.shapes, result.validation
+        self._shapes, self._checked, self._pins = result.shapes, result.validation, result.pins
         self._trials, self._at_profiles = result.trials if result.has_passed else [], at_profiles
         self._tolerance = replace(tolerance, loss=LOSS_LIMITS[options.precision])
         self._options, self._samples, self._seconds = options, samples, seconds
@@ -129,7 +130,7 @@ class Reducer:
             return []
         runner, names = OnnxRunner(onnx_files.save_draft(full), self._seconds), list(self._trials[0].first.expected)
         trials = []
-        for feed in feeds:
+        for feed in (Pin.applied(self._pins, feed) for feed in feeds):
             batch = next((feed[name].shape[axis] for name, axis in self._shapes.batch_axes.items()), None)
             with contextlib.suppress(RunError):  # As the full model's own trials leave out a sample that it refuses.
                 trials.append(Trial(description, [Call(feed, runner.run(feed, names), batch)], is_from_samples=True))
@@ -196,6 +197,7 @@ class Reducer:
             trials=len(trials),
             batch_sizes=sorted({call.batch for call in calls_of(trials) if call.batch}) or self._checked.batch_sizes,
             sizes=sizes_tried(self._shapes, trials),
+            reference_changes=self._checked.reference_changes,
         )
         comparison.write_into(validation)
         self.warnings += comparison.warnings(path.name)

@@ -77,6 +77,23 @@ BUILT_IN_LAYERS = {
     **_layers("MelSpectrogram", "fft_length sequence_stride num_mel_bins power_to_db", since=(3, 1)),
 }
 
+# Settings that came later. Every release from this one on saves them; some began to a little earlier.
+LATER_SETTINGS = {
+    (2, 4): {
+        **_layers("Flatten GlobalAveragePooling1D GlobalMaxPooling1D AveragePooling* MaxPooling*", "data_format"),
+        **_layers("Dropout", "noise_shape seed"),
+        **_layers("ReLU", "negative_slope threshold"),
+        **_layers("Rescaling", "offset"),
+        **_layers("UpSampling2D", "interpolation"),
+    },
+    (2, 8): {
+        **_layers("GlobalAveragePooling* GlobalMaxPooling*", "keepdims"),
+        **_layers("Attention AdditiveAttention", "dropout"),
+        **_layers("Normalization", "mean variance"),
+        **_layers("Resizing", "crop_to_aspect_ratio"),
+    },
+}
+
 # Settings that Keras's layers have saved, and that their constructors do not name.
 SAVED_BESIDES_ARGUMENTS = frozenset({
     *("activity_regularizer", "batch_input_shape", "causal", "enable_caching_device", "has_input_vocabulary"),

@@ -9,8 +9,16 @@ from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.sources.tensorflow.keras import bytecode, keras1, stand_ins
-from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, activations_of, layers_in, name_of
+from modelkiln.conversion.sources.tensorflow.keras.architecture import (
+    Config,
+    activations_of,
+    become,
+    is_from_keras,
+    layers_in,
+    name_of,
+)
 from modelkiln.conversion.sources.tensorflow.keras.files import Writer
+from modelkiln.conversion.sources.tensorflow.keras.wired_training import is_wired_in
 
 _CONVOLUTIONS = {"Conv1D", "Conv2D", "Conv3D", "Conv2DTranspose", "ConvLSTM2D"}
 _CUDNN_SETTINGS = {
@@ -63,6 +71,11 @@ def _restate(layer: Config, model: Config, writer: Writer) -> str | None:
     if kind == "UpSampling2D" and config.get("interpolation") == "bilinear" and writer.is_standalone:
         stand_ins.become_formula(layer, "old_bilinear", size=config["size"], data_format=config["data_format"])
         return f"Bilinear upsampling has no half-pixel centres, as in Keras {writer.version}"
+    if kind == "RandomCrop" and writer.release < (3,) and is_from_keras(layer) and not is_wired_in(layer, model):
+        # Keras 2 keeps the random branch in the graph, though inference never takes it.
+        become(layer, "Resizing", height=config["height"], width=config["width"], crop_to_aspect_ratio=True)
+        layer.update({"module": "keras.layers", "registered_name": None} if "module" in layer else {})
+        return "RandomCrop crops the centre and resizes it, as at inference"
     if kind in _CUDNN_SETTINGS:
         layer.update(class_name=kind.removeprefix("CuDNN"), config=config | _CUDNN_SETTINGS[kind])
         return "cuDNN recurrent layers run as the ordinary ones"

@@ -41,6 +41,7 @@ def load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Contex
         namesakes.refuse_namesakes(namesakes.find_namesakes(files, keras))
         with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
             model = _load(files.write_with(architecture, Path(folder)), architecture, keras, supplied)
+        namesakes.refuse_lacking_settings(model, files, keras)
         if files.other_weights:
             load_weights(model, files.other_weights)
     except LOAD_ERRORS as error:

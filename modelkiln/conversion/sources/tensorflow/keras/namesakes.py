@@ -5,7 +5,7 @@ names of its weights. A subclass that keeps all of those cannot be told from Ker
 """
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,11 +19,16 @@ from modelkiln.conversion.sources.tensorflow.keras.architecture import (
     layers_in,
     name_of,
 )
-from modelkiln.conversion.sources.tensorflow.keras.built_in_layers import BUILT_IN_LAYERS, SAVED_BESIDES_ARGUMENTS
+from modelkiln.conversion.sources.tensorflow.keras.built_in_layers import (
+    BUILT_IN_LAYERS,
+    LATER_SETTINGS,
+    SAVED_BESIDES_ARGUMENTS,
+)
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, Writer, weight_names
 from modelkiln.conversion.sources.tensorflow.keras.safety import EXPORT_A_SAVED_MODEL, layer_class
 
 _ANY_LAYERS_WEIGHTS = ("param_", "seed", "statevar")  # Unnamed ones, and the states of random generators.
+_ANY_LAYERS_SETTINGS = {"batch_input_shape", "dtype", "name", "trainable"}
 
 Evidence = tuple[Config, str]  # A layer, and why it is not Keras's.
 
@@ -45,6 +50,20 @@ def refuse_unknown_settings(model: Config, keras: Any, complaint: str) -> None:
             known = SAVED_BESIDES_ARGUMENTS.union(*(inspect.signature(each).parameters for each in constructors))
             if unknown := [key for key in layer["config"] if key not in known and key in complaint]:
                 evidence.append((layer, f"has {listed(unknown)}, which Keras's does not take"))
+    refuse_namesakes(evidence)
+
+
+def refuse_lacking_settings(loaded: Any, files: KerasFiles, keras: Any) -> None:
+    """Refuse the layers for which Keras saves more settings than the file has, if this very release wrote it."""
+    if files.writer.version != keras.__version__:
+        return
+    saved = [layer for layer in layers_in(files.architecture) if layer["class_name"] not in MODELS]
+    uses, evidence = Counter(map(name_of, saved)), []
+    made = {(type(layer).__name__, layer.name): layer for layer in loaded._flatten_layers()}
+    for layer in (layer for layer in saved if "module" not in layer and uses[name_of(layer)] == 1):
+        twin = made.get((layer["class_name"], name_of(layer)))
+        if missing := sorted(twin.get_config().keys() - layer["config"].keys() - _ANY_LAYERS_SETTINGS) if twin else []:
+            evidence.append((layer, f"lacks {listed(missing)}, which Keras always saves"))
     refuse_namesakes(evidence)
 
 
@@ -70,7 +89,9 @@ def _config_evidence(layer: Config, writer: Writer, keras: Any) -> str | None:
         return None
     if built_in.since and (writer.is_standalone or writer.release < built_in.since):
         return f"did not exist in Keras {writer.version}" if layer_class(kind, keras) else None
-    missing = [key for key in built_in.settings if config.keys().isdisjoint(key.split("|"))]
+    later = [table[kind] for since, table in LATER_SETTINGS.items() if kind in table and writer.release >= since]
+    settings = [key for each in (built_in, *(later if writer.is_stated else ())) for key in each.settings]
+    missing = [key for key in settings if config.keys().isdisjoint(key.split("|"))]
     if missing and writer.release >= (2,):
         return f"lacks {listed(key.replace('|', ' or ') for key in missing)}, which Keras always saves"
     return None

@@ -12,6 +12,7 @@ from typing import Any
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.report import Findings
+from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.input_shapes import cannot_become
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.recognise import FoundModel
@@ -27,6 +28,8 @@ from modelkiln.conversion.sources.tensorflow.keras.untouched import load_untouch
 from modelkiln.conversion.sources.tensorflow.keras.weights_beside import with_chosen_weights
 from modelkiln.conversion.sources.tensorflow.keras.wired_training import with_batch_statistics
 from modelkiln.conversion.sources.tensorflow.source import make_source
+
+_NO_CHANNELS_FIRST = "Keras 2 cannot run a channels-first model on a CPU."
 
 
 def load(found: FoundModel, context: Context) -> Source:
@@ -46,7 +49,7 @@ def load(found: FoundModel, context: Context) -> Source:
     runs_on_cpu = not any(map(is_channels_first, frozen.graph))
     if not runs_on_cpu:
         summary = "The original runs as its traced graph, turned to channels last."
-        edit = Edit.inferred("layout", summary, "Keras 2 cannot run a channels-first model on a CPU.")
+        edit = Edit.inferred("layout", summary, _NO_CHANNELS_FIRST)
         findings.record(edit.on_both_sides())
     source = make_source(
         frozen,
@@ -57,12 +60,14 @@ def load(found: FoundModel, context: Context) -> Source:
     )
 
     def untouched_call() -> ModelCall | None:
-        if not runs_on_cpu or (whole := load_untouched(files, loaded, keras, context)) is None:
+        if not runs_on_cpu:
+            raise RunError(_NO_CHANNELS_FIRST)
+        if (whole := load_untouched(files, loaded, keras, context)) is None:
             return None
         try:
             part = cutting.cut(whole, keras, context.options, Findings())[0]
-        except ModelkilnError:  # The options name the input of a Keras 1 model, which Keras 2 calls otherwise.
-            return None
+        except ModelkilnError as error:  # The options name a Keras 1 model's input, which Keras 2 calls otherwise.
+            raise RunError(gist(error)) from error
         return call_of(part, takes_any_size=bool(relaxed.saved_shapes))
 
     return replace(source, original=KerasOriginal(source.original, untouched_call))

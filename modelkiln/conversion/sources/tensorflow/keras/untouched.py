@@ -7,7 +7,6 @@ misread or must not run. They lead to twins, which get the settings as saved.
 import copy
 import inspect
 import json
-import logging
 import shutil
 import tempfile
 import zipfile
@@ -21,7 +20,8 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ModelkilnError, gist
+from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.recognise.found import File, Kind
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.keras import bytecode
@@ -36,11 +36,9 @@ from modelkiln.conversion.sources.tensorflow.keras.wired_training import predict
 _TWIN = "Twin>"
 _FOR_TRAINING = ("_constraint", "_initializer", "_regularizer", "compile_config")
 
-_log = logging.getLogger(__name__)
-
 
 def load_untouched(files: KerasFiles, loaded: Loaded, keras: Any, context: Context) -> Any | None:
-    """The upload as Keras loads it. None if `loaded` is that already, or if Keras cannot load it safely."""
+    """The upload as Keras loads it, or None if `loaded` is that already. Raises `RunError`."""
     architecture = copy.deepcopy(files.architecture)
     architecture.pop("compile_config", None)
     supplied = _lead_to_twins(architecture, files.writer, keras)
@@ -55,8 +53,7 @@ def load_untouched(files: KerasFiles, loaded: Loaded, keras: Any, context: Conte
         if files.other_weights and (status := model.load_weights(str(files.other_weights))):
             status.expect_partial()
     except (*LOAD_ERRORS, ModelkilnError) as error:
-        _log.info("Keras cannot load the upload without our edits: %s", error)
-        return None
+        raise RunError(f"Keras cannot load it safely without our edits: {gist(error)}") from error
     if files.writer.backend == "theano":
         _convolve_as_theano(model, keras)
     mode = context.options.inference_mode

@@ -1,5 +1,6 @@
 """Decide what becomes of the layers that the author called with `training=True`."""
 
+import re
 from collections.abc import Iterator
 
 from modelkiln.contract.edits import Edit, EditKind
@@ -14,6 +15,7 @@ from modelkiln.conversion.sources.tensorflow.keras.files import Writer
 
 _BATCH_NORMS = {"BatchNormalization", "SyncBatchNormalization"}
 _STOCHASTIC_DEPTH = "Addons>StochasticDepth"
+_CHANGES_BETWEEN_RUNS = re.compile(r"GaussianNoise|Random\w+|(Addons>)?SpectralNormalization")
 _WIRED = "wired in with training=True"
 
 
@@ -43,21 +45,37 @@ def settle_training(model: Config, writer: Writer, inference_mode: bool | None) 
 
     for layer in dropouts:
         layer["config"].update(dict.fromkeys(_rates_of(layer), 0.0))
+    # With dropout, false would settle one doubt and make the model random.
+    confirmation = "" if dropouts else ", and false confirms this"
     kept = (
         f"Batch normalisation that was {_WIRED} uses each batch's own statistics, as in predict(): "
-        f'{listed(norm_names)}. {{"inference_mode": true}} uses the moving ones, and false confirms this.'
+        f'{listed(norm_names)}. {{"inference_mode": true}} uses the moving ones{confirmation}.'
     )
     off = (
         f"Dropout that was {_WIRED} is off, though predict() applies it: {listed(dropout_names)}. "
-        '{"inference_mode": true} confirms this, and false keeps it.'
+        '{"inference_mode": true} confirms this.'
     )
-    edits = (_assumed("batch_norm", kept, norm_names), _assumed("dropout", off, dropout_names).on_both_sides())
+    changing_names = [name_of(layer) for layer in wired if _CHANGES_BETWEEN_RUNS.fullmatch(layer["class_name"])]
+    changing = (
+        f"These layers are {_WIRED}, so their results change from run to run, as in predict(): "
+        f'{listed(changing_names)}. {{"inference_mode": true}} switches that off.'
+    )
+    edits = (
+        _assumed("batch_norm", kept, norm_names),
+        _assumed("dropout", off, dropout_names).on_both_sides(),
+        _assumed("inference_mode", changing, changing_names),
+    )
     return [edit for edit in edits if edit.places]
 
 
 def with_batch_statistics(model: Config) -> set[str]:
     """The names of the batch normalisation layers that are called with `training=True`."""
     return {name_of(layer) for layer in _in_training(model, is_inherited=False) if layer["class_name"] in _BATCH_NORMS}
+
+
+def is_wired_in(layer: Config, model: Config) -> bool:
+    """Whether one of the model's layers is called with `training=True`."""
+    return any(each is layer for each in _in_training(model, is_inherited=False))
 
 
 def _in_training(layer: Config, *, is_inherited: bool) -> Iterator[Config]:
