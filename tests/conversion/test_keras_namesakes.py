@@ -41,7 +41,7 @@ def around(keras, layer):
         ("Normalization", {}, "lacks axis"),
         ("Attention", {}, "lacks use_scale"),
         ("LeakyReLU", {}, "lacks alpha or negative_slope"),
-        ("Flatten", {"order": "F"}, "has order"),
+        ("Flatten", {"data_format": "channels_last", "order": "F"}, "has order"),
         ("Softmax", {"axis": -1, "weight": "temperature"}, "a weight called temperature"),
     ],
 )

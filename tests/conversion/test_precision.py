@@ -223,6 +223,13 @@ def test_no_sample_both_calibrates_and_judges(shape, given):
     assert min(judging) < 30 < 60 < max(judging)
 
 
+def test_the_few_samples_that_set_the_range_are_never_left_out():
+    x = noise(5000, 2)
+    x[4321, 1] = -50
+    split = split_samples(Samples({"x": x}), InputShapes({"x": ["batch", 2]}), 8)
+    assert (min(feed["x"].min() for feed in split.calibration), split.calibration_examples) == (-50, 512)
+
+
 def test_int8_says_when_too_few_samples_leave_none_to_hold_out(tmp_path):
     path, few, strict = network(tmp_path), {"x": noise(10, 3, 8, 8)}, {"strict": True}
     assert "too few to hold any out" in convert(path, few, precision="int8").passed().report.warnings[0]
@@ -259,6 +266,29 @@ def test_fp16_keeps_the_centring_of_its_inputs_without_samples_too(tmp_path, sta
 
     assert error_by_column(result, 51.5 + 0.02 * noise(200, 4)).max() < 0.01
     assert "last" not in kept(result)
+
+
+def test_int8_fails_where_it_loses_a_score_in_a_model_without_a_batch(tmp_path):
+    path = saved(tmp_path, "g (float[2] x) => (float[2] y) { y = MatMul(x, w) }", w=np.eye(2, dtype=np.float32))
+    convert(path, {"x": noise(100, 2)}, precision="int8").passed()
+    convert(path, {"x": noise(100, 2) * np.float32([1000, 1])}, precision="int8").failed("validation_failed")
+
+
+@pytest.mark.parametrize("base", ["x", "mean"])
+def test_fp16_keeps_an_offset_that_is_put_back_where_samples_are_too_few_to_show_a_spread(tmp_path, base):
+    graph = f"""g (float[N, 4] x) => (float[N, 4] y) <float mean = {{51.5}}> {{
+        a = Sub(x, mean)
+        [layer] b = MatMul(a, w)
+        t = Tanh(b)
+        c = Add(t, {base})
+        y = Relu(c)
+    }}"""
+    x = 51.5 + 0.02 * noise(200, 4)
+
+    result = convert(saved(tmp_path, graph, w=noise(4, 4)), {"x": x[:1]}, precision="fp16").passed()
+
+    assert error_by_column(result, x).max() < 0.01
+    assert "layer" not in kept(result)
 
 
 def test_fp16_is_judged_on_the_last_of_samples_that_are_in_order_too(tmp_path):

@@ -46,10 +46,12 @@ class Columns:
 def columns_of(expected: Sequence[Array], resolution: float = 0) -> list[Columns]:
     """The columns along the last axis and, for channels first, along axis 1. `resolution` is the original's."""
     ranks = {array.ndim for array in expected}
-    axes = {1, max(ranks) - 1} if len(ranks) == 1 and max(ranks) > 1 else set()
-    fixed = [axis for axis in sorted(axes) if len({array.shape[axis] for array in expected}) == 1]
+    last = max(ranks) - 1
+    axes = {min(1, last), last} if len(ranks) == 1 and last >= 0 else set()
+    fixed: list[int | None] = [axis for axis in sorted(axes) if len({array.shape[axis] for array in expected}) == 1]
     found = []
-    for axis in fixed or (None,):
+    # A vector may be one example's columns, or one column for a batch.
+    for axis in fixed if fixed and last else [*fixed, None]:
         rows = np.concatenate([_as_rows(array, axis) for array in expected])
         rows = rows[np.isfinite(rows).all(axis=1) & rows.any(axis=1)]  # Rows of zeros are padding.
         if len(rows) <= _FEW_ROWS:

@@ -30,8 +30,8 @@ from modelkiln.conversion.passes import ChangeOpsetPass, LowerIrVersionPass, Sin
 from modelkiln.conversion.passes.narrowing import BFLOAT16_OPSET
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.precision.half_precision import in_half_precision, twin_runner
-from modelkiln.conversion.precision.input_offsets import centring_nodes
 from modelkiln.conversion.precision.int8_layers import in_int8
+from modelkiln.conversion.precision.offsets import nodes_with_offsets
 from modelkiln.conversion.precision.sample_split import LEAST_TO_SPLIT, SampleSplit, split_samples
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -114,7 +114,7 @@ class Reducer:
             # The full model's trials took the first samples, which may all be of one class or one hour.
             drawn = self._trials_on(self._split_samples().held_out, full, "a draw from all of your samples")
             self._trials = [*self._trials, *drawn]
-        spared = centring_nodes(model) if self._sample_count < _LEAST_SAMPLES_FOR_A_SPREAD else set()
+        spared = nodes_with_offsets(model) if self._sample_count < _LEAST_SAMPLES_FOR_A_SPREAD else set()
         feeds = [call.feed for call in calls_of([*self._trials, *self._at_profiles])]
         model, kept = in_half_precision(model, dtype, feeds, self._worst_feed, self._seconds, spared)
         self._warn_if_little_is_reduced(model, dtype)

@@ -12,9 +12,12 @@ from modelkiln.conversion.core.tensors import BATCH, Array, Tensors
 
 LEAST_TO_SPLIT = 24
 _MOST_FOR_CALIBRATION = 512
+_EXTREME_SAMPLES = 64
 _HELD_OUT_SHARE = 0.2
 _LEAST_HELD_OUT = 8
+_MOST_HELD_OUT = 96
 _MOST_CALLS = 12
+_LARGE_BATCH = 32
 _VALUES_IN_A_CALL = 2**20
 
 
@@ -28,8 +31,8 @@ class SampleSplit:
     held_out: list[Tensors]  # Empty if there are too few samples.
 
 
-def split_samples(samples: Samples, shapes: InputShapes, largest_batch: int) -> SampleSplit:
-    """Split the samples. `largest_batch` is the largest that the model is known to take."""
+def split_samples(samples: Samples, shapes: InputShapes, tried_batch: int) -> SampleSplit:
+    """Split the samples. `tried_batch` is the largest batch that the model has run at."""
     samples = samples.as_rows(shapes.shapes, shapes.batched)
     found = {name: _example_axis(array, shapes.shapes[name]) for name, array in samples.arrays.items()}
     axes = {name: axis for name, axis in found.items() if axis is not None}
@@ -43,17 +46,38 @@ def split_samples(samples: Samples, shapes: InputShapes, largest_batch: int) -> 
 
     fixed = _fixed_batch(samples, shapes, axes)
     values = sum(array.size for array in samples.arrays.values())
-    batch = fixed or min(max(_VALUES_IN_A_CALL * count // values, 1), largest_batch)
-    wanted = min(max(math.ceil(_HELD_OUT_SHARE * count), _LEAST_HELD_OUT), _MOST_CALLS * batch)
+    # Each call is judged by itself, and in a small one a single outlier would decide. Ids may grow into large tensors.
+    is_all_real = all(samples.arrays[name].dtype.kind == "f" for name in axes)
+    largest = _LARGE_BATCH if is_all_real and tried_batch > 1 else tried_batch
+    batch = fixed or min(max(_VALUES_IN_A_CALL * count // values, 1), largest)
+    wanted = min(max(math.ceil(_HELD_OUT_SHARE * count), _LEAST_HELD_OUT), _MOST_CALLS * batch, _MOST_HELD_OUT)
     held = wanted if count >= LEAST_TO_SPLIT else 0
     order = np.random.default_rng(0).permutation(count)
-    calibration = order[held:][:_MOST_FOR_CALIBRATION]
+    calibration = order[held:]
+    if len(calibration) > _MOST_FOR_CALIBRATION:
+        # A draw alone may miss the few samples that set the range. They go last, since the first ones also tune.
+        extreme = _most_extreme(calibration, samples, axes)
+        drawn = calibration[~np.isin(calibration, extreme)]
+        calibration = np.concatenate([drawn[: _MOST_FOR_CALIBRATION - len(extreme)], extreme])
 
     def in_batches(examples: Array) -> list[Tensors]:
-        return list(feeds(examples, fixed or min(batch, len(examples)))) if len(examples) else []
+        calls = math.ceil(len(examples) / batch)
+        return list(feeds(examples, fixed or math.ceil(len(examples) / calls))) if calls else []
 
     tuning = calibration[: max(held, LEAST_TO_SPLIT)]
     return SampleSplit(len(calibration), feeds(calibration, fixed or 1), in_batches(tuning), in_batches(order[:held]))
+
+
+def _most_extreme(examples: Array, samples: Samples, axes: dict[str, int]) -> Array:
+    """Those of the examples that have the least and the greatest real values."""
+    real = {name: axis for name, axis in axes.items() if samples.arrays[name].dtype.kind == "f"}
+    found, each = [examples[:0]], math.ceil(_EXTREME_SAMPLES / 2 / max(len(real), 1))
+    for name, axis in real.items():
+        array = samples.arrays[name]
+        others = tuple(other for other in range(array.ndim) if other != axis)
+        for peaks in (array.max(axis=others), -array.min(axis=others)):
+            found.append(examples[np.argsort(peaks.take(examples, mode="wrap"), kind="stable")[-each:]])
+    return np.unique(np.concatenate(found))
 
 
 def _example_axis(array: Array, shape: Sequence[int | str]) -> int | None:

@@ -94,7 +94,7 @@ def _pool(x: Array, bins: dict[int, int], reduce: Callable[..., Any]) -> Array:
     return x
 
 
-def _normalise(x: Array, weights: Sequence[Array], config: dict[str, Any]) -> Array:
+def _normalise(x: Array, weights: Sequence[Array], config: dict[str, Any]) -> Any:
     last = np.moveaxis(x.astype(np.float64), config["axis"], -1)
     inner = tuple(range(1, x.ndim))
     groups = np.split(last, last.shape[-1] if config["groups"] == -1 else config["groups"], -1)
