@@ -142,8 +142,8 @@ def tie_warnings(ties: Sequence[Mismatch]) -> list[str]:
         return []
     outputs = listed(dict.fromkeys(str(tie.tensor) for tie in ties))
     return [
-        f"Where scores tie, the ONNX model may choose otherwise than the original. That changed {outputs} on {described(ties)}. "
-        "Noise of the size of rounding errors changes the same values."
+        f"Where scores tie, the ONNX model may choose otherwise than the original. That changed {outputs} on "
+        f"{described(ties)}. Noise of the size of rounding errors changes the same values."
     ]
 
 
