@@ -145,3 +145,23 @@ def test_a_softmax_of_huge_scores_may_break_a_tie_either_way(tmp_path):
 def test_a_model_whose_input_has_the_wrong_rank_for_its_operator_is_corrupt(tmp_path):
     path = saved(tmp_path, "g (float[2, 3, 5] x) => (float[] y) { y = Gemm(x, w) }", w=noise(5, 7))
     convert(path).failed("corrupt_model", "Gemm")
+
+
+def test_a_loss_without_any_sign_of_training_is_an_output(tmp_path):
+    graph = """g (float[N, 4] scores, int64[N] tokens) => (float[N] surprise)
+        { surprise = SoftmaxCrossEntropyLoss<reduction = "none">(scores, tokens) }"""
+    result = convert(saved(tmp_path, graph)).passed()
+    assert_close(result.only_output(np.zeros((1, 4), np.float32), np.int64([2])), np.log(np.float32([4])))
+
+
+def test_a_declared_input_does_not_go_without_a_warning_and_an_option_keeps_it(tmp_path):
+    graph = """g (float[N, 3] x, float gain, bool sample) => (float[N, 3] y) <float rate = {0.5}>
+        { louder = Mul(x, gain) y = Dropout(louder, rate, sample) }"""
+    path = saved(tmp_path, graph, gain=np.array(2, np.float32))
+    default, switch = convert(path).passed().report.warnings
+    assert ("gain" in default and "`inputs`" in default, "sample" in switch and "`inference_mode`" in switch) == (
+        True,
+        True,
+    )
+    kept = convert(path, inputs="gain", inference_mode=False).passed()
+    assert kept.names("inputs") == ["x", "gain", "sample"]

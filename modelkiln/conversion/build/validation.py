@@ -228,7 +228,7 @@ class Validator:
             return result.fail(validation.reason)
         if shapes.own_batch and not shapes.new_batch and len(validation.batch_sizes) < 2:
             return result.fail("The original ran on too few examples to show that other batch sizes are right")
-        if comparison.weak_outputs and (ignored := result.candidate.ignored_inputs()):
+        if "constant" in comparison.weak_outputs.values() and (ignored := result.candidate.ignored_inputs()):
             # An export that collapsed to constants agrees with any original that happens to be constant here.
             return result.fail(f"It ignores {listed(ignored)}, and the trials cannot show that it may")
         result.warnings += size_warnings(self.original.signature, shapes, validation.sizes, result.file.model)

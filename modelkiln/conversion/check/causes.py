@@ -13,7 +13,7 @@ from modelkiln.conversion.check.results import CallInTrial
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.runner import Perturbable, Runner
-from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.core.tensors import Array, Tensors
 
 # A value on a boundary falls on the original's side in nearly half of the runs, so all of these miss it once in 10⁸.
 _RUNS = 32
@@ -52,6 +52,8 @@ class Causes:
 
     def __init__(self, original: Runner, candidate: Perturbable, tolerance: Tolerance) -> None:
         self._original, self._candidate, self._tolerance = original, candidate, tolerance
+        self._place: CallInTrial | None = None
+        self._results: list[Tensors] = []
 
     def of(self, name: str, expected: Array, actual: Array, allowance: Allowance, place: CallInTrial) -> Cause | None:
         """The cause of an output's difference, if that can be shown to be rounding."""
@@ -78,8 +80,14 @@ class Causes:
         return _TIE if is_decided and (moves.cover_the_errors or moves.changes_shape) else None
 
     def _runs(self, name: str, place: CallInTrial) -> Iterator[Array]:
-        noisy = self._candidate.with_rounding_noise()
-        return (place.rerun(noisy, [name], place.call.feed)[name] for _ in range(_RUNS))
+        """An output in each run of the noisy twin. A call's runs serve all of its outputs."""
+        if place is not self._place:
+            self._place, self._results = place, []
+        for number in range(_RUNS):
+            if number == len(self._results):
+                noisy = self._candidate.with_rounding_noise()
+                self._results.append(place.rerun(noisy, list(place.call.expected), place.call.feed))
+            yield self._results[number][name]
 
     def _moves(
         self, name: str, expected: Array, actual: Array, wrong: Array, allowance: Allowance, place: CallInTrial

@@ -9,6 +9,7 @@ from modelkiln.conversion.core.tensors import Array, Tensors
 _MOVED_SHARE = 0.02
 _STEPS_IN_A_RANGE = 255
 _REPEATS = 8
+_SMALL_CHANGE = 1e-3  # Of the largest value. A larger one may be a jump.
 _JITTER = 2**-19
 
 
@@ -61,9 +62,12 @@ def noise_between(expected: Array, nudged: Array) -> float:
     with np.errstate(invalid="ignore"):
         changes = np.abs(nudged - expected).astype(np.float64)
     changes = changes[np.isfinite(changes)]
-    return (
-        float(np.quantile(changes, 0.999, method="lower" if changes.size > 1000 else "higher")) if changes.size else 0
-    )
+    if not changes.size:
+        return 0
+    usual = np.quantile(changes, 0.999, method="lower" if changes.size > 1000 else "higher")
+    # Behind a sigmoid that is nearly always saturated, the few elements that move at all are all that there is to see.
+    small = changes[changes <= _SMALL_CHANGE * np.abs(expected[np.isfinite(expected)]).max()]
+    return float(max(usual, small.max(initial=0)))
 
 
 def largest_change(expected: Array, moved: Iterable[Array]) -> float:

@@ -48,7 +48,7 @@ class Tolerance:
         exact = Allowance(self.options, self.rounding.resolution, step, least)
         if self.loss is None or not expected:
             return exact
-        budget = LossBudget.of(expected, self.loss)
+        budget = LossBudget.of(expected, self.loss, self.rounding.resolution)
         # Nothing upstream can be compared instead, so the floor shrinks with the output. Otherwise zeros would pass.
         floor = budget.largest * (_LOSSY_APPROXIMATED_FLOOR if is_approximated else _LOSSY_FLOOR)
         return replace(exact, floor=min(_APPROXIMATION_ERROR, floor), budget=budget)

@@ -28,6 +28,7 @@ class InputFacts:
     compared: Sequence[float] = ()  # The constants that it compares tensors with, or clamps them to. NaN for isnan.
     offsets: Mapping[str, str] = field(default_factory=dict)  # Inputs with the starts of segments of another input.
     example: Tensors | None = None  # The inputs that its author exported it with.
+    checks_ids: bool = True  # If not, an id outside its table reads whatever is in memory.
 
 
 @dataclass(frozen=True)

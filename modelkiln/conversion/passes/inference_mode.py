@@ -25,7 +25,9 @@ class InferenceModePass(ir.passes.InPlacePass):
             set_inputs(node, node.inputs[0])
             self.dropouts.append(label(node))
         norms = [node for node in nodes if node.op_type == "BatchNormalization" and _is_training(node)]
-        if not self._keep_outputs:
+        # A loss alone is no sign of training: it may be the score that the model is for.
+        is_training = self.dropouts or norms or any(node.domain in _TRAINING_DOMAINS for node in nodes)
+        if is_training and not self._keep_outputs:
             self._drop_training_outputs(model.graph, norms)
         for node in norms:
             if not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):

@@ -7,7 +7,10 @@ from onnx import version_converter
 from modelkiln.contract.errors import gist
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.onnx_files import INLINE_BYTES
+from modelkiln.conversion.core.operators import constant, input_at
 from modelkiln.conversion.passes.fixed_inputs import FixInputsPass
+
+_FIRST_RESIZE = 10
 
 
 def opset_of(model: ir.Model) -> int:
@@ -46,4 +49,16 @@ class ChangeOpsetPass(ir.passes.FunctionalPass):
             message = f"The model has opset {own}, and cannot be changed to {opset}: {gist(error)}"
             raise ExportError("invalid_options", message, f"Ask for opset {own}, or leave `opset` out.") from error
         FixInputsPass(weights)(changed)
+        if own == _FIRST_RESIZE < opset:
+            _round_up_where_shrinking(changed)
         return ir.passes.PassResult(changed, modified=True)
+
+
+def _round_up_where_shrinking(model: ir.Model) -> None:
+    """The first Resize takes the next pixel when it shrinks, and the converter always has it take the one before."""
+    for node in model.graph.all_nodes():
+        if node.op_type != "Resize" or node.attributes.get_string("mode", "nearest") != "nearest":
+            continue
+        scales = constant(input_at(node, 2))
+        if scales is not None and scales.min() < 1 and scales.max() <= 1:
+            node.attributes.add(ir.AttrString("nearest_mode", "ceil"))

@@ -162,6 +162,7 @@ class _AdaptedOriginal(Original):
             facts.compared,
             {inputs[starts].name: inputs[other].name for starts, other in facts.offsets.items()},
             facts.example and {inputs[name].name: inputs[name].array(array) for name, array in facts.example.items()},
+            facts.checks_ids,
         )
 
     def reset(self) -> None:

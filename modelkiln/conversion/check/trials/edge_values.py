@@ -61,6 +61,13 @@ class EdgeValues:
     def _unbounded(self, names: list[str]) -> list[str]:
         return [name for name in names if not self._usages[name].decides_sizes]
 
+    def _not_ids(self, names: list[str]) -> list[str]:
+        return [name for name in names if not (self._usages[name].is_index or self._usages[name].is_unchecked_id)]
+
+    def _may_be(self, name: str, value: float) -> bool:
+        usage = self._usages[name]
+        return _holds(self._feed[name], value) and (not usage.is_unchecked_id or 0 <= value < (usage.table_rows or 0))
+
     def _zeros(self) -> Iterator[Variation]:
         yield "inputs that are all zero", self._changed(self._data, lambda _: 0)
         yield (
@@ -79,7 +86,7 @@ class EdgeValues:
 
     def _at(self, constant: float, *, is_covered: bool) -> Iterator[Variation]:
         names = self._data if abs(constant) <= _LARGEST_AS_A_SIZE else self._unbounded(self._data)
-        names = [name for name in names if _holds(self._feed[name], constant)]
+        names = [name for name in names if self._may_be(name, constant)]
 
         def marked(array: Array) -> Array:
             whole_steps = self._some(array[..., :1], 0.2) if array.ndim > 1 and array.size > array.shape[-1] else False
@@ -87,7 +94,7 @@ class EdgeValues:
 
         yield f"inputs that hold {constant:.9g}", self._changed(names, marked)
         if math.isfinite(constant) and not is_covered:
-            nearby = [name for name in names if not self._usages[name].is_index]
+            nearby = self._not_ids(names)
             around = self._changed(nearby, lambda x: constant * self._random.uniform(0.5, 2, x.shape))
             yield f"values around {constant:.9g}", around
 
@@ -129,7 +136,7 @@ class EdgeValues:
             yield "values below ±0.0001", up_to(1e-4)
 
     def _large_integers(self) -> Iterator[Variation]:
-        names = [name for name in self._unbounded(self._integers) if not self._usages[name].is_index]
+        names = self._not_ids(self._unbounded(self._integers))
         for bits in _INTEGER_BITS:
             wide = [name for name in names if _holds(self._feed[name], 2 ** (bits + 1) - 1)]
             yield f"integers beyond 2^{bits}", {name: self._beyond(bits, self._feed[name]) for name in wide}
@@ -156,7 +163,7 @@ class EdgeValues:
             own = [*usage.compared, -1] if name in self._settings else []
             own = [each for each in own if abs(each) <= _LARGEST_AS_A_SIZE or not usage.decides_sizes]
             for value in list(dict.fromkeys([0, 1, *own]))[:_MAX_CONSTANTS]:
-                if _holds(array, value):
+                if self._may_be(name, value):
                     yield f"{name} at {value:.9g}", {name: np.full_like(array, value)}
 
 

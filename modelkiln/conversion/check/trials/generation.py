@@ -116,7 +116,7 @@ class TrialGenerator:
         for batch, style, sizing in zip(batches, cycle(_STYLES), cycle(sizings), strict=False):
             trials += self._first_good(batch, sizing, (style, values.PADDED_POSITIVE, *values.CAUTIOUS))
         if sizings:
-            if any(usage.table_rows for usage in self._usages.values()):
+            if any(usage.table_rows and not usage.is_unchecked_id for usage in self._usages.values()):
                 trials += self._first_good(batches[1], sizings[0], [values.NEGATIVE_IDS])
             if self._has_a_range_of_its_own():
                 trials += self._first_good(batches[1], sizings[0], [values.NORMALISED])

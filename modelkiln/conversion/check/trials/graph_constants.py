@@ -16,6 +16,7 @@ _WINDOWS = {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "Ma
 _SIZE_OPERANDS = {"Slice": (1, 2, 4), "Pad": (1,), "TopK": (1,), "Trilu": (1,), "Reshape": (1,), "Split": (1,)}
 _SIZE_ARITHMETIC = {"Add", "Div", "Equal", "Mod", "Sub", *_THRESHOLDS}
 _LARGEST_READ = 8  # Elements. A larger constant is a weight.
+_LONGEST_LIST = 1024
 
 
 @dataclass(frozen=True)
@@ -54,22 +55,28 @@ def compared_with(node: ir.Node) -> list[float]:
     """The constants that a node compares a tensor with, or clamps it to."""
     if node.op_type in ("IsNaN", "IsInf"):
         return [math.nan] if node.op_type == "IsNaN" else [math.inf, -math.inf]
-    return _contents(node, 0, 1, 2) if node.op_type in ("Equal", *_THRESHOLDS) else []
+    if node.op_type == "Equal" and node.inputs[0] is node.inputs[1]:
+        return [math.nan]
+    if node.op_type not in ("Equal", *_THRESHOLDS):
+        return []
+    # Of a longer list, such as the boundaries of buckets, a few stand for all.
+    ordered = sorted(set(_contents(node, 0, 1, 2, most=_LONGEST_LIST)))
+    return ordered if len(ordered) <= _LARGEST_READ else [ordered[0], ordered[len(ordered) // 2], ordered[-1]]
 
 
 def _is_no_marker(node: ir.Node) -> bool:
     return node.op_type in _THRESHOLDS
 
 
-def _contents(node: ir.Node, *positions: int) -> list[float]:
+def _contents(node: ir.Node, *positions: int, most: int = _LARGEST_READ) -> list[float]:
     """The elements of the small constants among these operands. Exporters often cast or stack them first."""
     contents = []
     for value in filter(None, (input_at(node, position) for position in positions)):
         maker, array = value.producer(), constant(value)
-        if array is not None and array.size <= _LARGEST_READ and array.dtype.kind in "fiu":
+        if array is not None and array.size <= most and array.dtype.kind in "fiu":
             contents += np.ravel(array).tolist()
         elif maker and maker.op_type in ("Cast", "CastLike", "Unsqueeze", "Concat"):
-            contents += _contents(maker, *range(len(maker.inputs) if maker.op_type == "Concat" else 1))
+            contents += _contents(maker, *range(len(maker.inputs) if maker.op_type == "Concat" else 1), most=most)
     return contents
 
 

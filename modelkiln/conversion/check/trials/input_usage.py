@@ -48,6 +48,7 @@ class Usage:
     compared: tuple[float, ...] = ()  # Its values are compared with these, as they are.
     normalisation: Normalisation | None = None
     offsets_into: str | None = None  # It holds the starts of segments of this other input.
+    is_unchecked_id: bool = False  # It must stay within its table, since the original would not refuse it.
     decides_sizes: bool = False  # A large value may ask for any amount of memory.
     decides_loops: bool = False  # An odd value may keep a loop going for ever.
 
@@ -56,9 +57,10 @@ def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
     flow, found = DataFlow(model), {}
     sizes = {input_at(node, at) for node in model.graph.all_nodes() for at in _SIZE_INPUTS.get(node.op_type, ())}
     for value in model.graph.inputs:
-        reached = flow.downstream([value])
+        reached, usage = flow.downstream([value]), _usage(value)
         found[str(value.name)] = replace(
-            _usage(value),
+            usage,
+            is_unchecked_id=bool(usage.table_rows) and not facts.checks_ids,
             offsets_into=facts.offsets.get(str(value.name)),
             decides_sizes=not reached.isdisjoint(sizes),
             decides_loops=not reached.isdisjoint(flow.loop_conditions()),

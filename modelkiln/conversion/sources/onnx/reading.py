@@ -18,6 +18,8 @@ from modelkiln.conversion.passes import InlinePass, LiftConstantsPass
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.refusals import refuse_pointers
 
+STORED_WEIGHTS = "stored_weights"  # The key, in a graph's `meta`, of the number of initializers that its file has.
+
 
 def invalid(found: FoundModel, error: BaseException) -> ModelkilnError:
     message = f"{found.main.name} is not a valid ONNX model: {gist(error)}"
@@ -36,6 +38,7 @@ def read_model(found: FoundModel, scratch: Path) -> ir.Model:
         _densify(proto.graph)
         model = ir.from_proto(proto)
         ir.external_data.set_base_dir(model.graph, folder)
+        model.graph.meta[STORED_WEIGHTS] = len(model.graph.initializers)
         InlinePass()(model)
         LiftConstantsPass()(model)
         onnx_files.read_small_tensors(model)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from modelkiln.contract.edits import Edit
+from modelkiln.contract.edits import Edit, EditKind
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings
@@ -25,13 +25,15 @@ from modelkiln.conversion.passes import (
     InferShapesPass,
     LowerIrVersionPass,
     RemoveInitializersFromInputsPass,
+    RemoveUnusedNodesPass,
 )
 from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.onnx.exporter import OnnxExporter
 from modelkiln.conversion.sources.onnx.original import OnnxOriginal
-from modelkiln.conversion.sources.onnx.reading import invalid, read_model
+from modelkiln.conversion.sources.onnx.reading import STORED_WEIGHTS, invalid, read_model
 
+_IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as an input.
 _IN_TRAINING_MODE = "The operators' own settings say that they are in training mode."
 
 
@@ -75,15 +77,24 @@ def _edit(model: ir.Model, options: Options, findings: Findings) -> Tensors:
 
 def _drop_weights_from_inputs(model: ir.Model, options: Options, findings: Findings) -> None:
     """Take the weights off the list of inputs, where a runtime cannot fold them, unless `inputs` names them."""
-    asked, before = {entry.name for entry in options.inputs}, len(model.graph.inputs)
-    for value in (value for value in model.graph.inputs if value.is_initializer() and value.name in asked):
-        model.graph.initializers.pop(str(value.name))
+    asked, graph = {entry.name for entry in options.inputs}, model.graph
+    listed_weights = [value for value in graph.inputs if value.is_initializer()]
+    # An exporter lists all of its weights or none. A few, or a single number, were listed to be overridden.
+    are_all, has_defaults = len(listed_weights) >= graph.meta[STORED_WEIGHTS], model.ir_version >= _IR_WITH_DEFAULTS
+    for value in (value for value in listed_weights if value.name in asked):
+        graph.initializers.pop(str(value.name))
         value.const_value = None
     RemoveInitializersFromInputsPass()(model)
-    if count := before - len(model.graph.inputs):
-        findings.record(
-            Edit.inferred("input_removed", f"Took {count} weights off the list of inputs.", "Each has an initializer.")
-        )
+    removed = {str(value.name): value for value in listed_weights if value.name not in asked}
+    defaults = [
+        name for name, value in removed.items() if value.uses() and (not are_all or value.shape == ir.Shape([]))
+    ]
+    if has_defaults and defaults:
+        summary = f"Fixed {listed(defaults)} at the default in the file. Naming one in `inputs` keeps it as an input."
+        findings.record(Edit.assumed("input_removed", summary, "Each has an initializer.", defaults))
+    if count := len(removed) - has_defaults * len(defaults):
+        summary = f"Took {count} weights off the list of inputs."
+        findings.record(Edit.inferred("input_removed", summary, "Each has an initializer."))
 
 
 def _asked_constants(model: ir.Model, options: Options) -> Tensors:
@@ -103,25 +114,35 @@ def _asked_constants(model: ir.Model, options: Options) -> Tensors:
 
 
 def _to_inference_mode(model: ir.Model, options: Options, findings: Findings) -> None:
-    inference = InferenceModePass(keep_outputs=bool(options.outputs))
+    in_use, inference = _inputs_in_use(model), InferenceModePass(keep_outputs=bool(options.outputs))
     inference(model)
-    if nodes := inference.dropouts:
-        summary = f"Switched off dropout, which was in training mode: {listed(nodes)}."
-        findings.record(Edit.inferred("dropout", summary, _IN_TRAINING_MODE, nodes).on_both_sides())
-    if names := inference.dropped_outputs:
-        summary = f"Left out outputs that only training needs: {listed(names)}."
-        evidence = "They come from a loss, an optimiser or a batch's statistics."
-        findings.record(Edit.inferred("training_output", summary, evidence, names).on_both_sides())
-    if nodes := inference.batch_norms:
-        summary = f"Made batch normalisation use its running statistics: {listed(nodes)}."
+
+    def record(kind: EditKind, summary: str, places: list[str], *, is_certain: bool) -> None:
         if options.inference_mode:
-            edit = Edit.asked("batch_norm", summary, "inference_mode", nodes)
-        elif inference.dropped_outputs:
-            edit = Edit.inferred("batch_norm", summary, _IN_TRAINING_MODE, nodes)
-        else:  # Some generators are meant to use each batch's own statistics.
-            summary += " It was in training mode. `inference_mode` false keeps that, and true confirms the change."
-            edit = Edit.assumed("batch_norm", summary, "Nothing else shows that the graph is for training.", nodes)
+            edit = Edit.asked(kind, summary, "inference_mode", places)
+        elif is_certain:
+            edit = Edit.inferred(kind, summary, _IN_TRAINING_MODE, places)
+        else:
+            summary += " `inference_mode` true confirms that, and false keeps the model as it was saved for training."
+            edit = Edit.assumed(kind, summary, f"{_IN_TRAINING_MODE} Its author may have meant that.", places)
         findings.record(edit.on_both_sides())
+
+    if nodes := inference.dropouts:
+        record("dropout", f"Switched off dropout, which was in training mode: {listed(nodes)}.", nodes, is_certain=True)
+    if names := inference.dropped_outputs:
+        record("training_output", f"Left out outputs that serve training: {listed(names)}.", names, is_certain=False)
+    if nodes := inference.batch_norms:
+        # Some generators are meant to use each batch's own statistics.
+        summary = f"Made batch normalisation use its running statistics: {listed(nodes)}."
+        record("batch_norm", summary, nodes, is_certain=bool(inference.dropped_outputs))
+    if (inference.dropouts or inference.dropped_outputs) and not options.outputs:
+        RemoveUnusedNodesPass()(model)
+        if names := [name for name in in_use if name not in _inputs_in_use(model)]:
+            record("input_removed", f"Left out inputs that serve training: {listed(names)}.", names, is_certain=False)
+
+
+def _inputs_in_use(model: ir.Model) -> list[str]:
+    return [str(value.name) for value in model.graph.inputs if value.uses()]
 
 
 def _infer_afresh(model: ir.Model) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import DEFAULT_OPSET, Options
@@ -19,6 +20,7 @@ from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.sources.interface import Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
+from modelkiln.conversion.sources.paddle.repairs import REPAIRS
 
 REPLACE_IT = "Replace those operators in the model's code, and save it again."
 _STRUCTURAL = {"combine", "conditional_block", "data", "feed", "fetch", "if", "select_input", "while", "yield"}
@@ -33,6 +35,8 @@ _log = logging.getLogger(__name__)
 
 class PaddleExporter(Exporter):
     """An exporter that runs paddle2onnx once, on the files, and hands out copies of the result."""
+
+    fusions = tuple(REPAIRS)
 
     def __init__(
         self, program: Path, weights: Path, results: list[str], operators: Counter[str], options: Options
@@ -51,7 +55,11 @@ class PaddleExporter(Exporter):
         return opset_of(self.model)
 
     def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
-        return Export(self.model.clone())
+        model = self.model.clone()
+        ShapeInferencePass(check_type=False, strict_mode=False)(model)  # The repairs need the types.
+        for repair in (make() for name, make in REPAIRS.items() if name in steps):
+            repair(model)
+        return Export(model)
 
 
 def _exported(program: Path, weights: Path, opset: int, operators: Counter[str]) -> ir.Model:

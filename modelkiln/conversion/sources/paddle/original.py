@@ -9,7 +9,7 @@ from paddle import inference
 
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.conversion.core.errors import RunError
-from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.original import InputFacts, Original
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.recognise.found import FoundModel
@@ -18,13 +18,15 @@ from modelkiln.conversion.recognise.found import FoundModel
 class PaddleOriginal(Original):
     """A runner for a Paddle predictor."""
 
+    input_facts = InputFacts(checks_ids=False)  # An embedding with a padding row does not.
+
     def __init__(self, predictor: Any, signature: Signature, random_operators: Sequence[str]) -> None:
         self._predictor, self.signature, self.random_operators = predictor, signature, random_operators
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         try:
             for name, array in feed.items():
-                self._predictor.get_input_handle(name).copy_from_cpu(np.ascontiguousarray(array))
+                self._predictor.get_input_handle(name).copy_from_cpu(np.asarray(array, order="C"))
             self._predictor.run()
         except (ValueError, RuntimeError, OSError, IndexError) as error:
             raise RunError(_explained(error)) from error
