@@ -1,4 +1,4 @@
-"""The quick part of the PyTorch sweep: a setting for each of our repairs, and a sample of the rest."""
+"""The quick part of the PyTorch sweep: the settings that need our main repairs."""
 
 import fnmatch
 
@@ -19,9 +19,8 @@ QUICK = {
         training-rrelu training-gru script-BlankingInALoop script-Residual script-Counting scripted-upsample
     """,
     "pt2": """
-        atan2 clamp div-floor-of-large div-trunc-of-int32 logcumsumexp resize-nearest-to-size nonzero
-        scatter_reduce-mean write-through-dropout multihead-padded stored-count training-alpha_dropout-decomposed
-        training-instance_norm-decomposed
+        clamp div-floor-of-large resize-nearest-to-size size-ceil-division attention-flags
+        training-alpha_dropout-decomposed
     """,
 }
 PATTERNS = [(route, pattern) for route, patterns in QUICK.items() for pattern in patterns.split()]

@@ -85,10 +85,13 @@ def _write_to_out(x):
     return y
 
 
-def _write_after_einsum(x):
-    y = x * 2
-    torch.einsum("bij->bji", y).clamp_(min=-1000)
-    return y
+class WritingAfterEinsum(nn.Module):
+    """It is scripted, since tracing leaves this write out of the file."""
+
+    def forward(self, x):
+        y = x * 2
+        torch.einsum("bij->bji", y).clamp_(min=-1000)
+        return y
 
 
 def _write_through_atleast_3d(x):
@@ -125,9 +128,10 @@ CASES = [
         case(f"net{function.__name__.replace('_', '-')}", function, edgy(-3, 6, 4))
         for function in (
             *(_write_through_the_transposed, _activate_a_part, _write_to_out),
-            *(_write_after_einsum, _write_through_atleast_3d),
+            _write_through_atleast_3d,
         )
     ),
+    layer("net-write-after-einsum", WritingAfterEinsum, edgy(-3, 6, 4), is_scripted=True),
     case("net-timestamps", _hours, whole(-3, 2, within=(-2e12, 2e12))),
     case("net-wrapped-angle", lambda x: (x + torch.pi) % (2 * torch.pi) - torch.pi, edgy(-3, 6)),
     layer("net-spectral-norm", _spectrally_normalised, SEQUENCE),
