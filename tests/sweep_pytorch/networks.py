@@ -86,12 +86,11 @@ def _write_to_out(x):
 
 
 class WritingAfterEinsum(nn.Module):
-    """It is scripted, since tracing leaves this write out of the file."""
+    """The write's result is used, since otherwise TorchScript itself drops the write as dead code."""
 
     def forward(self, x):
         y = x * 2
-        torch.einsum("bij->bji", y).clamp_(min=-1000)
-        return y
+        return torch.einsum("bij->bji", y).clamp_(min=-1000), y + 1
 
 
 def _write_through_atleast_3d(x):

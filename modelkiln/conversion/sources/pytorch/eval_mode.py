@@ -81,6 +81,7 @@ class EvalMode(TorchDispatchMode):
 
     def __init__(self, switches: Switches) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._error: Exception | None = None
         self.forms = _BAGS | (_NOISE if switches.noise else {}) | (_STATISTICS if switches.statistics else {})
 
     def answer(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -89,7 +90,18 @@ class EvalMode(TorchDispatchMode):
         return operator(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.answer(func, args, kwargs or {})
+        try:
+            return self.answer(func, args, kwargs or {})
+        except Exception as error:
+            self._error = error
+            raise
+
+    def __exit__(self, *raised: Any) -> None:
+        """Raise an operator's own error, since the TorchScript interpreter passes it on without its message."""
+        super().__exit__(*raised)  # type: ignore[no-untyped-call]
+        error, self._error = self._error, None
+        if error and raised[0]:
+            raise error
 
 
 class EvalInterpreter(torch.fx.Interpreter):
