@@ -30,7 +30,7 @@ def remainder_of_negative_reals(folder):
     return upload(folder, Calling(lambda x: x % 360.0), ROWS, [noise(3, 4) * 500])
 
 
-@probe
+@probe(warned="differs on")
 def shift_longer_than_the_sequence(folder):
     """A roll by 5 of a sequence that may be shorter."""
     layer = Calling(lambda x: paddle.roll(x, 5, 2))

@@ -15,7 +15,7 @@ Variation = tuple[str, Tensors]  # A description, and the inputs that change.
 _MAX_CONSTANTS = 12
 _MAX_SINGLED_OUT = 8
 _LARGEST_AS_A_SIZE = 1024
-_LARGEST_CONSTANT = 1e30  # Beyond it, a constant stands for "no limit".
+_LARGEST_CONSTANT = 1e30  # Beyond it, a constant stands for "no limit", and below its inverse for "not quite 0".
 _COVERED = (0.05, 12)  # The ordinary trials fall on both sides of a threshold of this size.
 _INTEGER_BITS = (24, 30, 31, 40, 53)
 
@@ -78,7 +78,11 @@ class EdgeValues:
     def _markers(self) -> Iterator[Variation]:
         direct = [each for name in self._data for each in self._usages[name].compared]
         wanted = {str(float(each)): each for each in (*direct, *self._constants.compared) if each}
-        usable = [each for each in wanted.values() if not _LARGEST_CONSTANT < abs(each) < math.inf]
+        usable = [
+            each
+            for each in wanted.values()
+            if not (abs(each) < 1 / _LARGEST_CONSTANT or _LARGEST_CONSTANT < abs(each) < math.inf)
+        ]
         for constant in usable[:_MAX_CONSTANTS]:
             is_covered = _COVERED[0] <= abs(constant) <= _COVERED[1]
             if constant in direct or not (self._is_large and is_covered):

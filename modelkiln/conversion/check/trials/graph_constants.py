@@ -11,6 +11,7 @@ from modelkiln.conversion.core.data_flow import DataFlow
 from modelkiln.conversion.core.operators import constant, input_at
 
 _THRESHOLDS = {"Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}
+_BOUNDS = {"Clip": ("min", "max"), "Shrink": ("lambd",), "ThresholdedRelu": ("alpha",)}  # As attributes.
 _SELECTIONS = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 _WINDOWS = {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool", "QLinearConv"}
 _SIZE_OPERANDS = {"Slice": (1, 2, 4), "Pad": (1,), "TopK": (1,), "Trilu": (1,), "Reshape": (1,), "Split": (1,)}
@@ -57,6 +58,10 @@ def compared_with(node: ir.Node) -> list[float]:
         return [math.nan] if node.op_type == "IsNaN" else [math.inf, -math.inf]
     if node.op_type == "Equal" and node.inputs[0] is node.inputs[1]:
         return [math.nan]
+    if bounds := [
+        node.attributes[name].as_float() for name in _BOUNDS.get(node.op_type, ()) if name in node.attributes
+    ]:
+        return [*bounds, -bounds[0]] if node.op_type == "Shrink" else bounds
     if node.op_type not in ("Equal", *_THRESHOLDS):
         return []
     # Of a longer list, such as the boundaries of buckets, a few stand for all.

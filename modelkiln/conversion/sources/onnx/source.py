@@ -14,7 +14,7 @@ from modelkiln.conversion.core.batch_axes import recurrent_batch_axes
 from modelkiln.conversion.core.errors import ExportError, RunError, RunOutOfMemory
 from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
-from modelkiln.conversion.core.operators import is_standard
+from modelkiln.conversion.core.operators import LAYERS, is_standard
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
@@ -33,6 +33,7 @@ from modelkiln.conversion.sources.onnx.exporter import OnnxExporter
 from modelkiln.conversion.sources.onnx.original import OnnxOriginal
 from modelkiln.conversion.sources.onnx.reading import STORED_WEIGHTS, invalid, read_model
 
+_TAKES_WEIGHTS = {*LAYERS, "BatchNormalization", "DequantizeLinear", "Gather"}
 _IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as an input.
 _IN_TRAINING_MODE = "The operators' own settings say that they are in training mode."
 
@@ -79,8 +80,10 @@ def _drop_weights_from_inputs(model: ir.Model, options: Options, findings: Findi
     """Take the weights off the list of inputs, where a runtime cannot fold them, unless `inputs` names them."""
     asked, graph = {entry.name for entry in options.inputs}, model.graph
     listed_weights = [value for value in graph.inputs if value.is_initializer()]
-    # An exporter lists all of its weights or none. A few, or a single number, were listed to be overridden.
-    are_all, has_defaults = len(listed_weights) >= graph.meta[STORED_WEIGHTS], model.ir_version >= _IR_WITH_DEFAULTS
+    # An exporter lists all of its layers' weights or none. Anything else, or a single number, may be an input.
+    has_layers = any(use.node.op_type in _TAKES_WEIGHTS for value in listed_weights for use in value.uses())
+    are_all = has_layers and len(listed_weights) >= graph.meta[STORED_WEIGHTS]
+    has_defaults = model.ir_version >= _IR_WITH_DEFAULTS
     for value in (value for value in listed_weights if value.name in asked):
         graph.initializers.pop(str(value.name))
         value.const_value = None
