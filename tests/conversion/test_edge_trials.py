@@ -3,8 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
+import tensorflow as tf
 
 from modelkiln.conversion.passes import OPTIMISATIONS
+from tests.conversion.graphs import frozen
 from tests.onnx_models import saved
 from tests.support import convert, noise
 
@@ -189,3 +191,8 @@ def test_a_state_that_carries_the_batch_unnamed_gets_the_batchs_size(tmp_path):
         y = Concat<axis = 0>(state, new)
     }"""
     assert convert(saved(tmp_path, graph)).passed().report.validation.batch_sizes == [1, 4, 8]
+
+
+def test_a_picture_smaller_than_a_kernel_is_no_difference(tmp_path):
+    path = frozen(tmp_path, lambda x: tf.nn.conv2d(x, noise(3, 3, 4, 2), 1, "VALID"), None, None, None, 4)
+    assert convert(path).passed().report.warnings == []

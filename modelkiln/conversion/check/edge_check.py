@@ -1,6 +1,7 @@
 """Compare a candidate that is right on ordinary inputs with the original on edge trials."""
 
 import logging
+import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,9 @@ from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.core.errors import RunOutOfMemory
 from modelkiln.conversion.core.runner import Runner
 from modelkiln.conversion.core.trial import Trial, calls_of
+
+# Such a convolution has no result. TensorFlow gives one all the same, of the wrong shape.
+_SMALLER_THAN_A_KERNEL = re.compile(r"Conv node.*Invalid input shape")
 
 _log = logging.getLogger(__name__)
 
@@ -66,6 +70,8 @@ def check_edges(
             comparison = check(original, candidate, [trial], tolerance)
         except RunOutOfMemory:
             _log.warning("There is too little memory for %s", trial.description)
+            continue
+        if comparison.run_failure and _SMALLER_THAN_A_KERNEL.search(comparison.run_failure.description):
             continue
         results.trials.append(trial)
         if mismatch := comparison.mismatch:
