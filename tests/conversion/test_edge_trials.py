@@ -196,3 +196,16 @@ def test_a_state_that_carries_the_batch_unnamed_gets_the_batchs_size(tmp_path):
 def test_a_picture_smaller_than_a_kernel_is_no_difference(tmp_path):
     path = frozen(tmp_path, lambda x: tf.nn.conv2d(x, noise(3, 3, 4, 2), 1, "VALID"), None, None, None, 4)
     assert convert(path).passed().report.warnings == []
+
+
+def test_a_batch_is_not_freed_when_only_an_edge_shows_that_its_rows_form_one_list(tmp_path):
+    graph = """g (float[1, 5] x) => (float[1, 5] y, int64[2, K] places) <float k = {30}>
+        { y = Neg(x) over = Greater(x, k) places = NonZero(over) }"""
+    assert convert(saved(tmp_path, graph)).passed("batch_kept").report.inputs[0].shape == [1, 5]
+
+
+def test_a_list_beside_the_batch_is_tried_empty(tmp_path, exported_as):
+    head = "g (float[N, 2] x, float[K, 2] boxes) => (float[N, 2] y) <int64[1] first = {0}>"
+    path = saved(tmp_path, head + "{ s = ReduceSum(boxes, first) y = Add(x, s) }")
+    exported_as(head + "{ s = ReduceSum(boxes, first) a = Gather(boxes, first) b = Sub(a, a) y = Sum(x, s, b) }")
+    assert ["K at 0" in each for each in convert(path).passed().report.validation.edge_differences] == [True]

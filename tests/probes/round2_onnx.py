@@ -80,7 +80,8 @@ def timestamps_in_doubles(folder):
 def branch_on_a_large_batch(folder):
     """A graph that takes another path for more than 100 rows."""
     graph = """g (float[N, 2] x) => (float[N, 2] y) <int64[1] k = {100}> { n = Shape<end = 1>(x) many = Greater(n, k)
-        y = If(many) <then_branch = t () => (float[N, 2] a) { a = Neg(x) }, else_branch = e () => (float[N, 2] b) { b = Abs(x) }> }"""
+        y = If(many) <then_branch = t () => (float[N, 2] a) { a = Neg(x) },
+        else_branch = e () => (float[N, 2] b) { b = Abs(x) }> }"""
     return upload(folder, graph, [{"x": noise(3, 2)}, {"x": noise(150, 2)}])
 
 

@@ -234,7 +234,10 @@ class Validator:
         result.warnings += size_warnings(self.original.signature, shapes, validation.sizes, result.file.model)
         result.warnings += [pins_warning(result.pins, self.original.random_operators)] if result.pins else []
         if not shapes.new_batch:
-            self._check_edges(result, tolerance)
+            try:
+                self._check_edges(result, tolerance)
+            except NotRowByRow as error:
+                return result.fail(str(error))
             feed = reference.at_own_batch(trials[0]).first.feed
             result.optimisation = result.candidate.optimisation(result.file, runner, feed, self.seconds)
         return result

@@ -33,6 +33,9 @@ class Cause:
     is_a_tie: bool = False  # Rounding decides the result, so that the trial does not show whether it is right.
 
 
+_TIE = Cause("rounding decides it, as where scores tie", is_a_tie=True)
+
+
 @dataclass
 class _Moves:
     """What noise does to the wrong elements of one output, over several runs."""
@@ -69,6 +72,8 @@ class Causes:
             if not (is_decided or is_an_edge):
                 return None
             wrong = wrong_places(expected, actual, allowance)
+            if not wrong.any():
+                return None
             moves = self._moves(name, expected, actual, wrong, allowance, place)
             if is_decided and moves.is_reproduced.all() and wrong.mean() <= _RARE:
                 return Cause("a few values lie within rounding of a boundary, and noise of that size flips them back")
@@ -100,10 +105,11 @@ class Causes:
                 moves.largest = np.maximum(moves.largest, distance[wrong])
                 moves.is_reproduced |= ~wrong_places(expected, run, allowance)[wrong]
             moves.changes_shape |= run.shape != actual.shape
-            is_hopeless = (number + 1) * min(len(errors), _RUNS // _RUNS_FOR_A_SIGN) >= _RUNS and not (
-                errors <= _REACH * moves.largest
-            ).any()
-            if is_hopeless or (moves.is_reproduced.all() and moves.cover_the_errors):
+            # Each wrong element has the same chance to move in each run, so several need fewer runs to show none.
+            has_had_its_chances = number + 1 >= max(_RUNS / len(errors), _RUNS_FOR_A_SIGN)
+            if has_had_its_chances and not (errors <= _REACH * moves.largest).any():
+                break
+            if moves.is_reproduced.all() and moves.cover_the_errors:
                 break
         return moves
 
@@ -129,9 +135,6 @@ class Causes:
             return bool(error <= _NOISE_CAP * np.abs(expected[np.isfinite(expected)]).max(initial=0))
         runs = (place.rerun(self._original, [name], each)[name] for each in jittered(feed))
         return any(run.shape != expected.shape or (error <= _REACH * _distance(expected, run)).any() for run in runs)
-
-
-_TIE = Cause("rounding decides it, as where scores tie", is_a_tie=True)
 
 
 def _distance(one: Array, other: Array) -> Array:

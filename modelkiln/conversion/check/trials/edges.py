@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from modelkiln.conversion.check.reference import Reference
+from modelkiln.conversion.check.reference import NotRowByRow, Reference
 from modelkiln.conversion.check.trials.edge_sizes import edge_sizes
 from modelkiln.conversion.check.trials.edge_values import EdgeValues
 from modelkiln.conversion.check.trials.generation import NothingRuns, trial_from_example
@@ -51,6 +51,7 @@ class EdgeTrials:
             self._sizes[BATCH] = rows
         yield from self._on_values()
         yield from self._at_sizes()
+        yield from self._on_empty_lists()
         yield from self._at_batch_sizes()
         yield from self._on_the_example()
 
@@ -61,6 +62,8 @@ class EdgeTrials:
         try:
             with np.errstate(all="ignore"):
                 return [self._reference.record(description, batch, feed)]
+        except NotRowByRow:
+            raise
         except RunError as error:
             _log.info("The original refuses %s: %s", description, error)
             self._has_timed_out = isinstance(error, RunTimeout)
@@ -128,6 +131,13 @@ class EdgeTrials:
                 refused = size
             size = (refused + accepted) // 2 if is_found else min(2 * size, accepted - 1)
         return accepted if is_found else 1
+
+    def _on_empty_lists(self) -> Iterator[Trial]:
+        """An input with a first axis of its own, beside the batch, is a list of boxes or edges that may be empty."""
+        batched = self._shapes.batched
+        for axis in self._shapes.other_axes if batched else ():
+            if all(not at and name not in batched and not self._usages[name].offsets_into for name, at in axis.places):
+                yield from self._record(f"{axis.symbol} at 0", self._batch, self._resized({axis.symbol: 0}))
 
     def _at_batch_sizes(self) -> Iterator[Trial]:
         """A graph that branches on its batch size has that size among its constants."""

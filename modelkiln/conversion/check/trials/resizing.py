@@ -12,7 +12,7 @@ from modelkiln.conversion.core.tensors import Array, Tensors
 def tiled(array: Array, shape: Sequence[int]) -> Array:
     """An array cut or repeated to this shape."""
     for axis, size in enumerate(shape):
-        array = array.take(range(size), axis, mode="wrap")
+        array = array.take(np.arange(size), axis, mode="wrap")
     return array
 
 
