@@ -21,7 +21,7 @@ _UNKNOWN_TYPES = {"BFLOAT16", "FLOAT8_E4M3FN", "FLOAT8_E5M2", "INT2", "INT4", "U
 
 
 def keep_one_signature(model: Any, context: Context) -> Any:
-    """Choose a signature, and move its subgraph to the front, where the exporter looks. Returns its definition."""
+    """Choose a signature, and keep only its subgraphs. Returns its definition."""
     signatures = {entry.signatureKey.decode(errors="replace"): entry for entry in model.signatureDefs or ()}
     context.findings.signatures = list(signatures)
     if context.options.signature:
@@ -33,10 +33,8 @@ def keep_one_signature(model: Any, context: Context) -> Any:
     else:
         key = "serving_default" if len(signatures) > 1 else next(iter(signatures), "")
     chosen = signatures.get(key)
-    for entry in signatures.values():  # The others become copies of it, so that subgraphs keep their numbers.
-        model.subgraphs[entry.subgraphIndex] = model.subgraphs[chosen.subgraphIndex] if chosen else None
+    _keep_subgraphs_of(model, chosen.subgraphIndex if chosen else 0)
     if len(signatures) > 1:
-        model.subgraphs = model.subgraphs[:1] if len(model.subgraphs) == len(signatures) else model.subgraphs
         summary = f"Converted the signature {key}. `signature` chooses another."
         context.findings.record(
             Edit.asked("signature_choice", summary, "signature")
@@ -45,6 +43,19 @@ def keep_one_signature(model: Any, context: Context) -> Any:
         )
     model.signatureDefs = []
     return chosen
+
+
+def _keep_subgraphs_of(model: Any, first: int) -> None:
+    """Keep this subgraph, at the front where the exporter looks, and those that it calls."""
+    kept = [first]
+    for number in kept:
+        for operator in model.subgraphs[number].operators or ():
+            options = operator.builtinOptions
+            for field in (name for name in vars(options) if name.endswith("SubgraphIndex")) if options else ():
+                if (called := getattr(options, field)) not in kept:
+                    kept.append(called)
+                setattr(options, field, kept.index(called))
+    model.subgraphs = [model.subgraphs[number] for number in kept]
 
 
 def refuse_state(model: Any) -> None:

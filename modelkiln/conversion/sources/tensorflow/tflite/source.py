@@ -23,9 +23,9 @@ _RANDOM = {"MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"}
 
 def load(found: FoundModel, context: Context) -> Source:
     model = flatbuffer.read(found.main)
+    chosen = keep_one_signature(model, context)
     operators = Counter(kind for kind, _, _ in flatbuffer.operators_of(model))
     context.findings.operators = dict(operators.most_common())
-    chosen = keep_one_signature(model, context)
     refuse_state(model)
     refuse_unknown(model)
     refuse_unknown_types(model)
