@@ -1,17 +1,18 @@
 """A Keras model's inputs and outputs, which go by the names of layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from modelkiln.contract.edits import Edit
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings, TensorSpec
 from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import node_name
+from modelkiln.conversion.sources.tensorflow.keras.io_names import about_names, named
 
 
 def cut(model: Any, keras: Any, options: Options, findings: Findings) -> tuple[Any, list[TensorSpec], list[str]]:
@@ -19,7 +20,7 @@ def cut(model: Any, keras: Any, options: Options, findings: Findings) -> tuple[A
     if not getattr(model, "inputs", None):
         message = "The model was saved before it was given an input shape."
         raise ModelkilnError("missing_files", message, "Begin it with keras.Input(shape), and save it again.")
-    inputs, outputs = _named(model.inputs), _named(model.outputs)
+    inputs, outputs = named(model.inputs), named(model.outputs)
     layers = {layer.name: layer for layer in model.layers}
 
     def tensor_of(typed: str, by_name: Mapping[str, Any]) -> tuple[str, Any]:
@@ -30,12 +31,15 @@ def cut(model: Any, keras: Any, options: Options, findings: Findings) -> tuple[A
     # The author declared these, so only a cut that leaves an input without a use removes it.
     never_used = {id(tensor) for tensor in inputs.values()} - used
     outputs = dict(tensor_of(name, outputs) for name in options.outputs) or outputs
-    inputs = dict(tensor_of(entry.name, inputs) for entry in options.inputs) | inputs
+    asked = dict(tensor_of(entry.name, inputs) for entry in options.inputs)
+    cuts = {name: tensor for name, tensor in asked.items() if name not in inputs}
+    inputs = cuts | inputs
     needed = _needed(outputs.values(), inputs.values()) | never_used
     inputs = {name: tensor for name, tensor in inputs.items() if id(tensor) in needed}
     if idle := [entry.name for entry in options.inputs if entry.name.removesuffix(":0") not in inputs]:
         message = f"The outputs ({', '.join(outputs)}) do not depend on {', '.join(idle)}."
         raise ModelkilnError("invalid_options", message, "Correct `inputs` or `outputs`.")
+    findings.record(*about_names(model, inputs, outputs, options), *_about_masks(cuts))
     specs = [
         TensorSpec(name=name, dtype=tf.as_dtype(tensor.dtype).name, shape=list(tensor.shape))
         for name, tensor in inputs.items()
@@ -44,14 +48,14 @@ def cut(model: Any, keras: Any, options: Options, findings: Findings) -> tuple[A
     return keras.Model(sources[0] if len(sources) == 1 else sources, list(outputs.values())), specs, list(outputs)
 
 
-def _named(tensors: Sequence[Any]) -> dict[str, Any]:
-    """The tensors by the name of the layer that makes each. A layer's further results get a number."""
-    named: dict[str, Any] = {}
-    for tensor in tensors:
-        layer = tensor._keras_history[0].name
-        choices = (layer, *(f"{layer}_{number}" for number in range(1, len(tensors) + 1)))
-        named[next(name for name in choices if name not in named)] = tensor
-    return named
+def _about_masks(cuts: Mapping[str, Any]) -> list[Edit]:
+    """Warn of cuts at which Keras 2 passes a mask beside the tensor. In Keras 3 a mask is a tensor of the graph."""
+    masked = [name for name, tensor in cuts.items() if getattr(tensor, "_keras_mask", None) is not None]
+    summary = (
+        f"The mask that goes with {listed(masked)} is lost at the cut, so later layers no longer skip padding. Feed "
+        "the result no padding, or name a layer before the mask in `inputs`."
+    )
+    return [Edit.assumed("cut", summary, "An input has no mask.", masked).on_both_sides()] if masked else []
 
 
 def _last_result(layer: Any, model: Any, findings: Findings) -> Any:

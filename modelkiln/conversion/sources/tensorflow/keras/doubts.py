@@ -8,6 +8,8 @@ from modelkiln.conversion.sources.tensorflow.keras.files import Writer
 
 # Before these releases, an activation of this name was the author's own or one of tf.nn. Standalone Keras had none.
 _BUILT_IN_SINCE = {"relu6": (2,), "swish": (2, 3), "gelu": (2, 4), "mish": (2, 12), "leaky_relu": (3,)}
+# Authors often define these for themselves, in another form than Keras 2's. It saves only the name of either.
+_HAS_TWO_FORMS = {"gelu": ("the exact form", "the tanh form"), "hard_sigmoid": ("0.2x + 0.5", "x/6 + 0.5")}
 
 
 def assumptions(model: Config, writer: Writer) -> list[Edit]:
@@ -23,6 +25,12 @@ def _doubts(layer: Config, writer: Writer) -> Iterator[str]:
             yield (
                 f"Keras {writer.version} had no {name} activation of its own, so this model's came from elsewhere. It "
                 f"is taken to be Keras's present {name}; if it was not, export a SavedModel and upload that."
+            )
+        elif name in _HAS_TWO_FORMS and (2,) <= writer.release < (3,) and layer["config"].get("activation") == name:
+            built_in, other = _HAS_TWO_FORMS[name]
+            yield (
+                f"Keras 2 saves only an activation's name, so {name} is taken to be its own, which is {built_in}. If "
+                f"the model had another function of that name, such as {other}, export a SavedModel and upload that."
             )
     if kind == "UpSampling2D" and "interpolation" not in layer["config"] and writer.version == "2.2.4-tf":
         yield (

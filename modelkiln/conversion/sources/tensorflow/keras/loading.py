@@ -12,7 +12,7 @@ from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.keras import compatibility, doubts, namesakes, stand_ins
 from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, layers_in
-from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles
+from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, as_h5_config
 from modelkiln.conversion.sources.tensorflow.keras.safety import refuse_unsafe_layers
 from modelkiln.conversion.sources.tensorflow.keras.wired_training import settle_training
 
@@ -27,7 +27,9 @@ class Loaded:
     architecture: Config
 
 
-def load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> Loaded:
+def load_model(
+    files: KerasFiles, keras: Any, found: FoundModel, context: Context, *, with_weights: bool = True
+) -> Loaded:
     """The model with its weights as they were saved. `compatibility.adjust_loaded` has yet to be applied."""
     architecture, supplied = copy.deepcopy(files.architecture), stand_ins.custom_objects(keras)
     findings, writer = context.findings, files.writer
@@ -39,6 +41,8 @@ def load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Contex
         findings.operators = dict(kinds.most_common())
         refuse_unsafe_layers(architecture, keras, supplied)
         namesakes.refuse_namesakes(namesakes.find_namesakes(files, keras))
+        if not with_weights:
+            return Loaded(keras.models.model_from_json(as_h5_config(architecture, writer), supplied), architecture)
         with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
             model = _load(files.write_with(architecture, Path(folder)), architecture, keras, supplied)
         namesakes.refuse_lacking_settings(model, files, keras)
@@ -51,7 +55,15 @@ def load_model(files: KerasFiles, keras: Any, found: FoundModel, context: Contex
             "the model with the Keras that saved it, export a SavedModel, and upload that."
         )
         raise ModelkilnError("corrupt_model", f"Keras cannot load {names}: {gist(error)}", hint) from error
+    apply_statistics(model, keras)
     return Loaded(model, architecture)
+
+
+def apply_statistics(model: Any, keras: Any) -> None:
+    """Make `Normalization` layers use the statistics that were loaded. Keras 3's .h5 loader misses nested ones."""
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
 
 
 def load_weights(model: Any, path: Path) -> None:

@@ -26,6 +26,7 @@ EXPORT_A_SAVED_MODEL = (
 )
 _RUNS_CODE = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 _OPERATOR_LAYERS = {"TFOpLambda", "SlicingOpLambda"}
+_UNLISTED_LAYERS = {"AddLoss", "AddMetric", "TensorFlowOpLayer"}  # Keras 2 adds these by itself.
 _MEMBER_LAYERS = {"ClassMethod", "InstanceMethod", "InstanceProperty"}  # For sparse and ragged tensors.
 _KERAS_OPERATIONS = re.compile(r"keras\.src\.ops\.(core|image|linalg|math|nn|numpy)")
 _UNLISTED_ACTIVATIONS = {"leaky_relu", "log_softmax", "relu6"}  # Keras 2 loads these as those of tf.nn.
@@ -82,9 +83,7 @@ def _is_built_in(layer: Config, keras: Any) -> bool:
     kind = layer["class_name"]
     if not is_from_keras(layer) or kind in _MEMBER_LAYERS:
         return False
-    if kind in (*MODELS, *_OPERATOR_LAYERS, "TensorFlowOpLayer") or _KERAS_OPERATIONS.fullmatch(
-        layer.get("module", "")
-    ):
+    if kind in (*MODELS, *_OPERATOR_LAYERS, *_UNLISTED_LAYERS) or _KERAS_OPERATIONS.fullmatch(layer.get("module", "")):
         return kind != "Model" or "layers" in layer["config"]
     return layer_class(kind, keras) is not None
 

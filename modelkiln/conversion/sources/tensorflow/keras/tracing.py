@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.recognise.found import natural_order
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
@@ -95,7 +96,15 @@ def _tables(graph: Graph, resources: dict[str, Any]) -> dict[str, Table]:
         name = node_name(graph.origin(node.input[0])) if node.op == "LookupTableFindV2" else None
         if name in resources:
             key_type, value_type = node.attr["Tin"].type, node.attr["Tout"].type
-            content = tf.raw_ops.LookupTableExportV2(table_handle=resources[name], Tkeys=key_type, Tvalues=value_type)
-            tables[name] = Table.in_key_order(*(tensor.numpy() for tensor in content))
+            tables[name] = _content(resources[name], key_type, value_type, node.name)
             graph.put(make_node(name, "HashTableV2", key_dtype=key_type, value_dtype=value_type))
     return tables
+
+
+def _content(handle: Any, key_type: int, value_type: int, place: str) -> Table:
+    try:
+        content = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key_type, Tvalues=value_type)
+    except tf.errors.AbortedError as error:  # The table was never filled.
+        message = f"The file lacks the vocabulary for {place}. Keras 3 leaves an adapted one out of an .h5 file."
+        raise ModelkilnError("missing_files", message, "Save the adapted model as a .keras file.") from error
+    return Table.in_key_order(*(tensor.numpy() for tensor in content))

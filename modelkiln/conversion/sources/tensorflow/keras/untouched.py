@@ -28,7 +28,7 @@ from modelkiln.conversion.sources.tensorflow.keras import bytecode
 from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, dictionaries_in, layers_in
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, Writer, as_h5_config, link_for_loading
 from modelkiln.conversion.sources.tensorflow.keras.keras1_twins import keras1_twins
-from modelkiln.conversion.sources.tensorflow.keras.loading import LOAD_ERRORS, Loaded
+from modelkiln.conversion.sources.tensorflow.keras.loading import LOAD_ERRORS, Loaded, apply_statistics
 from modelkiln.conversion.sources.tensorflow.keras.safety import refuse_unsafe_layers
 from modelkiln.conversion.sources.tensorflow.keras.twins import LayerMaker, activation_twins, layer_twins
 from modelkiln.conversion.sources.tensorflow.keras.wired_training import predict_ignores_wiring
@@ -54,6 +54,7 @@ def load_untouched(files: KerasFiles, loaded: Loaded, keras: Any, context: Conte
             status.expect_partial()
     except (*LOAD_ERRORS, ModelkilnError) as error:
         raise RunError(f"Keras cannot load it safely without our edits: {gist(error)}") from error
+    apply_statistics(model, keras)
     if files.writer.backend == "theano":
         _convolve_as_theano(model, keras)
     mode = context.options.inference_mode

@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.recognise.checkpoints import find_checkpoints
 from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.tensorflow.keras.architecture import MODELS, layers_in
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, link_for_loading
 from modelkiln.conversion.sources.tensorflow.keras.loading import LOAD_ERRORS, load_model, load_weights
+from modelkiln.conversion.sources.tensorflow.keras.weight_order import in_the_models_order
 from modelkiln.conversion.sources.weights_choice import Fit, choose_weights
 
 
 def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> KerasFiles:
     if found.weights:  # An architecture has no weights of its own, so they were chosen with it.
-        return files
+        return _with_own_weights_in_order(files, keras, found, context)
     beside: list[File | Checkpoint] = [file for file in found.others if file.kind is Kind.KERAS_WEIGHTS]
     # Those called "variables" belong to a SavedModel.
     beside += [each for each in find_checkpoints(found.others) if PurePosixPath(each.prefix).name != "variables"]
@@ -31,10 +34,13 @@ def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, contex
         model = load_model(files, keras, found, replace(context, findings=Findings())).model
         return model, model.get_weights()
 
+    def in_order(weights: File | Checkpoint) -> tuple[Path, list[Edit]]:
+        return in_the_models_order(_path_of(weights, context.scratch), spare_model()[0], context.scratch)
+
     def fit_of(weights: File | Checkpoint) -> Fit:
         model, own = spare_model()
         try:
-            load_weights(model, _path_of(weights, context.scratch))
+            load_weights(model, in_order(weights)[0])
         except (*LOAD_ERRORS, AssertionError, ModelkilnError, tf.errors.OpError):
             return Fit.UNFIT
         return Fit.SAME if all(map(np.array_equal, own, model.get_weights())) else Fit.OTHER
@@ -42,7 +48,18 @@ def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, contex
     if (chosen := choose_weights(found.main, beside, fit_of, context)) is None:
         return files
     found.also_read.extend([chosen] if isinstance(chosen, File) else chosen.parts.values())
-    return files.with_weights(_path_of(chosen, context.scratch))
+    path, edits = in_order(chosen)
+    context.findings.record(*edits)
+    return files.with_weights(path)
+
+
+def _with_own_weights_in_order(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> KerasFiles:
+    if sum(layer["class_name"] in MODELS for layer in layers_in(files.architecture)) < 2:
+        return files
+    model = load_model(files, keras, found, replace(context, findings=Findings()), with_weights=False).model
+    path, edits = in_the_models_order(files.weights, model, context.scratch)
+    context.findings.record(*edits)
+    return replace(files, weights=path)
 
 
 def _path_of(weights: File | Checkpoint, scratch: Path) -> Path:
