@@ -314,3 +314,24 @@ def test_int8_keeps_the_one_layer_that_would_lose_the_result(tmp_path):
     assert kept(result) == {"uneven": "accuracy"}
     assert [node.op_type for node in reduced(result).graph.node].count("QuantizeLinear") == 2
     assert error_by_column(result, noise(200, 2, seed=1) * units).max() < 0.05
+
+
+def test_int8_fails_where_it_loses_the_ranking_of_scores_that_share_a_large_term(tmp_path):
+    graph = "g (float[N, 16] x) => (float[N, 5] y) { y = MatMul(x, w) }"
+    path = saved(tmp_path, graph, w=noise(16, 5) + 300 * noise(16, 1, seed=1))
+    result = convert(path, {"x": noise(100, 16, seed=2)}, precision="int8").failed("validation_failed")
+    assert result.report.reduction.validation.outputs[0].top1_agreement < 0.8
+
+
+def test_int8_fails_where_it_loses_a_slice_of_an_inner_axis(tmp_path):
+    path = saved(tmp_path, "g (float[N, 3, 4, 8] x) => (float[N, 3, 4, 2] y) { y = MatMul(x, w) }", w=noise(8, 2))
+    x = noise(100, 3, 4, 8) * np.float32([[500], [500], [500], [1]])
+    convert(path, {"x": x}, precision="int8").failed("validation_failed", "model.int8.onnx")
+
+
+@pytest.mark.parametrize("large", [1, 300])
+def test_int8_warns_where_a_few_large_samples_hide_that_it_loses_the_rest(tmp_path, large):
+    path = saved(tmp_path, "g (float[N, 8] x) => (float[N, 3] y) { y = MatMul(x, w) }", w=noise(8, 3))
+    x = noise(300, 8, seed=1)
+    x[::4] *= large
+    assert ("median sample" in convert(path, {"x": x}, precision="int8").passed().said) == (large > 1)

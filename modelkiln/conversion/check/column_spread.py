@@ -44,11 +44,11 @@ class Columns:
 
 
 def columns_of(expected: Sequence[Array], resolution: float = 0) -> list[Columns]:
-    """The columns along the last axis and, for channels first, along axis 1. `resolution` is the original's."""
+    """The columns along each axis of a fixed size, other than the batch. `resolution` is the original's."""
     ranks = {array.ndim for array in expected}
     last = max(ranks) - 1
-    axes = {min(1, last), last} if len(ranks) == 1 and last >= 0 else set()
-    fixed: list[int | None] = [axis for axis in sorted(axes) if len({array.shape[axis] for array in expected}) == 1]
+    axes = range(min(1, last), last + 1) if len(ranks) == 1 and last >= 0 else ()
+    fixed: list[int | None] = [axis for axis in axes if len({array.shape[axis] for array in expected}) == 1]
     found = []
     # A vector may be one example's columns, or one column for a batch.
     for axis in fixed if fixed and last else [*fixed, None]:

@@ -13,6 +13,8 @@ from modelkiln.conversion.core.tensors import Array
 _LEAST_SPREAD = 0.01  # Of a tensor's size. Below that, its size counts instead.
 _VALUES_FOR_A_SCALE = 32
 _COLUMN_ALLOWANCE = 2  # The worst column may be this many times as far off as the whole output.
+_CONTRAST_ALLOWANCE = 2  # So may the differences within a row.
+_LEAST_CONTRAST = 1e-4  # Of a tensor's size. A smaller one may be the rounding of float32.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class LossBudget:
     spread: float = 0
     largest: float = 0
     columns: Sequence[Columns] = ()
+    contrast: float = 0
 
     @classmethod
     def of(cls, expected: Sequence[Array], limits: LossLimits, resolution: float = 0) -> Self:
@@ -47,7 +50,10 @@ class LossBudget:
         if not finite.size:
             return cls(limits)
         spread, largest = float(finite.std(dtype=np.float64)), float(np.abs(finite).max())
-        return cls(limits, 0, spread, largest, columns_of(expected, resolution) if limits.typical else ())
+        if not limits.typical:
+            return cls(limits, 0, spread, largest)
+        contrast = _root_mean_square(np.concatenate([_within_rows(array) for array in expected]))
+        return cls(limits, 0, spread, largest, columns_of(expected, resolution), contrast)
 
     def share_used(self, expected: Array, actual: Array) -> float:
         """The error of one call's real numbers, as a share of what is allowed. Both are finite in the same places."""
@@ -62,12 +68,35 @@ class LossBudget:
             relative_error(expected, actual, spread) / self.limits.typical,
             float(errors.max()) / max(largest, 1e-30) / self.limits.largest,
             column_error(self.columns, expected, actual) / self.limits.typical,
+            contrast_error(expected, actual, self.contrast if is_few else 0) / self.limits.typical,
         )
 
 
 def column_error(columns: Sequence[Columns], expected: Array, actual: Array) -> float:
     """The worst column's error, scaled so that the limit on the whole output's `relative_error` applies to it."""
     return max((each.relative_error(expected, actual) for each in columns), default=0) / _COLUMN_ALLOWANCE
+
+
+def contrast_error(expected: Array, actual: Array, least_contrast: float = 0) -> float:
+    """The error of the differences along the last axis, scaled likewise.
+
+    A term that all of an example's scores share widens each column's spread, and plays no part in their ranking.
+    """
+    with np.errstate(invalid="ignore"):
+        error = _root_mean_square(_within_rows(actual - expected))
+    size = _root_mean_square(expected[np.isfinite(expected)].astype(np.float64))
+    contrast = max(_root_mean_square(_within_rows(expected)), least_contrast, _LEAST_CONTRAST * size, 1e-30)
+    return error / contrast / _CONTRAST_ALLOWANCE
+
+
+def _within_rows(array: Array) -> Array:
+    """The values of the finite rows, each less its row's mean."""
+    # A vector may be a batch, and a picture may be grey or smooth at no loss.
+    if array.ndim not in (2, 3) or not array.size:
+        return np.zeros(0)
+    rows = array.reshape(-1, array.shape[-1])
+    rows = rows[np.isfinite(rows).all(axis=1)].astype(np.float64)
+    return np.ravel(rows - rows.mean(axis=1, keepdims=True))
 
 
 def relative_error(expected: Array, actual: Array, least_spread: float = 0) -> float:

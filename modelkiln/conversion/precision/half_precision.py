@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from modelkiln.contract.report import KeptNode
 from modelkiln.conversion.check.column_spread import columns_of
-from modelkiln.conversion.check.loss_budget import column_error, relative_error
+from modelkiln.conversion.check.loss_budget import column_error, contrast_error, relative_error
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.graph_editor import GraphEditor
@@ -105,7 +105,8 @@ def _by_harm(model: ir.Model, dtype: ir.DataType, nodes: list[ir.Node], feed: Te
     errors = {name: min(relative_error(exact[name], rounded[name]), 1e9) for name in exact}
     # An output's error may lie in one column. Where its error is gross, the two may not even have the same shape.
     for name in {str(value.name) for value in model.graph.outputs if errors.get(str(value.name), 1) < 1}:
-        errors[name] = max(errors[name], column_error(columns_of([exact[name]]), exact[name], rounded[name]))
+        pair = exact[name], rounded[name]
+        errors[name] = max(errors[name], column_error(columns_of([exact[name]]), *pair), contrast_error(*pair))
 
     def worst(values: Sequence[ir.Value | None]) -> float:
         return max((errors.get(str(value.name), 0) for value in values if value), default=0)

@@ -33,6 +33,7 @@ from modelkiln.conversion.precision.half_precision import in_half_precision, twi
 from modelkiln.conversion.precision.int8_layers import in_int8
 from modelkiln.conversion.precision.offsets import nodes_with_offsets
 from modelkiln.conversion.precision.sample_split import LEAST_TO_SPLIT, SampleSplit, split_samples
+from modelkiln.conversion.precision.small_examples import about_small_examples
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _LEAST_SAMPLES_FOR_A_SPREAD = 4
@@ -201,6 +202,9 @@ class Reducer:
         )
         comparison.write_into(validation)
         self.warnings += comparison.warnings(path.name)
+        if validation.verdict == "passed":
+            real = list(calls_of([trial for trial in trials if trial.is_from_samples]))
+            self.warnings += about_small_examples(runner, real, path.name)
         return validation
 
 
