@@ -49,7 +49,7 @@ def cut(model: Any, keras: Any, options: Options, findings: Findings) -> tuple[A
 
 
 def _about_masks(cuts: Mapping[str, Any]) -> list[Edit]:
-    """Warn of cuts at which Keras 2 passes a mask beside the tensor. In Keras 3 a mask is a tensor of the graph."""
+    """Warn of the cuts at which Keras passes a mask beside the tensor."""
     masked = [name for name, tensor in cuts.items() if getattr(tensor, "_keras_mask", None) is not None]
     summary = (
         f"The mask that goes with {listed(masked)} is lost at the cut, so later layers no longer skip padding. Feed "

@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from modelkiln.conversion.sources.tensorflow.keras import compatibility, doubts,
 from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, layers_in
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, as_h5_config
 from modelkiln.conversion.sources.tensorflow.keras.safety import refuse_unsafe_layers
+from modelkiln.conversion.sources.tensorflow.keras.weight_order import in_the_models_order
 from modelkiln.conversion.sources.tensorflow.keras.wired_training import settle_training
 
 LOAD_ERRORS = (ValueError, TypeError, KeyError, IndexError, AttributeError, OSError, NotImplementedError)
@@ -25,6 +26,29 @@ class Loaded:
 
     model: Any
     architecture: Config
+
+
+def load_in_order(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> tuple[KerasFiles, Loaded]:
+    """Load the model, from a reordered copy of its weights if their names show that Keras would misplace them."""
+    failure = None
+    try:
+        loaded = load_model(files, keras, found, context)
+    except ModelkilnError as error:
+        if error.failure.code != "corrupt_model":
+            raise
+        failure = error  # Misplaced weights may be of the wrong shapes.
+        try:
+            loaded = load_model(files, keras, found, context, with_weights=False)
+        except ModelkilnError:
+            raise error from None
+    weights, edits = in_the_models_order(files.weights, loaded.model, context.scratch)
+    context.findings.record(*edits)
+    if weights != files.weights:
+        files = replace(files, weights=weights)
+        return files, load_model(files, keras, found, context)
+    if failure:
+        raise failure
+    return files, loaded
 
 
 def load_model(

@@ -21,7 +21,7 @@ from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import is_channels_first
 from modelkiln.conversion.sources.tensorflow.keras import compatibility, cutting
 from modelkiln.conversion.sources.tensorflow.keras.files import Writer, read_files
-from modelkiln.conversion.sources.tensorflow.keras.loading import Loaded, load_model
+from modelkiln.conversion.sources.tensorflow.keras.loading import Loaded, load_in_order
 from modelkiln.conversion.sources.tensorflow.keras.runner import KerasOriginal, KerasRunner
 from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, call_of, trace
 from modelkiln.conversion.sources.tensorflow.keras.untouched import load_untouched
@@ -38,7 +38,7 @@ def load(found: FoundModel, context: Context) -> Source:
     keras = import_module("keras" if files.writer.release >= (3,) else "tf_keras")
     findings.record(_version_edit(files.writer))
     files = with_chosen_weights(files, keras, found, context)
-    loaded = load_model(files, keras, found, context)
+    files, loaded = load_in_order(files, keras, found, context)
     compatibility.adjust_loaded(loaded.model, loaded.architecture, files.writer)
     model, inputs, output_names = cutting.cut(loaded.model, keras, context.options, findings)
 

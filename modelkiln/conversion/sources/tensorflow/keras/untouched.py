@@ -141,7 +141,7 @@ def _load_copy(files: KerasFiles, architecture: Config, keras: Any, supplied: di
         model.load_weights(str(link_for_loading(File(upload.name, files.weights, Kind.KERAS_WEIGHTS), folder)))
         return model
     if upload.kind is Kind.KERAS_H5:
-        path = Path(shutil.copyfile(upload.path, folder / "model.h5"))
+        path = Path(shutil.copyfile(files.weights, folder / "model.h5"))
         with h5py.File(path, "r+") as file:
             file.attrs["model_config"] = as_h5_config(architecture, files.writer)
     else:

@@ -15,7 +15,6 @@ from modelkiln.contract.report import Findings
 from modelkiln.conversion.recognise.checkpoints import find_checkpoints
 from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context
-from modelkiln.conversion.sources.tensorflow.keras.architecture import MODELS, layers_in
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, link_for_loading
 from modelkiln.conversion.sources.tensorflow.keras.loading import LOAD_ERRORS, load_model, load_weights
 from modelkiln.conversion.sources.tensorflow.keras.weight_order import in_the_models_order
@@ -24,7 +23,7 @@ from modelkiln.conversion.sources.weights_choice import Fit, choose_weights
 
 def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> KerasFiles:
     if found.weights:  # An architecture has no weights of its own, so they were chosen with it.
-        return _with_own_weights_in_order(files, keras, found, context)
+        return files
     beside: list[File | Checkpoint] = [file for file in found.others if file.kind is Kind.KERAS_WEIGHTS]
     # Those called "variables" belong to a SavedModel.
     beside += [each for each in find_checkpoints(found.others) if PurePosixPath(each.prefix).name != "variables"]
@@ -51,15 +50,6 @@ def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, contex
     path, edits = in_order(chosen)
     context.findings.record(*edits)
     return files.with_weights(path)
-
-
-def _with_own_weights_in_order(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> KerasFiles:
-    if sum(layer["class_name"] in MODELS for layer in layers_in(files.architecture)) < 2:
-        return files
-    model = load_model(files, keras, found, replace(context, findings=Findings()), with_weights=False).model
-    path, edits = in_the_models_order(files.weights, model, context.scratch)
-    context.findings.record(*edits)
-    return replace(files, weights=path)
 
 
 def _path_of(weights: File | Checkpoint, scratch: Path) -> Path:
