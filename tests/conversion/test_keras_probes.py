@@ -16,6 +16,8 @@ QUICK = [
     "round1_tflite.signatures_with_loops_of_their_own",
     "round2_keras.weights_with_the_heads_in_another_order",
     "round2_keras.one_frozen_kernel",
+    "round3_keras.a_frozen_projection_in_attention",
+    "round4_keras.layers_renamed_after_they_were_built",
 ]
 
 

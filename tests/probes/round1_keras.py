@@ -14,7 +14,7 @@ PADDED_IDS = np.array([[3, 1, 4, 1, 5], [2, 7, 0, 0, 0], [0, 0, 6, 0, 2], [0, 0,
 def trained(model, seed=0):
     """Give each weight values that it was not initialised with. Variances stay positive."""
     for number, weight in enumerate(model.weights):
-        if "float" in str(weight.dtype) and not weight.name.startswith(("mean", "variance")):
+        if "float" in str(weight.dtype):
             values = noise(*weight.shape, seed=seed + number) / 2
             weight.assign(np.abs(values) + 0.5 if "variance" in weight.name else values)
     return model

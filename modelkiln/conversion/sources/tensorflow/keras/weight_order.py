@@ -7,18 +7,27 @@ weights that were saved with other parts frozen, or with branches in another ord
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
-import numpy as np
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.recognise.found import natural_order
 
-_Key = tuple[str, str]  # The name of a weight's layer within a nested model, and its own.
+
+class _Key(NamedTuple):
+    """A weight's name, less the scopes that are no layers."""
+
+    layers: tuple[str, ...]  # Those that hold it, within an outermost one.
+    name: str
+
+    @property
+    def kind(self) -> tuple[str, ...]:
+        return (*map(_stem, self.layers), self.name)
 
 
 def in_the_models_order(weights: Path, model: Any, scratch: Path) -> tuple[Path, list[Edit]]:
@@ -33,9 +42,12 @@ def in_the_models_order(weights: Path, model: Any, scratch: Path) -> tuple[Path,
         doubtful = [*_displaced(groups, [layer.name for layer in layers]), *_displaced_by_path(root, model)]
         for group, layer in zip(groups, layers, strict=False):
             saved, wanted = _keys(_names(root[group], "weight_names"), layer)
-            if _displaced(saved, wanted) and _is_named_in_full(saved, layer):
-                orders[group] = np.array(_ranking(saved))[np.argsort(_ranking(wanted))]
-            elif _displaced(_renumbered(saved), _renumbered(wanted)):
+            found, needed = _numbered(saved), _numbered(wanted)
+            if not _displaced(found, needed):
+                continue
+            if _is_proven(saved, wanted, layer, is_whole="model_config" in file.attrs):
+                orders[group] = [found.index(entry) for entry in needed]
+            else:
                 doubtful.append(layer.name)
     if doubtful:
         summary = (
@@ -45,10 +57,25 @@ def in_the_models_order(weights: Path, model: Any, scratch: Path) -> tuple[Path,
         edits.append(Edit.assumed("weights_choice", summary, "Keras ignores the names of weights.", doubtful))
     if not orders:
         return weights, edits
-    summary = f"Matched the weights of {listed(orders)} by name, since they were saved with other parts frozen."
-    evidence = "The file has a weight of each name that the model has, in another order."
+    summary = f"Matched the weights of {listed(orders)} by name, since the file lists them in another order."
+    evidence = "The file has a weight of each name that the model has."
     edits.append(Edit.inferred("weights_choice", summary, evidence, orders).on_both_sides())
     return _reordered(weights, orders, scratch), edits
+
+
+def _is_proven(saved: list[_Key], wanted: list[_Key], layer: Any, *, is_whole: bool) -> bool:
+    """Whether the names show where each weight belongs."""
+    if len(set(saved)) < len(saved):
+        return False
+    # Numbers have to match only where they tell two weights apart. Keras numbers cells afresh on loading.
+    if len({key.kind for key in saved}) < len(saved) and sorted(saved) != sorted(wanted):
+        return False
+    # A whole model's file says which of its layers are frozen. If those change places, they were renamed.
+    held = {each.name for part in layer._flatten_layers() for each in getattr(part, "layers", ())}
+    within = [
+        [[name for name in (*key.layers, key.name) if name not in held] for key in keys] for keys in (saved, wanted)
+    ]
+    return not is_whole or within[0] != within[1]
 
 
 def _reordered(weights: Path, orders: dict[str, Any], scratch: Path) -> Path:
@@ -82,37 +109,27 @@ def _names(group: Any, attribute: str) -> list[str]:
     return [name.decode() if isinstance(name, bytes) else str(name) for name in group.attrs.get(attribute, ())]
 
 
-def _held_names(layer: Any) -> set[str]:
-    return {each.name for part in layer._flatten_layers() for each in getattr(part, "layers", ())}
-
-
 def _keys(saved_names: list[str], layer: Any) -> tuple[list[_Key], list[_Key]]:
     """The keys of the saved weights, and of the layer's in the order in which Keras fills them."""
-    stems = set(map(_stem, _held_names(layer)))
     own = [getattr(weight, "path", weight.name) for weight in (*layer.trainable_weights, *layer.non_trainable_weights)]
-    return [_key(name, stems) for name in saved_names], [_key(name, stems) for name in own]
-
-
-def _key(name: str, stems: Collection[str]) -> _Key:
-    *scopes, last = name.partition(":")[0].split("/")
-    return next((scope for scope in reversed(scopes) if _stem(scope) in stems), ""), last
-
-
-def _is_named_in_full(keys: list[_Key], layer: Any) -> bool:
-    held = _held_names(layer)
-    return all(owner in held for owner, _ in keys) if held else len(set(keys)) == len(keys)
+    paths = [[name.partition(":")[0].split("/") for name in names] for names in (saved_names, own)]
+    # Releases differ in the scopes that they put in a name, such as a cell's or a nested model's.
+    stems = {_stem(part.name) for part in layer._flatten_layers(include_self=False) if not hasattr(part, "layers")}
+    stems = stems.intersection(*({_stem(scope) for path in side for scope in path[:-1]} for side in paths))
+    saved, wanted = (
+        [_Key(tuple(scope for scope in path[:-1] if _stem(scope) in stems), path[-1]) for path in side]
+        for side in paths
+    )
+    return saved, wanted
 
 
 def _stem(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
 
 
-def _renumbered(keys: list[_Key]) -> list[tuple[str, int, str]]:
-    """The keys with their layers numbered from 0. Each build of a model numbers on from the one before."""
-    owners = sorted({owner for owner, _ in keys}, key=lambda owner: (_stem(owner), natural_order(owner)))
-    return [(_stem(owner), owners.index(owner), last) for owner, last in keys]
-
-
-def _ranking(keys: list[_Key]) -> list[int]:
-    """The positions of the keys in sorted order. Equal ones, as of a layer's two directions, keep their order."""
-    return sorted(range(len(keys)), key=lambda position: keys[position])
+def _numbered(keys: list[_Key]) -> list[tuple[tuple[str, ...], int]]:
+    """Each key's kind, and its number within that. A model's layers are numbered on from those of an earlier build."""
+    alike = defaultdict(list)
+    for key in sorted(keys, key=lambda key: [natural_order(name) for name in key.layers]):
+        alike[key.kind].append(key)
+    return [(key.kind, alike[key.kind].index(key)) for key in keys]

@@ -99,9 +99,8 @@ def refuse_unknown(model: Any) -> None:
     places = defaultdict(list)
     for kind, operator, subgraph in flatbuffer.operators_of(model):
         if kind not in (*known, "DENSIFY"):
-            places[kind].append(
-                flatbuffer.name_of(subgraph.tensors[operator.outputs[0]])[:80] if len(operator.outputs) else ""
-            )
+            names = (flatbuffer.name_of(subgraph.tensors[number])[:80] for number in operator.outputs)
+            places[kind].append(next(names, "an operator without results"))
     if places:
         named = "; ".join(f"{kind} (at {listed(where, limit=3)})" for kind, where in places.items())
         raise ModelkilnError(
