@@ -18,6 +18,8 @@ QUICK = [
     "round2_keras.one_frozen_kernel",
     "round3_keras.a_frozen_projection_in_attention",
     "round4_keras.layers_renamed_after_they_were_built",
+    "round5_keras.swapped_heads_of_a_second_build",
+    "round6_keras.weights_that_differ_only_in_a_vocabulary",
 ]
 
 

@@ -39,11 +39,11 @@ def in_the_models_order(weights: Path, model: Any, scratch: Path) -> tuple[Path,
         root = file.get("model_weights", file)
         groups = [name for name in _names(root, "layer_names") if name in root and _names(root[name], "weight_names")]
         layers = [layer for layer in model.layers if layer.weights]
-        doubtful = [*_displaced(groups, [layer.name for layer in layers]), *_displaced_by_path(root, model)]
+        doubtful = [*_displaced_layers(groups, layers), *_displaced_by_path(root, model)]
         for group, layer in zip(groups, layers, strict=False):
             saved, wanted = _keys(_names(root[group], "weight_names"), layer)
             found, needed = _numbered(saved), _numbered(wanted)
-            if not _displaced(found, needed):
+            if not _is_displaced(found, needed):
                 continue
             if _is_proven(saved, wanted, layer, is_whole="model_config" in file.attrs):
                 orders[group] = [found.index(entry) for entry in needed]
@@ -87,22 +87,31 @@ def _reordered(weights: Path, orders: dict[str, Any], scratch: Path) -> Path:
     return path
 
 
-def _displaced(saved: list[Any], wanted: list[Any]) -> list[Any]:
-    """The entries that are in other places, if both lists have the same ones."""
-    if sorted(saved) != sorted(wanted):
+def _is_displaced(saved: list[Any], wanted: list[Any]) -> bool:
+    """Whether the lists have the same entries in another order."""
+    return saved != wanted and sorted(saved) == sorted(wanted)
+
+
+def _displaced_layers(saved_names: list[str], layers: list[Any]) -> list[str]:
+    """The layers whose places in the file have the names of others."""
+    both = saved_names, [layer.name for layer in layers]
+    saved, wanted = (_numbered([_Key((name,), "") for name in names]) for names in both)
+    if not _is_displaced(saved, wanted):
         return []
-    return [entry for entry, other in zip(wanted, saved, strict=True) if entry != other]
+    return [layer.name for layer, found, needed in zip(layers, saved, wanted, strict=True) if found != needed]
 
 
 def _displaced_by_path(group: Any, model: Any) -> Iterator[str]:
     """The same for Keras 3's layout, which numbers the layers of each class and notes their names."""
-    held = [(key, entry) for key, entry in group.get("layers", {}).items() if "vars" in entry]
-    saved = {entry["vars"].attrs.get("name"): key for key, entry in sorted(held, key=lambda e: natural_order(e[0]))}
-    layers = {layer.name: layer for layer in model.layers if layer.weights and layer.name in saved}
-    for kind in dict.fromkeys(_stem(saved[name]) for name in layers):
-        yield from _displaced(*([name for name in side if _stem(saved[name]) == kind] for side in (saved, layers)))
-    for name in (name for name, layer in layers.items() if hasattr(layer, "layers")):
-        yield from _displaced_by_path(group["layers"][saved[name]], layers[name])
+    entries, held = defaultdict(list), group.get("layers", {})
+    for key in sorted(held, key=natural_order):
+        entries[_stem(key).replace("_", "")].append(held[key])
+    for kind, saved in entries.items():
+        layers = [layer for layer in model.layers if type(layer).__name__.lower() == kind]
+        if any(layer.weights for layer in layers):
+            yield from _displaced_layers([str(entry.get("vars", entry).attrs.get("name")) for entry in saved], layers)
+        for entry, layer in zip(saved, layers, strict=False):
+            yield from _displaced_by_path(entry, layer) if hasattr(layer, "layers") else ()
 
 
 def _names(group: Any, attribute: str) -> list[str]:

@@ -10,15 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from modelkiln.contract.edits import Edit
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.recognise.checkpoints import find_checkpoints
 from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.tensorflow.keras.architecture import layers_in, name_of
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, link_for_loading
 from modelkiln.conversion.sources.tensorflow.keras.loading import LOAD_ERRORS, load_model, load_weights
 from modelkiln.conversion.sources.tensorflow.keras.weight_order import in_the_models_order
 from modelkiln.conversion.sources.weights_choice import Fit, choose_weights
+
+_ADAPTED = {"Discretization", "IntegerLookup", "StringLookup", "TextVectorization"}
 
 
 def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> KerasFiles:
@@ -48,8 +51,18 @@ def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, contex
         return files
     found.also_read.extend([chosen] if isinstance(chosen, File) else chosen.parts.values())
     path, edits = in_order(chosen)
-    context.findings.record(*edits)
+    context.findings.record(*edits, *_about_vocabularies(files, chosen.name))
     return files.with_weights(path)
+
+
+def _about_vocabularies(files: KerasFiles, chosen: str) -> list[Edit]:
+    """Warn of what was learned and is no weight, so that loading other weights may leave it as it was."""
+    names = [name_of(layer) for layer in layers_in(files.architecture) if layer["class_name"] in _ADAPTED]
+    summary = (
+        f"The vocabulary or boundaries of {listed(names)} may be those of {files.main.name}, and not those that "
+        f"{chosen} was trained with. If they were adapted again, save the trained model as one .keras file."
+    )
+    return [Edit.assumed("weights_choice", summary, "Keras does not load them as weights.", names)] if names else []
 
 
 def _path_of(weights: File | Checkpoint, scratch: Path) -> Path:
