@@ -20,6 +20,7 @@ QUICK = [
     "round4_keras.layers_renamed_after_they_were_built",
     "round5_keras.swapped_heads_of_a_second_build",
     "round6_keras.weights_that_differ_only_in_a_vocabulary",
+    "round7_tflite.a_state_with_one_key_on_both_sides",
 ]
 
 

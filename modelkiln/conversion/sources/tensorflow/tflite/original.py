@@ -44,8 +44,9 @@ class TfliteOriginal(Original):
         else:
             saved_inputs = [(detail["name"], detail) for detail in self._interpreter.get_input_details()]
             saved_outputs = [(detail["name"], detail) for detail in self._interpreter.get_output_details()]
-        inputs = _named_apart(saved_inputs, "input", ())
-        outputs = _named_apart(saved_outputs, "output", inputs)
+        declared = {name for name, _ in saved_inputs + saved_outputs}
+        inputs = _named_apart(saved_inputs, "input", (), declared)
+        outputs = _named_apart(saved_outputs, "output", inputs, declared)
         self._own_names = dict(zip(inputs | outputs, (name for name, _ in saved_inputs + saved_outputs), strict=True))
         asked = [match_name(name, outputs, "output") for name in options.outputs]
         outputs = {name: outputs[name] for name in asked or outputs}
@@ -97,12 +98,17 @@ def _in_saved_order(details: dict[str, dict[str, Any]], entries: Any) -> _Detail
     return [(entry.name.decode(), details[entry.name.decode()]) for entry in entries or ()]
 
 
-def _named_apart(details: _Details, side: str, taken: Collection[str]) -> dict[str, dict[str, Any]]:
-    """Give each a name of its own. TFLite goes by number, and ONNX has one namespace for inputs and outputs."""
+def _named_apart(
+    details: _Details, side: str, taken: Collection[str], declared: Collection[str]
+) -> dict[str, dict[str, Any]]:
+    """Give each a name of its own. TFLite goes by number, and ONNX has one namespace for inputs and outputs.
+
+    A new name is never one of those that the file has `declared`, which would then stand for another tensor.
+    """
     named: dict[str, dict[str, Any]] = {}
     for number, (saved, detail) in enumerate(details):
         name = f"{saved}_{side}" if saved in taken else saved or f"{side}_{number}"
-        while name in named or name in taken:
+        while name in named or name in taken or (name != saved and name in declared):
             name += f"_{number}"
         named[name] = detail
     return named
