@@ -36,7 +36,7 @@ def about_names(model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any
 
 def _about_keys(structure: Any, tensors: Mapping[str, Any], side: str) -> Iterator[Edit]:
     """State the keys of a model that takes or gives a dictionary. One that is another tensor's name is a warning."""
-    keys = {id(tensor): key for key, tensor in structure.items()} if isinstance(structure, Mapping) else {}
+    keys = dict(_keys_in(structure))
     own = {name: keys[id(tensor)] for name, tensor in tensors.items() if keys.get(id(tensor), name) != name}
     if own:
         pairs = listed(f"{name} is '{key}'" for name, key in own.items())
@@ -46,6 +46,18 @@ def _about_keys(structure: Any, tensors: Mapping[str, Any], side: str) -> Iterat
         )
         is_crossed = any(key in tensors for key in own.values())
         yield (Edit.assumed if is_crossed else Edit.inferred)("renamed", summary, "The file has both.", list(own))
+
+
+def _keys_in(structure: Any, key: str | None = None) -> Iterator[tuple[int, str]]:
+    """The id of each tensor that is the value of a dictionary, at any depth, with its key."""
+    if isinstance(structure, Mapping):
+        for own_key, value in structure.items():
+            yield from _keys_in(value, own_key)
+    elif isinstance(structure, list | tuple):
+        for value in structure:
+            yield from _keys_in(value)
+    elif key is not None:
+        yield id(structure), key
 
 
 def _structure(model: Any, side: str) -> Any:
