@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.recognise.checkpoints import find_checkpoints
 from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.tensorflow.keras.architecture import layers_in, name_of
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, link_for_loading
 from modelkiln.conversion.sources.tensorflow.keras.loading import LOAD_ERRORS, load_model, load_weights
+from modelkiln.conversion.sources.tensorflow.keras.weight_order import in_the_models_order
 from modelkiln.conversion.sources.weights_choice import Fit, choose_weights
+
+_ADAPTED = {"Discretization", "IntegerLookup", "StringLookup", "TextVectorization"}
 
 
 def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, context: Context) -> KerasFiles:
@@ -31,10 +36,13 @@ def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, contex
         model = load_model(files, keras, found, replace(context, findings=Findings())).model
         return model, model.get_weights()
 
+    def in_order(weights: File | Checkpoint) -> tuple[Path, list[Edit]]:
+        return in_the_models_order(_path_of(weights, context.scratch), spare_model()[0], context.scratch)
+
     def fit_of(weights: File | Checkpoint) -> Fit:
         model, own = spare_model()
         try:
-            load_weights(model, _path_of(weights, context.scratch))
+            load_weights(model, in_order(weights)[0])
         except (*LOAD_ERRORS, AssertionError, ModelkilnError, tf.errors.OpError):
             return Fit.UNFIT
         return Fit.SAME if all(map(np.array_equal, own, model.get_weights())) else Fit.OTHER
@@ -42,7 +50,19 @@ def with_chosen_weights(files: KerasFiles, keras: Any, found: FoundModel, contex
     if (chosen := choose_weights(found.main, beside, fit_of, context)) is None:
         return files
     found.also_read.extend([chosen] if isinstance(chosen, File) else chosen.parts.values())
-    return files.with_weights(_path_of(chosen, context.scratch))
+    path, edits = in_order(chosen)
+    context.findings.record(*edits, *_about_vocabularies(files, chosen.name))
+    return files.with_weights(path)
+
+
+def _about_vocabularies(files: KerasFiles, chosen: str) -> list[Edit]:
+    """Warn of what was learned and is no weight, so that loading other weights may leave it as it was."""
+    names = [name_of(layer) for layer in layers_in(files.architecture) if layer["class_name"] in _ADAPTED]
+    summary = (
+        f"The vocabulary or boundaries of {listed(names)} may be those of {files.main.name}, and not those that "
+        f"{chosen} was trained with. If they were adapted again, save the trained model as one .keras file."
+    )
+    return [Edit.assumed("weights_choice", summary, "Keras does not load them as weights.", names)] if names else []
 
 
 def _path_of(weights: File | Checkpoint, scratch: Path) -> Path:
