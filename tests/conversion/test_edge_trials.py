@@ -209,3 +209,11 @@ def test_a_list_beside_the_batch_is_tried_empty(tmp_path, exported_as):
     path = saved(tmp_path, head + "{ s = ReduceSum(boxes, first) y = Add(x, s) }")
     exported_as(head + "{ s = ReduceSum(boxes, first) a = Gather(boxes, first) b = Sub(a, a) y = Sum(x, s, b) }")
     assert ["K at 0" in each for each in convert(path).passed().report.validation.edge_differences] == [True]
+
+
+def test_a_batch_that_mixes_rows_only_on_a_marker_stays_or_is_refused(tmp_path):
+    graph = """g (float[4, 3] x) => (float[4, 3] y) <float missing = {-999}>
+        { is = Equal(x, missing) most = ReduceMax<axes = [0]>(x) y = Where(is, most, x) }"""
+    path = saved(tmp_path, graph)
+    assert convert(path).passed("batch_kept").report.warnings == []
+    convert(path, dynamic_batch=True).failed("invalid_options", "-999")

@@ -65,7 +65,7 @@ class Builder:
             return self._build_with_fallback(self._with_first_axes_apart(shapes))
 
         changed, reason = self._with_another_batch(shapes, is_insisted)
-        if changed and not changed.has_failed and (is_insisted or (changed.has_passed and not _fault_of(changed))):
+        if changed and not _fault_of(changed) and (is_insisted or changed.has_passed):
             return self._as_freed(changed)
         kept = self._build_with_fallback(shapes.unchanged())
         if kept.has_passed and kept.left_out and not is_insisted:
