@@ -217,3 +217,5 @@ def test_a_batch_that_mixes_rows_only_on_a_marker_stays_or_is_refused(tmp_path):
     path = saved(tmp_path, graph)
     assert convert(path).passed("batch_kept").report.warnings == []
     convert(path, dynamic_batch=True).failed("invalid_options", "-999")
+    (suggestion,) = convert(path, inputs="x[rows,3]").failed("invalid_options").error.details["suggested_options"]
+    convert(path, **({"inputs": "x[rows,3]"} | suggestion)).passed()

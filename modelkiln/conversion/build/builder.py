@@ -18,7 +18,7 @@ from modelkiln.conversion.build.shape_plan import plan_shapes
 from modelkiln.conversion.build.validation import ValidatedModel, Validator
 from modelkiln.conversion.check.trials.free_sizes import refuse_resizing
 from modelkiln.conversion.core.errors import ExportError
-from modelkiln.conversion.core.input_shapes import InputShapes
+from modelkiln.conversion.core.input_shapes import InputShapes, asked_inputs
 from modelkiln.conversion.core.tensors import BATCH
 from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.passes import OPTIMISATIONS
@@ -77,7 +77,7 @@ class Builder:
             if is_insisted:
                 message = f"The model converts at its own batch size of {shapes.own_batch}, but not at others. {reason}"
                 hint = "Keep its batch size, or change that part of the model and export it again."
-                raise ModelkilnError("invalid_options", message, hint, suggested_options=[{"dynamic_batch": False}])
+                raise ModelkilnError("invalid_options", message, hint, suggested_options=self._keeping(kept.shapes))
             summary = f"Left the batch at {shapes.own_batch}, since other sizes fail the check. {reason}"
             self._findings.record(Edit.checked("batch_kept", summary, str(reason), shapes.batched))
         return kept
@@ -104,6 +104,16 @@ class Builder:
             evidence = "Each example gets what the original gives it at its own batch size."
             self._findings.record(Edit.checked("batch_freed", summary, evidence, shapes.batched))
         return changed
+
+    def _keeping(self, own: InputShapes) -> list[dict[str, object]]:
+        """The options that keep the batch. Under other names or axes, `inputs` could not be sent as it is here."""
+        options, asked = self._options, asked_inputs(self._signature.inputs, self._options)
+        if not any(entry.shape for entry in asked.values()):
+            return [{"dynamic_batch": False}]
+        if options.rename_inputs or options.inputs_as_nchw:
+            return []
+        entries = [entry.model_dump(exclude_none=True) | {"shape": own.shapes[name]} for name, entry in asked.items()]
+        return [{"dynamic_batch": False, "inputs": entries}]
 
     def _with_first_axes_apart(self, shapes: InputShapes) -> InputShapes:
         """The shapes, with a symbol of its own for each first axis that the original does not tie to the batch."""

@@ -111,6 +111,7 @@ class EdgeValues:
             for name, array in shortened.items():
                 array.flat[0] = self._feed[name].flat[0] if array.size > 1 else length
             yield f"lengths of {length}", shortened
+        yield "lengths that are all short", self._changed(self._lengths, lambda x: (x + 1) // 2)
         yield "lengths that are all full", self._changed(self._lengths, lambda x: x.max())
         for name in self._offsets:
             count, end = self._feed[name].size, self._other_sizes[str(self._usages[name].offsets_into)]

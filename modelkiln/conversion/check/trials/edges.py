@@ -45,7 +45,8 @@ class EdgeTrials:
         self._has_timed_out = False
 
     def __iter__(self) -> Iterator[Trial]:
-        rows = 1 if self._is_large else _ROWS
+        # At the original's own batch size, rows that mix would mix alike in both.
+        rows = 1 if self._is_large else _ROWS - (self._shapes.own_batch == _ROWS)
         if self._shapes.batched and rows < self._batch and self._at({BATCH: rows}):
             self._feed, self._batch = self._resized({BATCH: rows}), rows
             self._sizes[BATCH] = rows
