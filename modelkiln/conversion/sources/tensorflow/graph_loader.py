@@ -66,7 +66,7 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
     inputs = _inputs(inference, endpoints, context)
     refuse_unknown(inference, inputs.values(), outputs)
     variables = [node.name for node in inference if node.op in VARIABLES]
-    files = GraphFiles(choose_averages(weights, variables, context), annotations.assets, found)
+    files = GraphFiles(choose_averages(weights, variables, endpoints.is_declared, context), annotations.assets, found)
     freeze(inference, files.weights.read(variables))
     relaxed, placeholders = _relax(inference, inputs, context)
     inference = _with_placeholders(inference, placeholders)

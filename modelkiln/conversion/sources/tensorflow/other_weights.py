@@ -103,7 +103,7 @@ def _fit_of_constants(graph: Graph, other: Weights) -> Fit:
     return fit
 
 
-def choose_averages(weights: Weights, variables: list[str], context: Context) -> Weights:
+def choose_averages(weights: Weights, variables: list[str], is_declared: bool, context: Context) -> Weights:
     """The weights that the graph reads, or their moving averages if the caller asks for those."""
     averaged = weights.having_moving_averages(variables)
     if not context.options.moving_averages:
@@ -112,7 +112,13 @@ def choose_averages(weights: Weights, variables: list[str], context: Context) ->
                 f"Used the weights that the graph reads. The checkpoint also has moving averages of {len(averaged)} of "
                 'them; {"moving_averages": true} uses those.'
             )
-            context.findings.record(Edit.inferred("weights_choice", summary, "The graph's own saver restores these."))
+            evidence = "The graph's own saver restores these."
+            edit = Edit.inferred("weights_choice", summary, evidence)
+            # Evaluation scripts often restore the averages instead, and the graph does not show that.
+            if not (is_declared or context.options.checkpoint or context.options.weights):
+                summary += " To confirm this choice, name the checkpoint in `checkpoint`."
+                edit = Edit.assumed("weights_choice", summary, evidence)
+            context.findings.record(edit)
         return weights
     if not averaged:
         message = "The checkpoint has no ExponentialMovingAverage of any weight that the outputs need."

@@ -9,6 +9,7 @@ from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.analysis.batch_norm import find_batch_statistics
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints
+from modelkiln.conversion.sources.tensorflow.graph.analysis.flag_names import value_for_inference
 from modelkiln.conversion.sources.tensorflow.graph.analysis.state import record_possible_state, refuse_state
 from modelkiln.conversion.sources.tensorflow.graph.analysis.switches import choose_settings, find_flags
 from modelkiln.conversion.sources.tensorflow.graph.analysis.wired_in import choose_batch_norms, choose_dropouts
@@ -17,7 +18,8 @@ from modelkiln.conversion.sources.tensorflow.graph.edits.branches import with_va
 from modelkiln.conversion.sources.tensorflow.graph.edits.dropout import bypass_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, make_node, node_name, shape_of
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLACEHOLDERS
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import InferenceSettings
 from modelkiln.conversion.sources.tensorflow.graph.structure.variable_access import drop_updates
 
@@ -41,12 +43,12 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
     values = _choose_switches(graph, endpoints, findings)
     folded = _folded(graph, values, outputs)
 
-    switched_off, wired_in = choose_dropouts(folded.pruned(outputs), endpoints.is_declared, context)
+    switched_off, wired_in = choose_dropouts(folded.pruned(outputs), endpoints.is_declared, bool(values), context)
     norms = find_batch_statistics(folded, outputs, endpoints.input_names)
     averages = {name for norm in norms for name in norm.variables}
     statistics = weights.read([name for name in sorted(averages) if weights.has(weights.location(name).key)])
     replaced = choose_batch_norms(
-        norms, statistics, endpoints.is_declared, any(each.is_scaled for each in wired_in), context
+        norms, statistics, endpoints.is_declared, bool(values), any(each.is_scaled for each in wired_in), context
     )
 
     graph = folded.copy()
@@ -113,5 +115,18 @@ def _use_defaults(graph: Graph, outputs: list[str], findings: Findings) -> bool:
         summary = (
             f"Kept {node.name}:0 at its default{shown}. `constants` sets another value; `inputs` makes it an input."
         )
-        findings.record(Edit.checked("constant", summary, "The graph gives it a default.", [f"{node.name}:0"]))
+        doubt = _doubt_about_default(graph, node)
+        make = Edit.assumed if doubt else Edit.checked
+        findings.record(make("constant", summary + doubt, "The graph gives it a default.", [f"{node.name}:0"]))
     return bool(nodes)
+
+
+def _doubt_about_default(graph: Graph, node: Node) -> str:
+    """A sentence on why a default may not be what inference uses, or nothing."""
+    default, shape = graph.constant(node.name), shape_of(node.attr["shape"].shape) or []
+    if len(shape) > 1 and not any(graph.nodes[name].op in PLACEHOLDERS for name in graph.ancestors([node.name])):
+        return " It has the shape of a batch, so it may be an input whose default is a dummy."
+    suggested = value_for_inference(node.name)
+    if default is not None and not default.ndim and suggested is not None and default == (not suggested):
+        return " Its name suggests that this is the value for training."
+    return ""

@@ -15,7 +15,14 @@ from tf2onnx import shape_inference
 
 from modelkiln.conversion.sources.tensorflow.graph.edits.retyping import Retyping, Slot
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, edited, node_name, shape_of
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
+    Node,
+    Shape,
+    data_inputs,
+    edited,
+    node_name,
+    shape_of,
+)
 
 _MAKERS = {"TensorArrayV3", "TensorListReserve", "TensorListFromTensor"}
 # Each use, with the positions of the array and of its other operands.
@@ -38,12 +45,17 @@ OPERATORS = {*_MAKERS, *_USES}
 @dataclass
 class _Array:
     dtype: tf.DType
-    element_rank: int | None = None
+    element_shape: Shape = None
     is_joined: bool = False  # Its elements differ in length, so it holds them end to end.
 
     @property
     def shape(self) -> list[int | None] | None:
-        return None if self.element_rank is None else [None] * (self.element_rank + (not self.is_joined))
+        return None if self.element_shape is None else [None] * (len(self.element_shape) + (not self.is_joined))
+
+    @property
+    def first_sizes(self) -> list[int]:
+        """The sizes after the first axis, until something is written. One that is not stated is 1, to be broadcast."""
+        return [size if isinstance(size, int) else 1 for size in (self.element_shape or [])[self.is_joined :]]
 
 
 def has_arrays(graph: Graph) -> bool:
@@ -95,21 +107,24 @@ class _Survey:
     def note_use(self, scope: Scope, node: Node, array: _Array) -> list[int]:
         action = _USES[node.op][0]
         array.is_joined |= action == "join"
-        if array.element_rank is None:
-            array.element_rank = self._element_rank(scope, node)
+        if (stated := _stated_element_shape(scope, node)) is not None:
+            array.element_shape = stated
+        elif array.element_shape is None and node.op == "TensorArrayWriteV3" and not scope.in_function:
+            rank = self._imported.get_tensor_by_name(data_inputs(node)[2]).shape.rank
+            array.element_shape = None if rank is None else [None] * rank
         return [0] if action in ("write", "fill") else []
 
-    def _element_rank(self, scope: Scope, node: Node) -> int | None:
-        if node.op in ("TensorListStack", "TensorListGetItem", "TensorListConcatV2"):
-            stated = scope.nodes.get(node_name(node.input[2 if node.op == "TensorListGetItem" else 1]))
-            is_known = stated is not None and stated.op == "Const" and stated.attr["value"].tensor.tensor_shape.dim
-            return int(stated.attr["value"].tensor.tensor_shape.dim[0].size) if stated and is_known else None
-        if node.op == "TensorArrayGatherV3" and (shape := shape_of(node.attr["element_shape"].shape)) is not None:
-            return len(shape)
-        if node.op == "TensorArrayWriteV3" and not scope.in_function:
-            rank: int | None = self._imported.get_tensor_by_name(data_inputs(node)[2]).shape.rank
-            return rank
-        return None
+
+def _stated_element_shape(scope: Scope, node: Node) -> Shape:
+    """The shape that a use states for the elements. It is the result's too if the loop that writes them never runs."""
+    if node.op in ("TensorListStack", "TensorListGetItem", "TensorListConcatV2"):
+        stated = scope.nodes.get(node_name(node.input[2 if node.op == "TensorListGetItem" else 1]))
+        sizes = tf.make_ndarray(stated.attr["value"].tensor) if stated is not None and stated.op == "Const" else None
+        return None if sizes is None or not sizes.ndim else [int(size) if size >= 0 else None for size in sizes]
+    if node.op == "TensorArrayConcatV3":
+        others = shape_of(node.attr["element_shape_except0"].shape)
+        return None if others is None else [None, *others]
+    return shape_of(node.attr["element_shape"].shape) if node.op == "TensorArrayGatherV3" else None
 
 
 def _replace_maker(scope: Scope, node: Node, array: _Array) -> None:
@@ -118,10 +133,10 @@ def _replace_maker(scope: Scope, node: Node, array: _Array) -> None:
         return
 
     def empty(size: Any) -> Any:
-        # Elements are one wide until the first write. Shape inference takes a loop variable to keep the shape that
-        # it starts with, so the sizes go through two operators that export as nothing: TensorFlow cannot see through
-        # the first, and tf2onnx does not fold the second.
-        sizes = tf.stack([size * (not array.is_joined), *[1] * (len(array.shape or [None]) - 1)])
+        # Shape inference takes a loop variable to keep the shape that it starts with, so the sizes go through two
+        # operators that export as nothing: TensorFlow cannot see through the first, and tf2onnx does not fold
+        # the second.
+        sizes = tf.stack([size * (not array.is_joined), *array.first_sizes])
         hidden, _ = tf.identity_n([tf.raw_ops.Print(input=sizes, data=[], first_n=0), size])
         return tf.fill(hidden, tf.zeros((), array.dtype))
 

@@ -7,7 +7,10 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, 
 
 @repairs("UnsortedSegmentSum", "UnsortedSegmentProd", "UnsortedSegmentMax", "UnsortedSegmentMin")
 def unsorted(site: Site) -> None:
-    """Convert an unsorted reduction. TensorFlow drops rows with a negative id, so they go to a spare segment."""
+    """Convert an unsorted reduction. TensorFlow drops rows with a negative id, so they go to a spare segment.
+
+    That always gets a row of zeros, since tf2onnx's graph fails where there is no row at all.
+    """
     values, ids, count = site.inputs
     known, dtype, shape = site.constant(ids), site.dtype(values), site.shape(site.node.output[0])
     if known is not None and known.min(initial=0) >= 0:
@@ -18,7 +21,9 @@ def unsorted(site: Site) -> None:
             site.op("Reshape", site.cast(count, np.int64), np.zeros(0, np.int64)),
         )
         moved = site.op("Where", site.op("Less", wide_ids, np.int64(0)), spare, wide_ids)
-        site.graph.copy_shape(ids, moved)
+        moved = site.op("Concat", moved, site.with_axes("Unsqueeze", spare, [0]), axis=0)
+        site.graph.set_shape(moved, [-1] * site.rank(ids))
+        values = _with_a_row_of_zeros(site, values)
         with_spare = site.op("Add", spare, np.int64(1))
         result = site.stock_op(site.operator, values, moved, with_spare, shape=shape and [-1, *shape[1:]])
         result = site.op("Slice", result, np.array([0]), np.array([-1]), np.array([0]))
@@ -26,6 +31,15 @@ def unsorted(site: Site) -> None:
         extreme = site.operator[-3:]
         result = site.op(extreme, result, site.number(np.finfo(dtype).min if extreme == "Max" else np.finfo(dtype).max))
     site.becomes(result)
+
+
+def _with_a_row_of_zeros(site: Site, values: str) -> str:
+    others = site.op("Slice", site.op("Shape", values), np.array([1]), np.array([2**31 - 1]))
+    row = site.op("Expand", site.number(0), site.op("Concat", np.array([1]), others, axis=0))
+    longer, shape = site.op("Concat", values, row, axis=0), site.shape(values)
+    site.graph.set_dtype(longer, site.graph.get_dtype(values))
+    site.graph.set_shape(longer, shape and [-1, *shape[1:]])
+    return longer
 
 
 @repairs("SegmentMax", "SegmentMin", "SegmentMean", "SparseSegmentMean", "SparseSegmentSqrtN")

@@ -29,6 +29,12 @@ _ITERATORS = {"IteratorGetNext", "IteratorGetNextSync"}
 _BATCHED_DEQUEUES = {"QueueDequeueMany", "QueueDequeueManyV2", "QueueDequeueUpTo", "QueueDequeueUpToV2"}
 _DEQUEUES = {"QueueDequeue", "QueueDequeueV2", "Unstage", *_BATCHED_DEQUEUES}
 _MAPS = {"MapAndBatchDataset", "MapDataset", "ParallelMapDataset", "ParallelMapDatasetV2"}
+_ENTRIES = {
+    *("QueueEnqueue", "QueueEnqueueMany", "QueueEnqueueManyV2", "QueueEnqueueV2"),
+    *("Stage", "TensorDataset", "TensorSliceDataset"),
+}
+# Encoding labels as one-hot rows counts as no change, or most pipelines would draw a warning.
+_KEEPS_VALUES = {"Cast", "OneHot", "Reshape", *_ENTRIES, *PASS_THROUGH, *PLACEHOLDERS}
 _PARSERS = {"ParseExample", "ParseExampleV2", "ParseSingleExample"}
 _KEEPS_SHAPE = {"Add", "AddV2", "Cast", "Div", "Mul", "RealDiv", "Sub", *PASS_THROUGH, *GATES}
 _LAST_VERSION_WITHOUT_SCALARS = 21  # Up to here, an unknown shape was written as a scalar's.
@@ -47,8 +53,10 @@ def pipeline_outputs(graph: Graph) -> dict[str, str | None]:
 
 
 def fed_through_a_pipeline(graph: Graph) -> list[str]:
-    """The placeholders of numbers that a `tf.data` pipeline changes before the model gets them."""
-    above = graph.ancestors(node.name for node in graph if node.op in _MAPS)
+    """The placeholders of numbers that are changed in a pipeline, or on their way into one."""
+    entering = graph.ancestors(node.name for node in graph if node.op in _ENTRIES)
+    steps = [name for name in entering if graph.nodes[name].op not in _KEEPS_VALUES]
+    above = graph.ancestors([*steps, *(node.name for node in graph if node.op in _MAPS)])
     sources = (node for node in graph if node.op in PLACEHOLDERS and node.name in above)
     return [f"{node.name}:0" for node in sources if node.attr["dtype"].type != tf.string and _is_a_batch(node)]
 

@@ -9,9 +9,11 @@ from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, output_types
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM, VARIABLES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM, VARIABLES, WHILES
 
 _PACKAGING = {"Concat", "ConcatV2", "ExpandDims", "Pad", "Reshape", "Transpose"}
+# A recurrent layer leaves its steps and its state behind in one of these, whether or not its author wants them.
+_LEFT_BY_LIBRARIES = {"Exit", "Identity", "Pack", "TensorArrayGatherV3", "TensorListStack", *WHILES, *_PACKAGING}
 _SEVERAL_RESULTS = {"IdentityN", "Split", "SplitV", "TopKV2", "Unpack"}
 _MAX_NAMED_STEPS = 2  # An author who names more of them names everything.
 
@@ -69,7 +71,23 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
     }
     named = _last_of(training, named - graph.ancestors(entry.node for entry in chosen))
     added = [entry for entry in described(named) if any(_costs_nothing(entry, other) for other in chosen)]
-    return _with_doubts(training, chosen + (added if len(added) <= _MAX_NAMED_STEPS else []), boundary, named)
+    chosen += added if len(added) <= _MAX_NAMED_STEPS else []
+    unused = [entry.node for entry in marks + others if _may_be_wanted(training, entry, chosen)]
+    return _with_doubts(training, chosen, boundary, {*named, *unused})
+
+
+def _may_be_wanted(training: TrainingGraph, entry: Prediction, chosen: list[Prediction]) -> bool:
+    """Whether an end that nothing uses computes something of its own, rather than repeating a part of the outputs."""
+
+    def steps(prediction: Prediction) -> set[str]:
+        names = training.graph.ancestors([prediction.node]) & training.from_data
+        return {training.graph.nodes[name].op for name in names} - _LEFT_BY_LIBRARIES
+
+    if not entry.is_loose or training.graph.nodes[entry.node].op in _LEFT_BY_LIBRARIES:
+        return False
+    copies = (other for other in chosen if other.weights == entry.weights)
+    is_for_training = any(other.weights >= entry.weights and other.randomness < entry.randomness for other in chosen)
+    return not is_for_training and not any(steps(entry) <= steps(other) for other in copies)
 
 
 def _costs_nothing(entry: Prediction, other: Prediction) -> bool:
@@ -77,9 +95,9 @@ def _costs_nothing(entry: Prediction, other: Prediction) -> bool:
 
 
 def _with_doubts(
-    training: TrainingGraph, chosen: list[Prediction], boundary: Boundary, named: Collection[str]
+    training: TrainingGraph, chosen: list[Prediction], boundary: Boundary, left: Collection[str]
 ) -> Predictions:
-    """Add what was left out although its author named it, or made it to be fetched from what we took for a label."""
+    """Add what was left out although its author named it or made it to be fetched. `left` may be such nodes."""
     graph = training.graph
     ends = (training.ends - training.collapsed) & graph.top_level()
     wanted = {
@@ -88,7 +106,7 @@ def _with_doubts(
         if (named_by_author(graph.nodes[name]) or (name in training.loss and not training.compares(name)))
         and not training.is_a_proven_measure(name)
     }
-    left_out = wanted.union(named, training.named_ends_of_gradients()) - graph.ancestors(entry.node for entry in chosen)
+    left_out = wanted.union(left, training.named_ends_of_gradients()) - graph.ancestors(entry.node for entry in chosen)
     doubtful = (
         training.unproven | left_out | (boundary.unproven & {entry.node for entry in chosen if not entry.is_loose})
     )

@@ -38,7 +38,7 @@ def find_flags(graph: Graph) -> list[str]:
     for predicate, is_elementwise in uses:
         sources = [graph.nodes[name] for name in _settable_behind(graph, predicate)]
         if all(_is_scalar(node, is_elementwise) for node in sources):
-            flags.update(node.name for node in sources if node.op not in VARIABLES or _dtype(node) == tf.bool)
+            flags.update(node.name for node in sources if node.op not in VARIABLES or not _dtype(node).is_floating)
     return sorted(flags)
 
 
@@ -117,6 +117,8 @@ def _setting_by_proof(graph: Graph, name: str, outputs: Collection[str]) -> Sett
 
 def _setting_by_guess(graph: Graph, name: str, outputs: Collection[str]) -> Setting | None:
     node = graph.nodes[name]
+    if node.op in VARIABLES and _dtype(node) != tf.bool:
+        return None  # It may count the steps of training.
     values = _off_and_on(node)
     fixed = [with_values(graph, {name: value}) for value in values]
     when_off, when_on = (training_signs(each, outputs) for each in fixed)

@@ -12,10 +12,13 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import BatchStatistic, Dropout
 
 _STRICT = {"Greater", "Less"}
+_IGNORES_SWITCHES = "The graph's training switches do not turn it off"
 _MIXES_EXAMPLES = "An example's result depends on the others in its batch."
 
 
-def choose_dropouts(graph: Graph, is_declared: bool, context: Context) -> tuple[list[Dropout], list[Dropout]]:
+def choose_dropouts(
+    graph: Graph, is_declared: bool, has_switches: bool, context: Context
+) -> tuple[list[Dropout], list[Dropout]]:
     """The dropouts to remove: those that keep everything as the graph is set, and those that must be made to."""
     dropouts, asked = find_dropouts(graph), context.options.inference_mode
     switched_off = [dropout for dropout in dropouts if is_off(graph, dropout)]
@@ -40,24 +43,28 @@ def choose_dropouts(graph: Graph, is_declared: bool, context: Context) -> tuple[
         edit = Edit.inferred("dropout", summary, evidence, nodes)
         if asked:
             edit = Edit.asked("dropout", summary, "inference_mode", nodes)
-        elif is_declared:
-            summary += (
-                " The signature has it switched on, perhaps on purpose. Set `inference_mode` to true to confirm this."
-            )
+        elif is_declared or has_switches:
+            doubt = "The signature has it switched on" if is_declared else _IGNORES_SWITCHES
+            summary += f" {doubt}, perhaps on purpose. Set `inference_mode` to true to confirm this."
             edit = Edit.assumed("dropout", summary, evidence, nodes)
         context.findings.record(edit.on_both_sides())
     return switched_off, [*wired_in, *leaky]
 
 
 def choose_batch_norms(
-    norms: list[BatchStatistic], statistics: dict[str, Array], is_declared: bool, has_dropout: bool, context: Context
+    norms: list[BatchStatistic],
+    statistics: dict[str, Array],
+    is_declared: bool,
+    has_switches: bool,
+    has_dropout: bool,
+    context: Context,
 ) -> list[BatchStatistic]:
     """The batch statistics to replace with moving ones. A signature means what it computes, so it keeps its own."""
     asked = context.options.inference_mode
     saved = [norm for norm in norms if norm.variables and statistics.keys() >= set(norm.variables)]
     usable = [norm for norm in saved if asked or any(was_trained(statistics[name]) for name in norm.variables)]
     replaced = usable if asked or (asked is None and not is_declared) else []
-    context.findings.record(*_batch_norm_edits(norms, usable, replaced, asked, has_dropout))
+    context.findings.record(*_batch_norm_edits(norms, usable, replaced, asked, has_switches, has_dropout))
     return replaced
 
 
@@ -66,6 +73,7 @@ def _batch_norm_edits(
     usable: list[BatchStatistic],
     replaced: list[BatchStatistic],
     asked: bool | None,
+    has_switches: bool,
     has_dropout: bool,
 ) -> Iterator[Edit]:
     caveat = " Dropout then stays too, so also set `validation.required` to false." * has_dropout
@@ -79,7 +87,12 @@ def _batch_norm_edits(
             f"Batch normalisation was built only for training at {listed(nodes)}; it now uses its moving statistics."
         )
         evidence = "The graph averages these very statistics into variables, which training has moved."
-        make = Edit.asked if asked else Edit.inferred
+        make = Edit.asked if asked else Edit.assumed if has_switches else Edit.inferred
+        if has_switches and not asked:
+            summary += (
+                f" {_IGNORES_SWITCHES}, perhaps on purpose. Set `inference_mode` to true to confirm this, or to false "
+                f"for each batch's own statistics.{caveat}"
+            )
         yield make("batch_norm", summary, "inference_mode" if asked else evidence, nodes).on_both_sides()
     elif nodes := [norm.node for norm in usable]:
         summary = (
