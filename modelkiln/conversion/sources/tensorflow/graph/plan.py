@@ -8,18 +8,19 @@ from modelkiln.contract.report import Findings
 from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.analysis.batch_norm import find_batch_statistics
+from modelkiln.conversion.sources.tensorflow.graph.analysis.defaults import choose_defaults
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints
-from modelkiln.conversion.sources.tensorflow.graph.analysis.flag_names import value_for_inference
 from modelkiln.conversion.sources.tensorflow.graph.analysis.state import record_possible_state, refuse_state
 from modelkiln.conversion.sources.tensorflow.graph.analysis.switches import choose_settings, find_flags
+from modelkiln.conversion.sources.tensorflow.graph.analysis.training import gradient_nodes
 from modelkiln.conversion.sources.tensorflow.graph.analysis.wired_in import choose_batch_norms, choose_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.edits.batch_norm import drop_averaging, use_moving_statistics
 from modelkiln.conversion.sources.tensorflow.graph.edits.branches import with_values
 from modelkiln.conversion.sources.tensorflow.graph.edits.dropout import bypass_dropouts
+from modelkiln.conversion.sources.tensorflow.graph.edits.noise import drop_silent_noise
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, make_node, node_name, shape_of
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLACEHOLDERS
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, node_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import InferenceSettings
 from modelkiln.conversion.sources.tensorflow.graph.structure.variable_access import drop_updates
 
@@ -65,8 +66,14 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
         findings.record(
             Edit.inferred("input_removed", summary, "No output depends on them once dropout is gone.", names)
         )
-    if _use_defaults(graph, outputs, findings):
+    lacks_a_switch = not (values or endpoints.constants or endpoints.is_declared) and bool(gradient_nodes(graph))
+    if defaults := choose_defaults(graph.pruned(outputs), lacks_a_switch, findings):
+        for node in defaults:
+            graph.put(make_node(node.name, "Identity", node.input, T=node.attr["dtype"].type))
         graph = _folded(graph, {}, outputs)
+    if silent := drop_silent_noise(graph, outputs):
+        summary = f"Removed the noise at {listed(silent)}, which is multiplied by 0."
+        findings.record(Edit.checked("inference_mode", summary, "The original runs with it.", silent))
     refuse_state(graph, outputs, endpoints.input_names, averages)
     record_possible_state(graph, outputs, endpoints.input_names, averages, context)
     _record_kept_flags(graph, endpoints, findings)
@@ -102,31 +109,3 @@ def _folded(graph: Graph, values: dict[str, Array], outputs: list[str]) -> Graph
         message = f"{listed(dead)} is in a branch that does not run at inference."
         raise ModelkilnError("invalid_options", message, "Name a tensor after the branch, or change `constants`.")
     return graph
-
-
-def _use_defaults(graph: Graph, outputs: list[str], findings: Findings) -> bool:
-    """Give each remaining placeholder with a default that default. Returns whether there was any."""
-    needed = graph.ancestors(outputs)
-    nodes = [node for node in graph if node.op == "PlaceholderWithDefault" and node.name in needed]
-    for node in nodes:
-        graph.put(make_node(node.name, "Identity", node.input, T=node.attr["dtype"].type))
-        default = graph.constant(node.name)
-        shown = f" of {default}" if default is not None and default.size == 1 else ""
-        summary = (
-            f"Kept {node.name}:0 at its default{shown}. `constants` sets another value; `inputs` makes it an input."
-        )
-        doubt = _doubt_about_default(graph, node)
-        make = Edit.assumed if doubt else Edit.checked
-        findings.record(make("constant", summary + doubt, "The graph gives it a default.", [f"{node.name}:0"]))
-    return bool(nodes)
-
-
-def _doubt_about_default(graph: Graph, node: Node) -> str:
-    """A sentence on why a default may not be what inference uses, or nothing."""
-    default, shape = graph.constant(node.name), shape_of(node.attr["shape"].shape) or []
-    if len(shape) > 1 and not any(graph.nodes[name].op in PLACEHOLDERS for name in graph.ancestors([node.name])):
-        return " It has the shape of a batch, so it may be an input whose default is a dummy."
-    suggested = value_for_inference(node.name)
-    if default is not None and not default.ndim and suggested is not None and default == (not suggested):
-        return " Its name suggests that this is the value for training."
-    return ""

@@ -13,6 +13,7 @@ from tf2onnx.tflite_handlers import tfl_math, tfl_nn
 from modelkiln.contract.errors import gist
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: F401  Importing them registers their handlers.
     convolution,
+    cropping,
     division,
     einsum,
     empty_tensors,

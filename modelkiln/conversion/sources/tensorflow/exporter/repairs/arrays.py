@@ -151,7 +151,10 @@ def _replace_use(scope: Scope, node: Node, array: _Array) -> list[int]:
     action, positions = _USES[node.op]
 
     def widened(content: Any, sizes: Any) -> Any:
-        return tf.broadcast_to(content, tf.concat([tf.shape(content)[:1], sizes], 0))
+        if array.shape is None:
+            return tf.broadcast_to(content, tf.concat([tf.shape(content)[:1], sizes], 0))
+        # Sizes that are listed one by one show the rank, without which tf2onnx converts no loop.
+        return tf.broadcast_to(content, [tf.shape(content)[0], *(sizes[axis] for axis in range(len(array.shape) - 1))])
 
     def write(content: Any, index: Any, element: Any) -> Any:
         if array.is_joined:

@@ -1,6 +1,7 @@
 """Reductions by segment. tf2onnx gives an empty segment infinity or NaN, and counts a negative id from the end."""
 
 import numpy as np
+import onnx
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
 
@@ -42,11 +43,36 @@ def _with_a_row_of_zeros(site: Site, values: str) -> str:
     return longer
 
 
+@repairs("SegmentProd", "SegmentSum", "SparseSegmentSum")
+def sorted_sum_or_product(site: Site) -> None:
+    """Convert a sorted reduction that is right for an id that is skipped."""
+    site.becomes(_sorted(site))
+
+
+def _sorted(site: Site) -> str:
+    """tf2onnx's reduction, given one more segment with a row of zeros, so that it never has no row at all."""
+    op, (values, *indices, ids), shape = site.op, site.inputs, site.shape(site.node.output[0])
+    if min(site.shape(ids) or [-1]) > 0:
+        return site.stock_op(site.operator, *site.inputs, shape=shape)
+
+    def followed_by(vector: str, last: str) -> str:
+        longer = op("Concat", site.cast(vector, np.int64), last, axis=0)
+        site.graph.set_dtype(longer, onnx.TensorProto.INT64)
+        site.graph.set_shape(longer, [-1])
+        return longer
+
+    highest = op("Gather", op("Concat", np.array([-1]), site.cast(ids, np.int64), axis=0), np.array([-1]))
+    rows = [followed_by(each, op("Gather", op("Shape", values), np.array([0]))) for each in indices]
+    operands = _with_a_row_of_zeros(site, values), *rows, followed_by(ids, op("Add", highest, np.int64(1)))
+    result = site.stock_op(site.operator, *operands, shape=shape and [-1, *shape[1:]])
+    return op("Slice", result, np.array([0]), np.array([-1]), np.array([0]))
+
+
 @repairs("SegmentMax", "SegmentMin", "SegmentMean", "SparseSegmentMean", "SparseSegmentSqrtN")
 def sorted_with_gaps(site: Site) -> None:
     """Convert a sorted reduction, whose result is 0 for an id that is skipped."""
     values, ids = site.inputs[0], site.cast(site.inputs[-1], np.int64)
-    result = site.stock_op(site.operator, *site.inputs, shape=site.shape(site.node.output[0]))
+    result = _sorted(site)
     count = site.op("Gather", site.op("Shape", result), np.array([0]))
     ones = site.op("Expand", np.int64(1), site.op("Shape", ids))
     is_used = site.cast(site.op("ScatterElements", site.op("Expand", np.int64(0), count), ids, ones), bool)

@@ -56,7 +56,7 @@ def find_boundary(training: TrainingGraph, model: set[str]) -> Boundary:
     def is_trained(node: Node) -> bool:
         if node.op in PROBABILITIES:
             return bool(loss_users(node))
-        if node.op in _REAL_FUNCTIONS and any(
+        if (node.op in _REAL_FUNCTIONS or node.name in penalties) and any(
             _compares_with_a_label(training, node, user) for user in loss_users(node)
         ):
             return True

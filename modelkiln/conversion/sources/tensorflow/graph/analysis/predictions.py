@@ -4,17 +4,20 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import combinations
 
+from modelkiln.conversion.sources.tensorflow.graph.analysis.arithmetic import ARITHMETIC
 from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
 from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import PROBABILITIES, Boundary, find_boundary
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, output_types
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM, VARIABLES, WHILES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, RANDOM, VARIABLES, WHILES
 
 _PACKAGING = {"Concat", "ConcatV2", "ExpandDims", "Pad", "Reshape", "Transpose"}
+_MOVES = {"Identity", "ReverseSequence", "ReverseV2", "Split", "Squeeze", "StridedSlice", "Unpack", *_PACKAGING}
 # A recurrent layer leaves its steps and its state behind in one of these, whether or not its author wants them.
-_LEFT_BY_LIBRARIES = {"Exit", "Identity", "Pack", "TensorArrayGatherV3", "TensorListStack", *WHILES, *_PACKAGING}
+_LEFT_BY_LOOPS = {"Exit", "Pack", "TensorArrayGatherV3", "TensorArrayReadV3", "TensorListStack", *WHILES}
 _SEVERAL_RESULTS = {"IdentityN", "Split", "SplitV", "TopKV2", "Unpack"}
+_MAX_MARKED = 4  # A collection with more lists every layer.
 _MAX_NAMED_STEPS = 2  # An author who names more of them names everything.
 
 
@@ -42,7 +45,9 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
     """The likely outputs. `data` are the inputs that may hold examples, `marked` those in the author's collections."""
     training = TrainingGraph(graph, data)
     model = training.computed - training.loss
-    in_collections = _last_of(training, model.intersection(map(node_name, marked)))
+    in_collections = model.intersection(map(node_name, marked))
+    if len(in_collections) > _MAX_MARKED:
+        in_collections = _last_of(training, in_collections)
     boundary = find_boundary(training, model)
     last_nodes, trained = boundary.last, boundary.trained
 
@@ -78,16 +83,41 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
 
 def _may_be_wanted(training: TrainingGraph, entry: Prediction, chosen: list[Prediction]) -> bool:
     """Whether an end that nothing uses computes something of its own, rather than repeating a part of the outputs."""
+    graph = training.graph
 
-    def steps(prediction: Prediction) -> set[str]:
-        names = training.graph.ancestors([prediction.node]) & training.from_data
-        return {training.graph.nodes[name].op for name in names} - _LEFT_BY_LIBRARIES
+    def steps(prediction: Prediction) -> set[tuple[object, ...]]:
+        nodes = (graph.nodes[name] for name in graph.ancestors([prediction.node]) & training.from_data)
+        return {(node.op, *_numbers_in(graph, node)) for node in nodes if node.op not in _MOVES and node.input}
 
-    if not entry.is_loose or training.graph.nodes[entry.node].op in _LEFT_BY_LIBRARIES:
+    if not entry.is_loose or graph.producer(graph.origin(entry.node, _MOVES)).op in _LEFT_BY_LOOPS:
         return False
     copies = (other for other in chosen if other.weights == entry.weights)
     is_for_training = any(other.weights >= entry.weights and other.randomness < entry.randomness for other in chosen)
     return not is_for_training and not any(steps(entry) <= steps(other) for other in copies)
+
+
+def _numbers_in(graph: Graph, node: Node) -> list[float]:
+    constants = map(graph.constant, data_inputs(node) if node.op in ARITHMETIC else ())
+    return [each.item() for each in constants if each is not None and each.size == 1]
+
+
+def _next_states(training: TrainingGraph, chosen: list[Prediction]) -> set[str]:
+    """The nodes that may be fetched to be fed again, if the model takes a state and the outputs give none back."""
+    graph, inputs = training.graph, {name for entry in chosen for name in entry.inputs}
+
+    def is_called_state(name: str) -> bool:
+        return "state" in name.rpartition("/")[2].lower()
+
+    def starts_from_an_input(end: Node) -> bool:
+        start = graph.origin(end.name, {"Exit", "Merge", *GATES, *_MOVES})
+        return bool(end.op == "Exit" and node_name(start) in inputs)
+
+    inner = graph.top_level() & (training.computed - training.loss)
+    states = {name for name in inner if starts_from_an_input(graph.nodes[name])}
+    if any(map(is_called_state, inputs)):
+        states.update(name for name in inner if is_called_state(name) and named_by_author(graph.nodes[name]))
+    given = {node_name(graph.origin(entry.node, through)) for entry in chosen for through in ((), {"Pack", *_MOVES})}
+    return states if states.isdisjoint({*given, *(entry.node for entry in chosen)}) else set()
 
 
 def _costs_nothing(entry: Prediction, other: Prediction) -> bool:
@@ -110,6 +140,7 @@ def _with_doubts(
     doubtful = (
         training.unproven | left_out | (boundary.unproven & {entry.node for entry in chosen if not entry.is_loose})
     )
+    doubtful |= _next_states(training, chosen) if training.has_variables else set()
     return Predictions(chosen, [f"{node.name}:0" for node in graph if node.name in doubtful])
 
 

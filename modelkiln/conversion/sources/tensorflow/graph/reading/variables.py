@@ -13,7 +13,7 @@ from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.recognise.found import Checkpoint
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, port, shape_of
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLAIN_ASSIGNMENTS, VARIABLES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import DECREMENTS, PLAIN_ASSIGNMENTS, VARIABLES
 
 RESTORES = {"Restore", "RestoreSlice", "RestoreV2"}
 _MOVING_AVERAGE = "/ExponentialMovingAverage"
@@ -34,6 +34,7 @@ class Weights:
     def __init__(self, graph: Graph, restore_op: str, checkpoint: Checkpoint | None, scratch: Path) -> None:
         self._graph, self._checkpoint = graph, checkpoint
         self._locations = saver_locations(graph, restore_op)
+        self._averages = _moving_averages(graph)
         self._shapes: dict[str, list[int]] = {}
         self.prefix = ""
         self.is_as_saved = True  # Whether each variable comes from the key that the graph's own saver gives it.
@@ -77,15 +78,20 @@ class Weights:
         return key in self._shapes
 
     def having_moving_averages(self, variables: Collection[str]) -> list[str]:
-        return [name for name in variables if self.has(self.location(name).key + _MOVING_AVERAGE)]
+        return [name for name in variables if self.has(self._key_of_average(name))]
+
+    def _key_of_average(self, variable: str) -> str:
+        usual = self.location(variable).key + _MOVING_AVERAGE
+        return (
+            usual if self.has(usual) or variable not in self._averages else self.location(self._averages[variable]).key
+        )
 
     def with_moving_averages(self, variables: Collection[str]) -> "Weights":
         """A reader that takes these variables from their ExponentialMovingAverage."""
         averaged = copy.copy(self)
         averaged.is_as_saved = False
         averaged._locations = self._locations | {
-            name: replace(self.location(name), key=self.location(name).key + _MOVING_AVERAGE, restorer=None)
-            for name in variables
+            name: replace(self.location(name), key=self._key_of_average(name), restorer=None) for name in variables
         }
         return averaged
 
@@ -132,6 +138,20 @@ class Weights:
         detail = gist(error, limit=200).replace(self.prefix, self._checkpoint.prefix)
         message = f"The checkpoint {self._checkpoint.prefix} is damaged or cut short: {detail}"
         return ModelkilnError("corrupt_model", message, "Copy all of its files again, and upload those.")
+
+
+def _moving_averages(graph: Graph) -> dict[str, str]:
+    """The variable that averages each weight, whatever it is called, from `average -= (average - weight) * rate`."""
+    averages = {}
+    for write in (node for node in graph if node.op in DECREMENTS):
+        step = graph.producer(graph.origin(write.input[1]))
+        for difference in map(graph.producer, data_inputs(step) if step.op == "Mul" else ()):
+            if difference.op == "Sub":
+                tensors = (write.input[0], *data_inputs(difference))
+                target, old, new = (graph.producer(graph.origin(name, {"ReadVariableOp"})) for name in tensors)
+                if target is old and {old.op, new.op} <= VARIABLES:
+                    averages[new.name] = old.name
+    return averages
 
 
 def _link(checkpoint: Checkpoint, folder: Path) -> str:

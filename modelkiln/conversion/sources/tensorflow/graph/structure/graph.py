@@ -112,6 +112,8 @@ class Graph:
 
     def to_proto(self) -> Any:
         proto = GraphDef(node=self.ordered())
+        for node in proto.node:  # TensorFlow's optimiser makes `^node:0` of `node:0`, and then refuses that.
+            node.input[:] = [reference.removesuffix(":0") for reference in node.input]
         proto.versions.producer = self.producer_version
         proto.library.function.extend(self.functions[name] for name in sorted(self.functions))
         return proto
