@@ -32,7 +32,7 @@ def _recurrence(steps, state):
     return tf.transpose(array.stack(), [1, 0, 2]), last
 
 
-@probe
+@probe(warned="while/Exit_1:0")
 @graph
 def loop_that_starts_from_a_fed_state():
     """A language model whose loop takes a state, and whose last state is fetched to go on."""
@@ -43,7 +43,7 @@ def loop_that_starts_from_a_fed_state():
     return Usage([{x: noise(5, 2, 4), start: Z[:, :3]}], [tf.nn.softmax(logits), last])
 
 
-@probe
+@probe(warned="h_out:0")
 @graph
 def cell_whose_memory_has_no_telling_name():
     """A single recurrent step, as in an agent, whose memory is fetched and fed again under short names."""
@@ -54,7 +54,7 @@ def cell_whose_memory_has_no_telling_name():
     return Usage([{x: X, memory: Z[:, :3]}], [tf.nn.softmax(logits), new])
 
 
-@probe
+@probe(refused="separate inputs")
 @graph
 def online_and_target_networks():
     """Q-learning with a target network on the next state, which is copied from the online one."""
@@ -103,7 +103,7 @@ def conditional_generator():
     return Usage([{x: X}], [made])
 
 
-@probe
+@probe(warned="embeddings:0")
 @graph
 def embedding_under_a_classifier_for_training():
     """A face embedding that its author named, with a head that only training needs."""
@@ -149,7 +149,7 @@ def standardiser_with_running_sums():
     return Usage([{x: X * 9}], [y], training=(update, {batch: Z}))
 
 
-@probe
+@probe(refused="random at inference")
 @graph
 def stochastic_depth_under_a_keep_probability():
     """A block that is skipped at random by a branch, with a survival probability that is fed."""

@@ -99,12 +99,15 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
 
     if not arrays.has_arrays(simplified):
         return convert(plain_arrays=False)
-    if FUSION in steps:
-        try:  # tf2onnx's own way with arrays gives the better graph, where it works.
-            return convert(plain_arrays=False)
-        except ExportError as error:
-            _log.info("Trying again with TensorArrays as plain tensors: %s", error)
-    return convert(plain_arrays=True)
+    if FUSION not in steps:
+        return convert(plain_arrays=True)
+    # tf2onnx's own way with arrays gives the better graph, where it works.
+    plain_first = arrays.may_be_filled_in_part(simplified)
+    try:
+        return convert(plain_arrays=plain_first)
+    except ExportError as error:
+        _log.info("Trying the other way to convert TensorArrays: %s", error)
+    return convert(plain_arrays=not plain_first)
 
 
 def _convert(

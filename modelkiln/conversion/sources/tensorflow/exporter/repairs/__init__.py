@@ -26,6 +26,7 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: 
     resizing,
     segments,
     selection,
+    slicing,
     suppression,
     tails,
     tflite,

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf2onnx import shape_inference
 
 from modelkiln.conversion.sources.tensorflow.graph.edits.retyping import Retyping, Slot
-from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope, reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     Node,
     Shape,
@@ -23,6 +23,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     node_name,
     shape_of,
 )
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import WHILES
 
 _MAKERS = {"TensorArrayV3", "TensorListReserve", "TensorListFromTensor"}
 # Each use, with the positions of the array and of its other operands.
@@ -39,6 +40,7 @@ _USES: dict[str, tuple[str, list[int]]] = {
     "TensorListConcatV2": ("join", [0]),
     "TensorListStack": ("stack", [0]),
 }
+_COUNTING = {"Const", "Enter", "Identity", "LogicalAnd", "LoopCond", "Merge", "NoOp", "Shape", "StridedSlice"}
 OPERATORS = {*_MAKERS, *_USES}
 
 
@@ -60,6 +62,25 @@ class _Array:
 
 def has_arrays(graph: Graph) -> bool:
     return any(node.op in _MAKERS for node in graph.all_nodes())
+
+
+def may_be_filled_in_part(graph: Graph) -> bool:
+    """Whether an array has a size, while some loop may end early. tf2onnx would leave out the rows of zeros."""
+
+    def has_a_size(node: Node) -> bool:
+        return bool(node.op == "TensorListReserve" or (node.op == "TensorArrayV3" and not node.attr["dynamic_size"].b))
+
+    def operands(name: str) -> list[str]:
+        node = graph.nodes[name]
+        return [] if node.op in ("Enter", "Merge") else list(map(node_name, data_inputs(node)))
+
+    nodes = graph.all_nodes()
+    tests = [graph.nodes[name] for name in reach((node.name for node in graph if node.op == "LoopCond"), operands)]
+    tests += [
+        each for node in nodes if node.op in WHILES for each in graph.functions[node.attr["cond"].func.name].node_def
+    ]
+    only_counts = all(node.op in _COUNTING or (node.op == "Less" and node.attr["T"].type == tf.int32) for node in tests)
+    return not only_counts and any(map(has_a_size, nodes))
 
 
 def as_plain_tensors(graph: Graph) -> Graph:

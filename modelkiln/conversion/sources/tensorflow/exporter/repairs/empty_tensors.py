@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.integers import exact_sum, may_exceed_float64
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
 
 _SELECTIONS = {"Compress", "NonMaxSuppression", "NonZero"}
 _ALLOW_ZERO_SINCE = 14
-_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
 @repairs("Reshape")
@@ -19,33 +17,6 @@ def reshape(site: Site) -> None:
     site.as_stock()
     if has_zero and site.opset >= _ALLOW_ZERO_SINCE and site.node.type == "Reshape":
         site.node.set_attr("allowzero", 1)
-
-
-@repairs("StridedSlice")
-def backward_slice(site: Site) -> None:
-    """Convert a slice. One that runs backwards from before the start is empty, and ONNX gives the first element."""
-    masks = {name: site.attribute(name, 0) for name in _MASKS}
-    (values, begin, _, strides), op = site.inputs, site.op
-    steps, starts = site.constant(strides), site.constant(begin)
-    others = masks["begin_mask"] | masks["ellipsis_mask"] | masks["new_axis_mask"] | masks["shrink_axis_mask"]
-    entries = [at for at, step in enumerate(() if steps is None else steps) if step < 0 and not others >> at & 1]
-    entries = [at for at in entries if starts is None or starts[at] < -1]
-    if steps is None or not entries:
-        site.as_stock()
-        return
-
-    def axis(entry: int, lacking: int) -> Array:
-        """The entry's axis in a tensor that has none for the entries in the mask `lacking`."""
-        present = [at for at in range(len(steps)) if not lacking >> at & 1]
-        return np.array([present.index(entry) - len(present) * (0 < masks["ellipsis_mask"] < 1 << entry)])
-
-    result = site.stock_op(site.operator, *site.inputs, shape=site.shape(site.node.output[0]), **masks)
-    for at in entries:
-        size = op("Gather", op("Shape", values), axis(at, masks["new_axis_mask"]))
-        start = op("Gather", site.cast(begin, np.int64), np.array([at]))
-        most = op("Where", op("Less", op("Add", start, size), np.int64(0)), np.array([0]), size)
-        result = op("Slice", result, np.array([0]), most, axis(at, masks["shrink_axis_mask"]))
-    site.becomes(result)
 
 
 @repairs("Mean")

@@ -44,6 +44,17 @@ class Normalisations:
             node for node in reductions if self.normalises(node, scaling=True) and reduces_first_axis(self._graph, node)
         ]
 
+    def statistics_of_the_batch(self) -> list[Node]:
+        """The nodes of `over_the_batch`, with the means that their variances are taken around."""
+        nodes = self.over_the_batch()
+        return nodes + [
+            self._graph.nodes[name]
+            for node in nodes
+            if node.op in REDUCTIONS
+            for name in reach([node_name(node.input[0])], self._elementwise_operands)
+            if self._graph.nodes[name].op in REDUCTIONS
+        ]
+
     def count_stored(self) -> int:
         """How many times the graph scales by statistics that are not those of its input."""
         return sum(
@@ -67,14 +78,12 @@ class Normalisations:
 
     def _sources(self, name: str) -> set[str]:
         """The node, and those that elementwise operators make it from, other than statistics."""
+        above = reach([name], self._elementwise_operands) & self._from_data
+        return {name for name in above if self._graph.nodes[name].op not in REDUCTIONS}
 
-        def operands(name: str) -> list[str]:
-            node = self._graph.nodes[name]
-            return list(map(node_name, data_inputs(node))) if node.op in ELEMENTWISE else []
-
-        return {
-            name for name in reach([name], operands) & self._from_data if self._graph.nodes[name].op not in REDUCTIONS
-        }
+    def _elementwise_operands(self, name: str) -> list[str]:
+        node = self._graph.nodes[name]
+        return list(map(node_name, data_inputs(node))) if node.op in ELEMENTWISE else []
 
     def _keeps_examples_apart(self, fused: Node) -> bool:
         """Whether the batch is folded into the channels, which is how layer and instance norm use the operator."""

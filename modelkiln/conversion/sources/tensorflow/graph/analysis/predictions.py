@@ -6,14 +6,15 @@ from itertools import combinations
 
 from modelkiln.conversion.sources.tensorflow.graph.analysis.arithmetic import ARITHMETIC
 from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
+from modelkiln.conversion.sources.tensorflow.graph.analysis.inner_results import inner_results
+from modelkiln.conversion.sources.tensorflow.graph.analysis.judges import judged_node
 from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import PROBABILITIES, Boundary, find_boundary
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, output_types
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, RANDOM, VARIABLES, WHILES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import MOVES, RANDOM, VARIABLES, WHILES
 
 _PACKAGING = {"Concat", "ConcatV2", "ExpandDims", "Pad", "Reshape", "Transpose"}
-_MOVES = {"Identity", "ReverseSequence", "ReverseV2", "Split", "Squeeze", "StridedSlice", "Unpack", *_PACKAGING}
 # A recurrent layer leaves its steps and its state behind in one of these, whether or not its author wants them.
 _LEFT_BY_LOOPS = {"Exit", "Pack", "TensorArrayGatherV3", "TensorArrayReadV3", "TensorListStack", *WHILES}
 _SEVERAL_RESULTS = {"IdentityN", "Split", "SplitV", "TopKV2", "Unpack"}
@@ -65,6 +66,10 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
         if not _is_by_product(graph, entry, marks + others, trained, last_nodes)
         and (entry.is_loose or not any(entry.weights <= mark.weights for mark in marks))
     ]
+    judged = _judged(training, chosen)
+    judges = [entry for entry in chosen if any(entry.node in pair for pair in judged)]
+    chosen = [entry for entry in chosen if entry not in judges]
+    chosen += described(set(judged.values()) - {entry.node for entry in chosen})
     generators = {entry.node: _generator_under(training, entry, chosen) for entry in chosen}
     towers = [entry for entry in chosen if not generators[entry.node]] + described(set(generators.values()))
     joins = [entry for entry in towers if _joins_towers(entry, towers)]
@@ -78,6 +83,7 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
     added = [entry for entry in described(named) if any(_costs_nothing(entry, other) for other in chosen)]
     chosen += added if len(added) <= _MAX_NAMED_STEPS else []
     unused = [entry.node for entry in marks + others if _may_be_wanted(training, entry, chosen)]
+    unused += [entry.node for entry in judges if entry.weights and any(entry.node == real for _, real in judged)]
     return _with_doubts(training, chosen, boundary, {*named, *unused})
 
 
@@ -87,9 +93,9 @@ def _may_be_wanted(training: TrainingGraph, entry: Prediction, chosen: list[Pred
 
     def steps(prediction: Prediction) -> set[tuple[object, ...]]:
         nodes = (graph.nodes[name] for name in graph.ancestors([prediction.node]) & training.from_data)
-        return {(node.op, *_numbers_in(graph, node)) for node in nodes if node.op not in _MOVES and node.input}
+        return {(node.op, *_numbers_in(graph, node)) for node in nodes if node.op not in MOVES and node.input}
 
-    if not entry.is_loose or graph.producer(graph.origin(entry.node, _MOVES)).op in _LEFT_BY_LOOPS:
+    if not entry.is_loose or graph.producer(graph.origin(entry.node, MOVES)).op in _LEFT_BY_LOOPS:
         return False
     copies = (other for other in chosen if other.weights == entry.weights)
     is_for_training = any(other.weights >= entry.weights and other.randomness < entry.randomness for other in chosen)
@@ -99,25 +105,6 @@ def _may_be_wanted(training: TrainingGraph, entry: Prediction, chosen: list[Pred
 def _numbers_in(graph: Graph, node: Node) -> list[float]:
     constants = map(graph.constant, data_inputs(node) if node.op in ARITHMETIC else ())
     return [each.item() for each in constants if each is not None and each.size == 1]
-
-
-def _next_states(training: TrainingGraph, chosen: list[Prediction]) -> set[str]:
-    """The nodes that may be fetched to be fed again, if the model takes a state and the outputs give none back."""
-    graph, inputs = training.graph, {name for entry in chosen for name in entry.inputs}
-
-    def is_called_state(name: str) -> bool:
-        return "state" in name.rpartition("/")[2].lower()
-
-    def starts_from_an_input(end: Node) -> bool:
-        start = graph.origin(end.name, {"Exit", "Merge", *GATES, *_MOVES})
-        return bool(end.op == "Exit" and node_name(start) in inputs)
-
-    inner = graph.top_level() & (training.computed - training.loss)
-    states = {name for name in inner if starts_from_an_input(graph.nodes[name])}
-    if any(map(is_called_state, inputs)):
-        states.update(name for name in inner if is_called_state(name) and named_by_author(graph.nodes[name]))
-    given = {node_name(graph.origin(entry.node, through)) for entry in chosen for through in ((), {"Pack", *_MOVES})}
-    return states if states.isdisjoint({*given, *(entry.node for entry in chosen)}) else set()
 
 
 def _costs_nothing(entry: Prediction, other: Prediction) -> bool:
@@ -140,7 +127,9 @@ def _with_doubts(
     doubtful = (
         training.unproven | left_out | (boundary.unproven & {entry.node for entry in chosen if not entry.is_loose})
     )
-    doubtful |= _next_states(training, chosen) if training.has_variables else set()
+    if training.has_variables:
+        inputs = {name for entry in chosen for name in entry.inputs}
+        doubtful |= inner_results(training, [entry.node for entry in chosen], inputs)
     return Predictions(chosen, [f"{node.name}:0" for node in graph if node.name in doubtful])
 
 
@@ -179,6 +168,13 @@ def _is_by_product(
     if entry.node in trained or entry.node not in last_nodes or named_by_author(node):
         return False
     return any(entry.weights <= other.weights and (other.is_loose or other.node in trained) for other in every)
+
+
+def _judged(training: TrainingGraph, every: list[Prediction]) -> dict[tuple[str, str], str]:
+    """Each generator that shares an input with its judge, by the judge's ends on generated and on real examples."""
+    used = [entry for entry in every if not entry.is_loose]
+    pairs = [(a.node, b.node) for a in used for b in used if b.weights < a.weights and a.inputs & b.inputs]
+    return {pair: node for pair in pairs if (node := judged_node(training, *pair))}
 
 
 def _generator_under(training: TrainingGraph, entry: Prediction, every: list[Prediction]) -> str | None:

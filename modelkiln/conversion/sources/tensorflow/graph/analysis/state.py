@@ -55,7 +55,7 @@ def record_possible_state(
     targets = {node.name: node_name(graph.origin(node.input[0], GATES)) for node in writes if node.name in from_data}
     if not computing.intersection(targets.values()):
         return
-    statistics = (node.name for node in Normalisations(graph, data).over_the_batch())
+    statistics = (node.name for node in Normalisations(graph, data).statistics_of_the_batch())
     learned = graph.descendants([*statistics, *gradient_nodes(graph)])
     names = sorted({variable for write, variable in targets.items() if variable in computing and write not in learned})
     if not names:

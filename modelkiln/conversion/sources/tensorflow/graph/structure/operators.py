@@ -23,6 +23,11 @@ WHILES = {"While", "StatelessWhile"}
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 # Their result does not depend on their input's values.
 SHAPE_ONLY = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
+# They only lay out or pick the values of their first input.
+MOVES = {
+    *("Concat", "ConcatV2", "ExpandDims", "Identity", "Pad", "Reshape", "ReverseSequence", "ReverseV2", "Split"),
+    *("Squeeze", "StridedSlice", "Transpose", "Unpack"),
+}
 ADDS = {"Add", "AddV2"}
 DIVISIONS = {"Div", "RealDiv"}
 BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
