@@ -1,5 +1,6 @@
 """Export a frozen graph with tf2onnx."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -99,15 +100,22 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
 
     if not arrays.has_arrays(simplified):
         return convert(plain_arrays=False)
-    if FUSION not in steps:
-        return convert(plain_arrays=True)
-    # tf2onnx's own way with arrays gives the better graph, where it works.
-    plain_first = arrays.may_be_filled_in_part(simplified)
-    try:
-        return convert(plain_arrays=plain_first)
-    except ExportError as error:
-        _log.info("Trying the other way to convert TensorArrays: %s", error)
-    return convert(plain_arrays=not plain_first)
+    if FUSION in steps:
+        try:  # tf2onnx's own way with arrays gives the better graph, where it works.
+            export = convert(plain_arrays=False)
+        except ExportError as error:
+            _log.info("Trying again with TensorArrays as plain tensors: %s", error)
+        else:
+            if _stacks_in_a_loop(export.model) and arrays.may_be_filled_in_part(simplified, frozen.inputs.values()):
+                with contextlib.suppress(ExportError):
+                    return convert(plain_arrays=True)
+            return export
+    return convert(plain_arrays=True)
+
+
+def _stacks_in_a_loop(model: ir.Model) -> bool:
+    """Whether some Loop has scan outputs, which have a row for each turn that it takes."""
+    return any(node.op_type == "Loop" and len(node.outputs) > len(node.inputs) - 2 for node in model.graph.all_nodes())
 
 
 def _convert(

@@ -5,7 +5,7 @@ row for each element, an array can be used in any way, at the cost of a copy for
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -64,8 +64,8 @@ def has_arrays(graph: Graph) -> bool:
     return any(node.op in _MAKERS for node in graph.all_nodes())
 
 
-def may_be_filled_in_part(graph: Graph) -> bool:
-    """Whether an array has a size, while some loop may end early. tf2onnx would leave out the rows of zeros."""
+def may_be_filled_in_part(graph: Graph, inputs: Collection[str]) -> bool:
+    """Whether an array has a size, while the data may end a loop early. tf2onnx would leave out the rows of zeros."""
 
     def has_a_size(node: Node) -> bool:
         return bool(node.op == "TensorListReserve" or (node.op == "TensorArrayV3" and not node.attr["dynamic_size"].b))
@@ -74,13 +74,17 @@ def may_be_filled_in_part(graph: Graph) -> bool:
         node = graph.nodes[name]
         return [] if node.op in ("Enter", "Merge") else list(map(node_name, data_inputs(node)))
 
-    nodes = graph.all_nodes()
     tests = [graph.nodes[name] for name in reach((node.name for node in graph if node.op == "LoopCond"), operands)]
-    tests += [
-        each for node in nodes if node.op in WHILES for each in graph.functions[node.attr["cond"].func.name].node_def
-    ]
+    limits = {node.name for node in tests if node.op == "Enter"}
+    for loop in (node for node in graph.all_nodes() if node.op in WHILES):
+        condition = graph.functions[loop.attr["cond"].func.name]
+        tests += condition.node_def
+        read = {node_name(name) for node in condition.node_def for name in node.input}
+        arguments = zip(condition.signature.input_arg, loop.input, strict=False)
+        limits.update(node_name(given) for argument, given in arguments if argument.name in read)
     only_counts = all(node.op in _COUNTING or (node.op == "Less" and node.attr["T"].type == tf.int32) for node in tests)
-    return not only_counts and any(map(has_a_size, nodes))
+    follows_the_data = not only_counts or not limits.isdisjoint(graph.descendants(inputs, by_value=True))
+    return follows_the_data and any(map(has_a_size, graph.all_nodes()))
 
 
 def as_plain_tensors(graph: Graph) -> Graph:

@@ -1,11 +1,14 @@
 """See through a network that only judges a generator, such as a discriminator or the network of a perceptual loss."""
 
+from collections import defaultdict
+from collections.abc import Collection
+
 import numpy as np
 
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
-from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import data_inputs, node_name
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, LAYERS, MOVES, VARIABLES
 
 
 def judged_node(training: TrainingGraph, on_generated: str, on_real: str) -> str | None:
@@ -29,6 +32,34 @@ def judged_node(training: TrainingGraph, on_generated: str, on_real: str) -> str
         else:
             found.add(own.name)
     return found.pop() if len(found) == 1 and on_generated not in found else None
+
+
+def possibly_judged(training: TrainingGraph, outputs: Collection[str]) -> set[str]:
+    """The nodes that cast doubt on these outputs, since the result may lie before their last network."""
+    return {name for name in outputs if _is_an_objective(training, name)} | _in_place_of_an_input(training, outputs)
+
+
+def _is_an_objective(training: TrainingGraph, name: str) -> bool:
+    """Whether training raises or lowers a node's own mean, as it does a critic's score."""
+    signs = reach([name], lambda at: (user.name for user in training.users(at) if user.op in ("Neg", *MOVES)))
+    means = {user.name for at in signs for user in training.users(at) if user.op in ("Mean", "Sum")}
+    return any(f"/{mean}_grad/" in node for mean in means & training.collapsed for node in training.gradients)
+
+
+def _in_place_of_an_input(training: TrainingGraph, outputs: Collection[str]) -> set[str]:
+    """What the outputs compute and pass to a layer which elsewhere is a network's first."""
+    graph, needed = training.graph, training.graph.ancestors(outputs)
+    uses = defaultdict(list)
+    for layer in (graph.nodes[name] for name in training.layers if graph.nodes[name].op in LAYERS):
+        data, weight = data_inputs(layer)[0], graph.origin(data_inputs(layer)[-1], {"ReadVariableOp", *GATES})
+        if graph.producer(weight).op in VARIABLES:
+            uses[weight].append((layer.name, node_name(data)))
+    found: set[str] = set()
+    for layers in uses.values():
+        firsts = {layer for layer, data in layers if data not in training.computed}
+        if firsts and firsts.isdisjoint(needed):
+            found.update(data for layer, data in layers if layer in needed)
+    return found & graph.top_level()
 
 
 def _are_the_same(graph: Graph, first: str, second: str) -> bool:

@@ -7,7 +7,7 @@ from itertools import combinations
 from modelkiln.conversion.sources.tensorflow.graph.analysis.arithmetic import ARITHMETIC
 from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
 from modelkiln.conversion.sources.tensorflow.graph.analysis.inner_results import inner_results
-from modelkiln.conversion.sources.tensorflow.graph.analysis.judges import judged_node
+from modelkiln.conversion.sources.tensorflow.graph.analysis.judges import judged_node, possibly_judged
 from modelkiln.conversion.sources.tensorflow.graph.analysis.loss_boundary import PROBABILITIES, Boundary, find_boundary
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
@@ -66,12 +66,16 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
         if not _is_by_product(graph, entry, marks + others, trained, last_nodes)
         and (entry.is_loose or not any(entry.weights <= mark.weights for mark in marks))
     ]
+    earlier = {entry.node: _before_labels(training, entry) for entry in chosen}
+    chosen = [entry for entry in chosen if earlier[entry.node] == entry.node]
+    chosen += described(set(earlier.values()) - {entry.node for entry in chosen})
     judged = _judged(training, chosen)
     judges = [entry for entry in chosen if any(entry.node in pair for pair in judged)]
     chosen = [entry for entry in chosen if entry not in judges]
     chosen += described(set(judged.values()) - {entry.node for entry in chosen})
     generators = {entry.node: _generator_under(training, entry, chosen) for entry in chosen}
-    towers = [entry for entry in chosen if not generators[entry.node]] + described(set(generators.values()))
+    towers = [entry for entry in chosen if not generators[entry.node]]
+    towers += described(set(generators.values()) - {entry.node for entry in towers})
     joins = [entry for entry in towers if _joins_towers(entry, towers)]
     chosen = _one_tower([entry for entry in towers if entry not in joins])
     # The first steps of a loss look like the last of a model, so one that the author named is given as well.
@@ -130,6 +134,7 @@ def _with_doubts(
     if training.has_variables:
         inputs = {name for entry in chosen for name in entry.inputs}
         doubtful |= inner_results(training, [entry.node for entry in chosen], inputs)
+        doubtful |= possibly_judged(training, [entry.node for entry in chosen if not entry.is_loose])
     return Predictions(chosen, [f"{node.name}:0" for node in graph if node.name in doubtful])
 
 
@@ -168,6 +173,17 @@ def _is_by_product(
     if entry.node in trained or entry.node not in last_nodes or named_by_author(node):
         return False
     return any(entry.weights <= other.weights and (other.is_loose or other.node in trained) for other in every)
+
+
+def _before_labels(training: TrainingGraph, entry: Prediction) -> str:
+    """A prediction's node before any last steps that fit it to the shape of a label, for a loss."""
+    graph, name = training.graph, entry.node
+    while not entry.is_loose and not training.labels.isdisjoint(graph.ancestors([name])):
+        sources = [each for each in map(node_name, data_inputs(graph.nodes[name])) if each in training.computed]
+        if name in training.layers or len(sources) != 1 or name not in graph.top_level():
+            return entry.node
+        (name,) = sources
+    return name
 
 
 def _judged(training: TrainingGraph, every: list[Prediction]) -> dict[tuple[str, str], str]:
