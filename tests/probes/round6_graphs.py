@@ -124,7 +124,7 @@ def suppression_with_no_box_above_the_threshold(folder):
 
     def detect(boxes, scores):
         kept = tf.gather(boxes, tf.image.non_max_suppression(boxes, scores, 4, 0.5, 0.3))
-        return {"boxes": tf.pad(kept, [[0, 4 - tf.shape(kept)[0]], [0, 0]]), "count": tf.shape(kept)[0]}
+        return {"kept": tf.pad(kept, [[0, 4 - tf.shape(kept)[0]], [0, 0]]), "count": tf.shape(kept)[0]}
 
     boxes = [[0, 0, 1, 1], [1, 1, 0.1, 0], [0.5, 0.5, 0.5, 0.5], [2, 2, 3, 3.0]]
     feeds = (boxes, [0.9, 0.8, 0.7, 0.3]), (boxes, [0.1] * 4)

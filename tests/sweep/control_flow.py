@@ -41,6 +41,12 @@ def _written_array(x, read):
     return getattr(tf.while_loop(lambda i, _: i < steps, step, (0, array))[1], read)()
 
 
+def _array_filled_in_part(x):
+    array = tf.TensorArray(x.dtype, 6, element_shape=[4])
+    end = tf.cast(x[0, 0, 0] > 0, tf.int32) * 3
+    return tf.while_loop(lambda i, _: i < end, lambda i, a: (i + 1, a.write(i, x[0, 0])), (0, array))[1].stack()
+
+
 def _branch_in_loop(x):
     return tf.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, _branch(y)), (0, x))[1]
 
@@ -59,6 +65,7 @@ BUILDERS = {
     "growing-loop": _growing_loop,
     "branch-in-loop": _branch_in_loop,
     "stacked-array": lambda x: _written_array(x, "stack"),
+    "array-filled-in-part": _array_filled_in_part,
     "map": lambda x: tf.map_fn(lambda row: tf.nn.softmax(row * 2), x),
     "nested-map": lambda x: tf.map_fn(lambda row: tf.map_fn(tf.tanh, row), x),
     "scan": lambda x: tf.scan(lambda total, row: tf.tanh(total + row), x),

@@ -7,8 +7,8 @@ import numpy as np
 
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import data_inputs, node_name
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, LAYERS, MOVES, VARIABLES
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import DIVISIONS, GATES, LAYERS, MOVES, VARIABLES
 
 
 def judged_node(training: TrainingGraph, on_generated: str, on_real: str) -> str | None:
@@ -43,7 +43,13 @@ def _is_an_objective(training: TrainingGraph, name: str) -> bool:
     """Whether training raises or lowers a node's own mean, as it does a critic's score."""
     signs = reach([name], lambda at: (user.name for user in training.users(at) if user.op in ("Neg", *MOVES)))
     means = {user.name for at in signs for user in training.users(at) if user.op in ("Mean", "Sum")}
-    return any(f"/{mean}_grad/" in node for mean in means & training.collapsed for node in training.gradients)
+    # A sum in a quotient is a part of a measure of overlap, such as the Dice loss.
+    means = {each for each in means & training.collapsed if DIVISIONS.isdisjoint(u.op for u in _after(training, each))}
+    return any(f"/{mean}_grad/" in node for mean in means for node in training.gradients)
+
+
+def _after(training: TrainingGraph, name: str) -> list[Node]:
+    return [training.graph.nodes[each] for each in training.downstream([name])]
 
 
 def _in_place_of_an_input(training: TrainingGraph, outputs: Collection[str]) -> set[str]:
