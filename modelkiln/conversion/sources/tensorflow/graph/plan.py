@@ -20,7 +20,7 @@ from modelkiln.conversion.sources.tensorflow.graph.edits.dropout import bypass_d
 from modelkiln.conversion.sources.tensorflow.graph.edits.noise import drop_silent_noise
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, make_node, node_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import InferenceSettings
 from modelkiln.conversion.sources.tensorflow.graph.structure.variable_access import drop_updates
 
@@ -68,8 +68,7 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
         )
     lacks_a_switch = not (values or endpoints.constants or endpoints.is_declared) and bool(gradient_nodes(graph))
     if defaults := choose_defaults(graph.pruned(outputs), lacks_a_switch, findings):
-        for node in defaults:
-            graph.put(make_node(node.name, "Identity", node.input, T=node.attr["dtype"].type))
+        _use_defaults(graph, defaults)
         graph = _folded(graph, {}, outputs)
     if silent := drop_silent_noise(graph, outputs):
         summary = f"Removed the noise at {listed(silent)}, which is multiplied by 0."
@@ -109,3 +108,8 @@ def _folded(graph: Graph, values: dict[str, Array], outputs: list[str]) -> Graph
         message = f"{listed(dead)} is in a branch that does not run at inference."
         raise ModelkilnError("invalid_options", message, "Name a tensor after the branch, or change `constants`.")
     return graph
+
+
+def _use_defaults(graph: Graph, placeholders: list[Node]) -> None:
+    for node in placeholders:
+        graph.put(make_node(node.name, "Identity", node.input, T=node.attr["dtype"].type))

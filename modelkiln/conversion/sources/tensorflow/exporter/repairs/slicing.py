@@ -31,7 +31,9 @@ def strided_slice(site: Site) -> None:
     if ellipsis and shape is not None and len(shape) == len(steps) - 1 - masks["new_axis_mask"].bit_count():
         with_an_axis = masks | {"ellipsis_mask": 0, "new_axis_mask": masks["new_axis_mask"] | ellipsis}
         place = axis(ellipsis.bit_length() - 1, masks["shrink_axis_mask"]).tolist()
-        result = site.with_axes("Squeeze", site.stock_op(site.operator, *site.inputs, **with_an_axis), place)
+        result = site.with_axes(
+            "Squeeze", site.stock_op(site.operator, *site.inputs, shape=None, **with_an_axis), place
+        )
     elif backwards:
         result = site.stock_op(site.operator, *site.inputs, shape=site.shape(site.node.output[0]), **masks)
     else:

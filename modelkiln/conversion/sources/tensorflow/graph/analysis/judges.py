@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
@@ -36,7 +37,8 @@ def judged_node(training: TrainingGraph, on_generated: str, on_real: str) -> str
 
 def possibly_judged(training: TrainingGraph, outputs: Collection[str]) -> set[str]:
     """The nodes that cast doubt on these outputs, since the result may lie before their last network."""
-    return {name for name in outputs if _is_an_objective(training, name)} | _in_place_of_an_input(training, outputs)
+    unnamed = (name for name in outputs if not named_by_author(training.graph.nodes[name]))
+    return {name for name in unnamed if _is_an_objective(training, name)} | _in_place_of_an_input(training, outputs)
 
 
 def _is_an_objective(training: TrainingGraph, name: str) -> bool:
