@@ -1,5 +1,6 @@
 """Export a frozen graph with tf2onnx."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -101,10 +102,20 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
         return convert(plain_arrays=False)
     if FUSION in steps:
         try:  # tf2onnx's own way with arrays gives the better graph, where it works.
-            return convert(plain_arrays=False)
+            export = convert(plain_arrays=False)
         except ExportError as error:
             _log.info("Trying again with TensorArrays as plain tensors: %s", error)
+        else:
+            if _stacks_in_a_loop(export.model) and arrays.may_be_filled_in_part(simplified, frozen.inputs.values()):
+                with contextlib.suppress(ExportError):
+                    return convert(plain_arrays=True)
+            return export
     return convert(plain_arrays=True)
+
+
+def _stacks_in_a_loop(model: ir.Model) -> bool:
+    """Whether some Loop has scan outputs, which have a row for each turn that it takes."""
+    return any(node.op_type == "Loop" and len(node.outputs) > len(node.inputs) - 2 for node in model.graph.all_nodes())
 
 
 def _convert(
