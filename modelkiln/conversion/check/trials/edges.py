@@ -16,7 +16,7 @@ from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.check.trials.resizing import resized
 from modelkiln.conversion.core.errors import RunError, RunTimeout
 from modelkiln.conversion.core.tensors import BATCH, Tensors
-from modelkiln.conversion.core.trial import Trial
+from modelkiln.conversion.core.trial import Trial, calls_of
 
 _ROWS = 4
 _LARGE = 2**15  # Elements in one example: a picture of about 100 by 100.
@@ -35,8 +35,9 @@ class EdgeTrials:
         self, reference: Reference, ordinary: Sequence[Trial], usages: Mapping[str, Usage], constants: GraphConstants
     ) -> None:
         self._reference, self._shapes, self._usages, self._constants = reference, reference.shapes, usages, constants
-        # The second has signs and padding, and several rows.
-        call = ordinary[min(1, len(ordinary) - 1)].first
+        # The second has signs and padding. Rows that mix show only in a batch beyond the original's own.
+        calls = calls_of(ordinary[1:] or ordinary)
+        call = next((each for each in calls if (each.batch or 0) > (self._shapes.own_batch or 0)), calls[0])
         self._feed, self._batch = reference.padded(call.original_feed), call.batch or 1
         self._sizes = self._shapes.axis_sizes(call.input_sizes)
         self._is_large = _elements(call.feed) > _LARGE * self._batch
@@ -45,8 +46,7 @@ class EdgeTrials:
         self._has_timed_out = False
 
     def __iter__(self) -> Iterator[Trial]:
-        # At the original's own batch size, rows that mix would mix alike in both.
-        rows = 1 if self._is_large else _ROWS - (self._shapes.own_batch == _ROWS)
+        rows = 1 if self._is_large else self._batch if self._shapes.own_batch else _ROWS
         if self._shapes.batched and rows < self._batch and self._at({BATCH: rows}):
             self._feed, self._batch = self._resized({BATCH: rows}), rows
             self._sizes[BATCH] = rows
