@@ -9,7 +9,7 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.report import Provenance, Report, Validation
 from modelkiln.contract.steps import METADATA_PREFIX, TRIALS, Workspace
 from modelkiln.contract.versions import library_versions
-from modelkiln.conversion.build.validation import ValidatedModel
+from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.core import onnx_files, trial_files
 from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
 from modelkiln.conversion.passes.opset import opset_of

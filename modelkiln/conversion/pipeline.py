@@ -23,7 +23,8 @@ from modelkiln.contract.steps import (
 from modelkiln.conversion import artifacts
 from modelkiln.conversion.build.builder import Builder
 from modelkiln.conversion.build.diagnosis import failure_of
-from modelkiln.conversion.build.validation import ValidatedModel, Validator, tolerance_for
+from modelkiln.conversion.build.validated_model import ValidatedModel
+from modelkiln.conversion.build.validation import Validator, tolerance_for
 from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.check.trials.samples import Samples, read_samples
 from modelkiln.conversion.core import trial_files

@@ -216,6 +216,6 @@ def test_a_batch_that_mixes_rows_only_on_a_marker_stays_or_is_refused(tmp_path):
         { is = Equal(x, missing) most = ReduceMax<axes = [0]>(x) y = Where(is, most, x) }"""
     path = saved(tmp_path, graph)
     assert convert(path).passed("batch_kept").report.warnings == []
-    convert(path, dynamic_batch=True).failed("invalid_options", "-999")
+    convert(path, dynamic_batch=True).failed("invalid_options", "ReduceMax")
     (suggestion,) = convert(path, inputs="x[rows,3]").failed("invalid_options").error.details["suggested_options"]
     convert(path, **({"inputs": "x[rows,3]"} | suggestion)).passed()

@@ -15,7 +15,8 @@ from modelkiln.conversion.build.diagnosis import why_rows_differ
 from modelkiln.conversion.build.fallback import spoiling_steps
 from modelkiln.conversion.build.first_axes import unnamed_first_axes, with_first_axes_named
 from modelkiln.conversion.build.shape_plan import plan_shapes
-from modelkiln.conversion.build.validation import ValidatedModel, Validator
+from modelkiln.conversion.build.validated_model import ValidatedModel
+from modelkiln.conversion.build.validation import Validator
 from modelkiln.conversion.check.trials.free_sizes import refuse_resizing
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.input_shapes import InputShapes, asked_inputs
@@ -90,7 +91,9 @@ class Builder:
             if is_insisted:
                 changed = self._build_with_fallback(shapes)
             else:
-                changed = self._build(shapes, [step for step in self._steps if step not in (left_out or ())])
+                changed = self._build(
+                    shapes, [step for step in self._steps if step not in (left_out or ())], self._validator
+                )
                 changed.left_out = dict(left_out or {})
         except ExportError as error:
             return None, error.failure.message
@@ -146,8 +149,12 @@ class Builder:
         def attempt(steps: frozenset[str], suspects: Sequence[Trial] = ()) -> str | None:
             nonlocal right, wrong
             without = listed(step for step in self._steps if step not in steps) or "nothing"
+            # Edge trials are costly, and most attempts of a bisection are thrown away.
+            tries_edges = bool(suspects) or len(steps) == len(self._steps)
             try:
-                result = self._build(shapes, steps, suspects)
+                result = self._build(
+                    shapes, steps, replace(self._validator, tries_edges=tries_edges, suspects=suspects)
+                )
             except ExportError as error:
                 _log.exception("The export failed, leaving out %s", without)
                 errors.append(error)
@@ -161,11 +168,13 @@ class Builder:
 
         fusions = self._source.exporter.fusions
         left_out = spoiling_steps(self._steps, fusions, attempt)
-        if right and (edge_fault := _fault_of(right)):
+        if right and left_out:
+            right = self._validator.validate(right.candidate, shapes)
+        if right and right.edges.differences:
             rest = [step for step in self._steps if step not in left_out]
             fusions = [step for step in fusions if step in rest]
             suspects = [right.edges.differences[0].place.trial]
-            left_out |= spoiling_steps(rest, fusions, partial(attempt, suspects=suspects), edge_fault)
+            left_out |= spoiling_steps(rest, fusions, partial(attempt, suspects=suspects), _fault_of(right))
         if result := right or wrong:
             result.left_out = left_out
             return result
@@ -173,10 +182,10 @@ class Builder:
             refuse_resizing(self._signature, shapes, errors[-1].failure.message)
         raise errors[-1]
 
-    def _build(self, shapes: InputShapes, steps: Collection[str], suspects: Sequence[Trial] = ()) -> ValidatedModel:
+    def _build(self, shapes: InputShapes, steps: Collection[str], validator: Validator) -> ValidatedModel:
         candidate, self._first_export = self._first_export or self._export(shapes, steps), None
         self._begin("validate")
-        return replace(self._validator, suspects=suspects).validate(candidate, shapes)
+        return validator.validate(candidate, shapes)
 
     def _export(self, shapes: InputShapes, steps: Collection[str]) -> Candidate:
         original = self._source.original

@@ -3,8 +3,10 @@
 import logging
 
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.conversion.build.candidate import Candidate, CandidateRunner
-from modelkiln.conversion.build.validation import ValidatedModel, Validator
+from modelkiln.conversion.build.candidate import Candidate
+from modelkiln.conversion.build.candidate_runner import CandidateRunner
+from modelkiln.conversion.build.validated_model import ValidatedModel
+from modelkiln.conversion.build.validation import Validator
 from modelkiln.conversion.check.first_mismatch import FirstMismatch, first_mismatch
 from modelkiln.conversion.check.reference import Reference
 from modelkiln.conversion.check.results import CallInTrial

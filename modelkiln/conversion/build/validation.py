@@ -5,21 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Self
 
 import onnx
 import onnx_ir as ir
 
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import ValidationOptions
-from modelkiln.contract.report import Optimisation, Validation
-from modelkiln.conversion.build.candidate import Candidate, CandidateRunner, OnnxFile
+from modelkiln.contract.report import Validation
+from modelkiln.conversion.build.candidate import Candidate
+from modelkiln.conversion.build.candidate_runner import CandidateRunner
+from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.check.approximation import approximated_outputs
 from modelkiln.conversion.check.comparison import check
-from modelkiln.conversion.check.edge_check import EdgeResults, check_edges
+from modelkiln.conversion.check.edge_check import check_edges
 from modelkiln.conversion.check.randomness import find_pins, pins_warning, unrepeatable_output
-from modelkiln.conversion.check.reference import NotRowByRow, Pin, Reference, ResultCache
-from modelkiln.conversion.check.results import Comparison, tie_warnings
+from modelkiln.conversion.check.reference import NotRowByRow, Reference, ResultCache
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.trials.edges import EdgeTrials
 from modelkiln.conversion.check.trials.free_sizes import cropped_trial, refuse_resizing, size_warnings, sizes_tried
@@ -41,50 +41,6 @@ from modelkiln.conversion.core.trial import Trial, calls_of
 _EDGE_RUNS = 3  # All edge trials together may take as long as this many runs may.
 
 
-@dataclass
-class ValidatedModel:
-    """A candidate as it would be delivered, with its verdict and the trials behind it."""
-
-    candidate: Candidate
-    shapes: InputShapes
-    file: OnnxFile
-    validation: Validation
-    trials: list[Trial] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    comparison: Comparison | None = None
-    needs_samples: bool = False
-    optimisation: Optimisation | None = None
-    runner: CandidateRunner | None = None  # It is kept if the model runs and was not found wrong.
-    edges: EdgeResults = field(default_factory=EdgeResults)
-    pins: Sequence[Pin] = ()
-    left_out: dict[str, str] = field(default_factory=dict)  # The steps that spoil it, each with its fault.
-
-    @property
-    def doubts(self) -> list[str]:
-        """Every warning about its check."""
-        ties = [*(self.comparison.ties if self.comparison else ()), *self.edges.excused.ties]
-        return [*self.warnings, *self.edges.warnings(), *(tie_warnings(ties) if not self.has_failed else ())]
-
-    @property
-    def differing_trials(self) -> list[Trial]:
-        """The edge trials that its warnings are about."""
-        differing = (*self.edges.differences, *self.edges.excused.ties)
-        return list({id(each.place.trial): each.place.trial for each in differing}.values())
-
-    @property
-    def has_passed(self) -> bool:
-        return self.validation.verdict == "passed"
-
-    @property
-    def has_failed(self) -> bool:
-        return self.validation.verdict == "failed"
-
-    def fail(self, reason: str) -> Self:
-        self.validation.verdict, self.validation.reason = "failed", f"{reason.rstrip('.')}."
-        self.runner = None  # The next attempt needs its memory.
-        return self
-
-
 def tolerance_for(original: Original, model: ir.Model, options: ValidationOptions) -> Tolerance:
     """The tolerance for an ONNX model of this original, at full precision."""
     return Tolerance(options, original.rounding, approximated_outputs(model))
@@ -99,6 +55,7 @@ class Validator:
     samples: Samples | None
     seconds: float
     cache: ResultCache = field(default_factory=dict)
+    tries_edges: bool = True
     # Edge trials on which an earlier candidate differed. One that differs on them too is spared the others.
     suspects: Sequence[Trial] = ()
 
@@ -233,13 +190,14 @@ class Validator:
             return result.fail(f"It ignores {listed(ignored)}, and the trials cannot show that it may")
         result.warnings += size_warnings(self.original.signature, shapes, validation.sizes, result.file.model)
         result.warnings += [pins_warning(result.pins, self.original.random_operators)] if result.pins else []
-        if not shapes.new_batch:
-            try:
-                self._check_edges(result, tolerance)
-            except NotRowByRow as error:
-                return result.fail(str(error))
-            feed = reference.at_own_batch(trials[0]).first.feed
-            result.optimisation = result.candidate.optimisation(result.file, runner, feed, self.seconds)
+        if shapes.new_batch or not self.tries_edges:
+            return result
+        try:
+            self._check_edges(result, tolerance)
+        except NotRowByRow as error:
+            return result.fail(str(error))
+        feed = reference.at_own_batch(trials[0]).first.feed
+        result.optimisation = result.candidate.optimisation(result.file, runner, feed, self.seconds)
         return result
 
     def _check_edges(self, result: ValidatedModel, tolerance: Tolerance) -> None:

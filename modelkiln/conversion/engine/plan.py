@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options, Profile, TensorRTOptions
 from modelkiln.contract.report import Engine, Findings
-from modelkiln.conversion.build.validation import ValidatedModel, tolerance_for
+from modelkiln.conversion.build.validated_model import ValidatedModel
+from modelkiln.conversion.build.validation import tolerance_for
 from modelkiln.conversion.check.comparison import check
 from modelkiln.conversion.check.reference import Reference
 from modelkiln.conversion.check.tolerance import Tolerance

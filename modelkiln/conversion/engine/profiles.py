@@ -10,7 +10,7 @@ import numpy as np
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Profile, ShapeRange
-from modelkiln.conversion.build.validation import ValidatedModel
+from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.check.reference import Reference
 from modelkiln.conversion.check.row_independence import rows_are_independent
 from modelkiln.conversion.check.trials.samples import Samples

@@ -12,7 +12,7 @@ from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import Options, Precision, ValidationOptions
 from modelkiln.contract.report import KeptNode, Reduction, Validation
 from modelkiln.contract.steps import reduced_model
-from modelkiln.conversion.build.validation import ValidatedModel
+from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.check.comparison import check
 from modelkiln.conversion.check.reference import Pin
 from modelkiln.conversion.check.results import Comparison

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import TritonOptions
 from modelkiln.contract.report import Report
-from modelkiln.conversion.build.validation import ValidatedModel
+from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.check.row_independence import rows_are_independent
 from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.core.trial import Call, calls_of
