@@ -219,3 +219,12 @@ def test_a_batch_that_mixes_rows_only_on_a_marker_stays_or_is_refused(tmp_path):
     convert(path, dynamic_batch=True).failed("invalid_options", "ReduceMax")
     (suggestion,) = convert(path, inputs="x[rows,3]").failed("invalid_options").error.details["suggested_options"]
     convert(path, **({"inputs": "x[rows,3]"} | suggestion)).passed()
+
+
+def test_integers_are_tried_near_a_large_offset_that_is_taken_from_them(tmp_path, exported_as):
+    head = "g (int64[N, 6] x) => (float[N, 6] y) "
+    exact = "<int64 k = {1700000000}> { s = Sub(x, k) f = Cast<to = 1>(s) y = Tanh(f) }"
+    path = saved(tmp_path, head + exact)
+    convert(path).passed()
+    exported_as(head + "<float k = {1700000000}> { f = Cast<to = 1>(x) s = Sub(f, k) y = Tanh(s) }")
+    convert(path).failed("validation_failed", "normalises")

@@ -30,6 +30,7 @@ _SIZE_INPUTS = {
     "Resize": (2, 3),
     "Tile": (1,),
 }
+_LARGE_OFFSET = 1000
 _PIXEL_SIZED = 50  # A constant this large, taken from an input or divided into it, means pixels up to 255.
 
 _Use = tuple[ir.Node, int]
@@ -70,6 +71,7 @@ def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
 
 def _usage(value: ir.Value) -> Usage:
     direct = list(_uses(value, _MOVES))
+    in_any_order = _uses(value, _MOVES | {"TopK"})  # Sequences are sorted by their lengths to be packed.
     rows = _table_rows(direct)
     if rows:
         limit: int | None = min(rows)
@@ -83,13 +85,21 @@ def _usage(value: ir.Value) -> Usage:
         table_rows=limit,
         keys=tuple(key for node, _ in direct for key in _keys(node)),
         is_length=is_integer
-        and any(_LENGTH_INPUT.get(node.op_type) == at or node.op_type in _LENGTH_TESTS for node, at in direct),
+        and any(_LENGTH_INPUT.get(node.op_type) == at or node.op_type in _LENGTH_TESTS for node, at in in_any_order),
         is_pixels=any(_scales_pixels(node, at) for node, at in direct),
         divides=next(filter(None, (_dividend(node) for node, at in direct if (node.op_type, at) == ("Div", 1))), None),
         is_index=bool(rows and limit),
         compared=tuple(dict.fromkeys(each for node, _ in direct for each in compared_with(node))),
-        normalisation=None if is_integer else normalisation_of(value),
+        normalisation=_normalisation(value),
     )
+
+
+def _normalisation(value: ir.Value) -> Normalisation | None:
+    """Of integers, only a large offset counts, such as a timestamp's. A mask is scaled too, but has no other range."""
+    found = normalisation_of(value)
+    if found and value.dtype and value.dtype.is_integer():
+        return found if value.dtype.itemsize >= 4 and np.abs(found.mean).max() > _LARGE_OFFSET else None
+    return found
 
 
 def _uses(value: ir.Value, through: set[str]) -> Iterator[_Use]:

@@ -55,7 +55,7 @@ def normalisation_of(value: ir.Value) -> Normalisation | None:
 def _affine(node: ir.Node, position: int, rank: int) -> tuple[Array, Array] | None:
     """The factor and the term that a node applies to the operand at `position`, if that is all that it does."""
     found = [constant(value) for at, value in enumerate(node.inputs) if at != position]
-    others = [array.astype(np.float64) for array in found if array is not None and array.dtype.kind == "f"]
+    others = [array.astype(np.float64) for array in found if array is not None and array.dtype.kind in "fiu"]
     if len(others) != len(found):
         return None
     one, zero = np.ones(()), np.zeros(())

@@ -92,7 +92,7 @@ def _values(
         return _pad(random.random(shape) < 0.75, style)
     if kind in "iu" and not shape and (settings := [each for each in usage.compared if 1 < each < 2**31]):
         return np.asarray(settings[style.choice] if style.choice < len(settings) else 1)  # A mode, or a sample rate.
-    if kind == "f" and style.normalised and usage.normalisation:
+    if style.normalised and usage.normalisation:
         restored = usage.normalisation.restore(np.asarray(random.standard_normal(shape)))
         if restored is not None:
             return restored

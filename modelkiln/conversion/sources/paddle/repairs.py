@@ -30,7 +30,7 @@ class IntegerFloorDivisionPass(NodeRewritePass):
     def rewrite(self, node: ir.Node, editor: GraphEditor) -> bool:
         floor = sole_producer(node.inputs[0], "Floor")
         division = sole_producer(floor.inputs[0], "Div") if floor else None
-        casts = [value and value.producer() for value in division.inputs] if division else []
+        casts = [value.producer() for value in division.inputs if value] if division else []
         operands = [value for cast in casts if cast and cast.op_type == "Cast" and (value := cast.inputs[0])]
         dtype = ir.DataType(node.attributes.get_int("to", 0))
         if len(operands) != 2 or not dtype.is_integer() or any(value.dtype != dtype for value in operands):
