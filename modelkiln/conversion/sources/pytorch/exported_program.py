@@ -26,9 +26,11 @@ from modelkiln.conversion.sources.pytorch.analysis.input_facts import offset_inp
 from modelkiln.conversion.sources.pytorch.analysis.program_reader import read_program
 from modelkiln.conversion.sources.pytorch.analysis.training import LoweredDropout, Switches, lowered_dropouts
 from modelkiln.conversion.sources.pytorch.edits.clamp_bounds import unify_clamp_bounds
+from modelkiln.conversion.sources.pytorch.edits.doubles import restore_doubles
 from modelkiln.conversion.sources.pytorch.edits.training import switch_off_in_program
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalInterpreter, EvalMode
 from modelkiln.conversion.sources.pytorch.program import Weights, dtype_name
+from modelkiln.conversion.sources.pytorch.size_limits import size_limits
 from modelkiln.conversion.sources.pytorch.translations import translation_table
 
 _CONTAINER_TYPE = re.compile(rb'\\"type\\": \\"((?!builtins\.|collections\.)[\w.]+)\\"')
@@ -39,6 +41,7 @@ class ExportedProgram:
 
     opset = 18
     is_scripted = has_training_flags = False
+    has_traced_code = True
 
     def __init__(self, file: File) -> None:
         _stand_in_for_containers(file)
@@ -52,7 +55,7 @@ class ExportedProgram:
                 hint = "Export it with torch.onnx.export where that library is installed, and upload the ONNX model."
                 raise ModelkilnError("unsupported_op", message, hint) from error
             raise file.damaged(f"PyTorch {torch.__version__} cannot load it: {gist(error)}") from error
-        saved = self._program._example_inputs
+        saved, guards = self._program._example_inputs, self._program._guards_code
         # Guards are Python source, which running or exporting the program would execute.
         self._program._guards_code, self._program._example_inputs = [], None
         self._user_inputs = [
@@ -66,6 +69,7 @@ class ExportedProgram:
             )
         tensors = {arg.name: examples[arg.name] for arg in self._user_inputs if isinstance(arg, TensorArgument)}
         self.inputs = _specs(tensors, offset_inputs(self.dataflow(), list(tensors)))
+        self._size_limits = size_limits(self.inputs, tensors, self._program.range_constraints, guards)
         self.example = [leaf for leaf in pytree.tree_leaves(saved) if isinstance(leaf, torch.Tensor)] or None
         self._mode, self._dropouts = EvalMode(Switches(noise=False, statistics=False)), list[LoweredDropout]()
 
@@ -85,6 +89,9 @@ class ExportedProgram:
         summary = f"The program was exported for {listed(f'{arg.name}={arg.value!r}' for arg in fixed)} only."
         evidence = "torch.export fixes each argument that is not a tensor."
         return [Edit.inferred("constant", summary, evidence, [arg.name for arg in fixed])]
+
+    def size_limits(self) -> list[Edit]:
+        return self._size_limits
 
     def as_reference(self, is_eval: bool, switches: Switches) -> None:
         self._mode, self._dropouts = EvalMode(switches), lowered_dropouts(self.dataflow()) if switches.noise else []
@@ -147,6 +154,7 @@ def to_onnx(program: torch.export.ExportedProgram, opset: int) -> ir.Model:
         exported = export()
     assert exported is not None
     model: ir.Model = exported.model
+    restore_doubles(model, program)
     ClearMetadataAndDocStringPass()(model)  # Stack traces, with the paths of the author's machine.
     return model
 

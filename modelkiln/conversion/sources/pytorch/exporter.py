@@ -102,7 +102,8 @@ def _operator_at(error: BaseException) -> str | None:
     """The operator that an exporter was translating when it raised this."""
     if found := _UNSUPPORTED.search(str(error)):
         return found[1] or found[2]
-    nodes = [frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    nodes = [frame.f_locals.get("node") for frame in frames if "torch.onnx" in frame.f_globals.get("__name__", "")]
     kinds = [node.kind() for node in nodes if isinstance(node, torch.Node)]
     return next((kind for kind in reversed(kinds) if kind.startswith("aten::")), None)
 

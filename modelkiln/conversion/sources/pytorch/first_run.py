@@ -13,9 +13,11 @@ from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.input_shapes import asked_inputs, normal_dtype
 from modelkiln.conversion.core.tensors import BATCH, Tensors
 from modelkiln.conversion.sources.pytorch.analysis.input_facts import offset_inputs
+from modelkiln.conversion.sources.pytorch.analysis.input_types import guess_types
 from modelkiln.conversion.sources.pytorch.program import Program, dtype_name, named_results
 
 _EXAMPLE_SIZES = (32, 64, 224, 12, 512)
+_MOST_TYPINGS = 64
 _EXAMPLE_BATCHES = (2, 1)  # An exporter takes a size of 1 for broadcasting, so that comes second.
 
 
@@ -42,14 +44,15 @@ def with_what_was_asked(inputs: list[TensorSpec], options: Options) -> list[Tens
         raise ModelkilnError(
             "needs_options",
             f"A scripted module does not say what shape {listed(lacking)} has.",
-            f'Give it, with a `dtype` unless that is float32 or int64: {{"inputs": [{example}]}}.',
+            f'Give it, with a `dtype` unless that is float32, int64 or bool: {{"inputs": [{example}]}}.',
         )
     return inputs
 
 
-def input_edits(own: list[TensorSpec], inputs: list[TensorSpec], options: Options) -> Iterator[Edit]:
+def input_edits(program: Program, inputs: list[TensorSpec], options: Options) -> Iterator[Edit]:
     """What was made of the file's inputs, beyond what it and the options say."""
-    pairs, typed = list(zip(own, inputs, strict=True)), {entry.name for entry in options.inputs if entry.dtype}
+    pairs = list(zip(program.inputs, inputs, strict=True))
+    typed = {entry.name for entry in options.inputs if entry.dtype}
     if renamed := [f"{new.name} for {old.name}" for old, new in pairs if old.name != new.name]:
         summary = f"Matched `inputs` to the arguments of forward() by position: {listed(renamed)}."
         yield Edit.asked("renamed", summary, "inputs", [spec.name for spec in inputs])
@@ -58,8 +61,12 @@ def input_edits(own: list[TensorSpec], inputs: list[TensorSpec], options: Option
             f"Took {listed(f'{spec.name} to be {spec.dtype}' for spec in open_types)}, which the module runs on. "
             "`dtype` in `inputs` gives another type."
         )
-        evidence = "The file holds no types; float32 is tried first, then int64."
+        evidence = "The file holds no types. Indices are tried as int64 first, masks as bool, and the rest as float32."
         yield Edit.inferred("declared_shape", summary, evidence, [spec.name for spec in open_types])
+        for spec, guess in zip(inputs, guess_types(program.dataflow()), strict=True):
+            if spec in open_types and guess.doubt and spec.dtype == guess.dtypes[0]:
+                summary = f"Took {spec.name} to be {spec.dtype}, though {guess.doubt}. Give its `dtype` in `inputs`."
+                yield Edit.assumed("declared_shape", summary, "The file holds no types.", [spec.name])
 
 
 def _completed(spec: TensorSpec, asked: InputOption) -> TensorSpec:
@@ -85,7 +92,7 @@ def first_run(program: Program, inputs: list[TensorSpec]) -> tuple[list[TensorSp
 
 def _attempts(program: Program, inputs: list[TensorSpec]) -> Iterator[tuple[list[TensorSpec], list[torch.Tensor]]]:
     offsets = offset_inputs(program.dataflow(), [spec.name for spec in inputs])
-    for typed in _typings(inputs):
+    for typed in _typings(program, inputs):
         for batch, size in itertools.product(_EXAMPLE_BATCHES, _EXAMPLE_SIZES):
             examples = {spec.name: _example(spec, batch, size) for spec in typed}
             for name, divided in offsets.items():  # The last offset may have to be the end.
@@ -116,9 +123,14 @@ def authors_example(program: Program, inputs: list[TensorSpec]) -> list[torch.Te
     )
 
 
-def _typings(inputs: list[TensorSpec]) -> Iterator[list[TensorSpec]]:
-    choices = [[spec.dtype] if spec.dtype else ["float32", "int64"] for spec in inputs]
-    for dtypes in itertools.islice(itertools.product(*choices), 16):
+def _typings(program: Program, inputs: list[TensorSpec]) -> Iterator[list[TensorSpec]]:
+    """The likeliest types, then those that differ from them in one input, in two, and so on."""
+    guesses = zip(inputs, guess_types(program.dataflow()), strict=True)
+    choices = [(spec.dtype,) if spec.dtype else guess.dtypes for spec, guess in guesses]
+    others = [(at, dtype) for at, dtypes in enumerate(choices) for dtype in dtypes[1:]]
+    changes = (dict(each) for count in range(len(inputs) + 1) for each in itertools.combinations(others, count))
+    for change in itertools.islice(changes, _MOST_TYPINGS):
+        dtypes = [change.get(at, own[0]) for at, own in enumerate(choices)]
         yield [spec.model_copy(update={"dtype": dtype}) for spec, dtype in zip(inputs, dtypes, strict=True)]
 
 

@@ -22,6 +22,7 @@ class Program(Protocol):
     inputs: list[TensorSpec]  # A shape or a type is missing where the file does not hold it.
     example: list[torch.Tensor] | None  # The inputs that it was exported with.
     is_scripted: bool  # It holds its author's code, and not only the path that one call took.
+    has_traced_code: bool  # Some of it is the record of one call, as all of it is unless it is scripted.
     has_training_flags: bool  # Some module of it was saved in training mode.
     opset: int  # The oldest that its exporter writes well.
 
@@ -34,6 +35,9 @@ class Program(Protocol):
 
     def unused_parts(self) -> list[Edit]:
         """What its author declared, and the result will not have."""
+
+    def size_limits(self) -> list[Edit]:
+        """The conditions on its free sizes, which the result will not enforce."""
 
     def as_reference(self, is_eval: bool, switches: Switches) -> None:
         """Make its calls behave as in eval mode, without a change to its graph."""

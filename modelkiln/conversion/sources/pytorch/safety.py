@@ -79,8 +79,10 @@ def _vet_pickle(file: File, name: str, content: bytes) -> None:
 def _vet_description(file: File, key: str, value: Any) -> None:
     if isinstance(value, dict):
         for inner_key, inner in value.items():
-            if key in ("config", "range_constraints", "tensor_values", "sym_int_values"):  # These go by name.
+            if key in ("config", "tensor_values", "sym_int_values"):  # These go by name.
                 _vet_description(file, "name", inner_key)
+            elif key == "range_constraints":  # These go by size, which may be derived from another.
+                _vet_description(file, "expr_str", inner_key)
             if inner_key != "metadata":
                 _vet_description(file, inner_key, inner)
     elif isinstance(value, list):

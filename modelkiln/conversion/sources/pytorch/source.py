@@ -5,8 +5,8 @@ from collections import Counter
 
 import torch
 
-from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.options import Options
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.batch_axes import recurrent_batch_axes
 from modelkiln.conversion.core.errors import ExportError
@@ -26,6 +26,7 @@ from modelkiln.conversion.sources.pytorch.first_run import authors_example, firs
 from modelkiln.conversion.sources.pytorch.mode_choice import choose_switches
 from modelkiln.conversion.sources.pytorch.original import TorchOriginal
 from modelkiln.conversion.sources.pytorch.program import Program
+from modelkiln.conversion.sources.pytorch.recordings import recording_edits
 from modelkiln.conversion.sources.pytorch.safety import refuse_unsafe_export, refuse_unsafe_torchscript
 from modelkiln.conversion.sources.pytorch.torchscript import TorchScript
 from modelkiln.conversion.sources.pytorch.weights import other_weights, replace_weights
@@ -54,7 +55,7 @@ def load(found: FoundModel, context: Context) -> Source:
     program.as_reference(is_eval, switches)
 
     inputs, examples, results = first_run(program, with_what_was_asked(program.inputs, options))
-    findings.record(*input_edits(program.inputs, inputs, options))
+    findings.record(*input_edits(program, inputs, options))
     _refuse_state(edited, examples, found.main)
     flow = edited.dataflow()
     names = [name + "_output" * any(name == spec.name for spec in inputs) for name in results]
@@ -72,20 +73,20 @@ def load(found: FoundModel, context: Context) -> Source:
             sizes = {spec.name: list(example.shape) for spec, example in zip(inputs, examples, strict=True)}
             batch_axes = recurrent_batch_axes(exporter.export(sizes, exporter.choose_opset(None), ()).model)
     relaxed = RelaxedShapes(inputs, options, batch_axes)
-    if relaxed.saved_shapes and not program.is_scripted:
-        findings.record(_resized_recording(list(relaxed.saved_shapes)))
+    findings.record(*recording_edits(program, inputs, examples, relaxed.saved_shapes))
+    if not _are_all_fixed(program, options):
+        findings.record(*program.size_limits())
     signature = Signature(relaxed.inputs, outputs, batch_axes, relaxed.saved_shapes)
     facts, random = _input_facts(program, inputs), random_operators(flow)
     return Source(TorchOriginal(program, signature, names, facts, random), exporter)
 
 
-def _resized_recording(names: list[str]) -> Edit:
-    summary = (
-        f"The model was recorded at one size of {listed(names)}. Any number that its code worked out from that size "
-        "in Python is fixed in the file, so at other sizes the result is checked against the file and may differ "
-        "from the code. Leave those sizes out of `inputs`, or export the model with `dynamic_shapes`."
-    )
-    return Edit.assumed("resized", summary, "A recording does not show where its constants came from.", names)
+def _are_all_fixed(program: Program, options: Options) -> bool:
+    """Whether `inputs` fixes every size but the batch."""
+    fixed = [
+        entry for entry in options.inputs if entry.shape and all(isinstance(size, int) for size in entry.shape[1:])
+    ]
+    return len(fixed) == len(program.inputs)
 
 
 def _operators(flow: Dataflow) -> dict[str, int]:

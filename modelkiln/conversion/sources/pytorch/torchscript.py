@@ -1,7 +1,6 @@
 """A scripted or traced module."""
 
 import contextlib
-import itertools
 import logging
 import re
 import zipfile
@@ -15,26 +14,29 @@ from torch._export.converter import TS2EPConverter
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.options import MIN_OPSET
-from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.recognise.found import File
-from modelkiln.conversion.recognise.pickles import HOW_TO_SAVE
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.script_reader import read_script
-from modelkiln.conversion.sources.pytorch.analysis.training import Switches
+from modelkiln.conversion.sources.pytorch.analysis.training import Switches, training_calls
+from modelkiln.conversion.sources.pytorch.edits.hooks import inline_hooks
+from modelkiln.conversion.sources.pytorch.edits.packed_sequences import spell_out_padding
 from modelkiln.conversion.sources.pytorch.edits.probe import run_graph
 from modelkiln.conversion.sources.pytorch.edits.ranks import fix_ranks
+from modelkiln.conversion.sources.pytorch.edits.results import flatten_results
 from modelkiln.conversion.sources.pytorch.edits.training import fold_attributes, switch_off_in_script
 from modelkiln.conversion.sources.pytorch.edits.view_writes import rewrite_view_writes
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalMode
 from modelkiln.conversion.sources.pytorch.exported_program import to_onnx
-from modelkiln.conversion.sources.pytorch.program import Weights, dtype_name
+from modelkiln.conversion.sources.pytorch.program import Weights
+from modelkiln.conversion.sources.pytorch.script_arguments import ScriptArguments, required
 from modelkiln.conversion.sources.pytorch.traced_inputs import read_traced_inputs
 from modelkiln.conversion.sources.pytorch.translations import Untranslatable, symbolics_registered
 
 _NEWEST_OPSET = 20
 _SCRIPTED_CODE = re.compile(rb"self\.training\b|\.nn\.functional\.|: Final\[|^ +if ", re.MULTILINE)
+_CALL_STACK = re.compile(r"[^\n]+\(\d+\): \S+\n")  # Where a traced node came from. A scripted one quotes its code.
 
 _log = logging.getLogger(__name__)
 
@@ -49,19 +51,30 @@ class TorchScript:
         self._module = _load(file)
         self.has_training_flags = any(getattr(part, "training", False) for part in self._module.modules())
         torch._C._jit_pass_inline(self._module.forward.graph)
-        self._parameters = self._module.forward.schema.arguments[1:]
         traced = read_traced_inputs(file)
-        self.inputs = _inputs(self._parameters, traced or [], file, asked_inputs)
-        self.is_scripted = traced is None and _has_scripted_code(file)
+        self._arguments = ScriptArguments(self._module.forward.schema.arguments[1:], traced or [], asked_inputs, file)
+        self.inputs = self._arguments.inputs
+        self.is_scripted = traced is None and _has_scripted_code(file) and not self._has_a_part_traced_in_training()
+        self.has_traced_code = not self.is_scripted or any(
+            _is_traced(call.node) for call in self.dataflow().graph.all_calls()
+        )
         self.opset = max([MIN_OPSET, *map(_oldest_opset_for, self.dataflow().graph.all_calls())])
         self._mode: EvalMode | None = None
         self._is_ready_for_export = False
         self._failure: Exception | None = None
 
+    def _has_a_part_traced_in_training(self) -> bool:
+        """A script may call a traced module, which holds only the mode that it was traced in."""
+        parts = (part for part in self._module.modules() if getattr(part, "training", False))
+        graphs = (part._c._get_method("forward").graph for part in parts if part._c._has_method("forward"))
+        wired = (each.call.node for each in training_calls(self.dataflow()))
+        return any(map(_is_traced, [*(node for graph in graphs for node in graph.nodes()), *wired]))
+
     def dataflow(self) -> Dataflow:
-        flow, names = read_script(self._module), {spec.name for spec in self.inputs}
-        pairs = zip(flow.graph.inputs, self._parameters, strict=False)
-        flow.graph.inputs = [value for value, entry in pairs if entry.name in names]
+        """The elements of a tuple all have the tuple as their value among the inputs."""
+        flow, inputs_of = read_script(self._module), self._arguments.inputs_of
+        pairs = zip(flow.graph.inputs, self._arguments.parameters, strict=False)
+        flow.graph.inputs = [value for value, entry in pairs for _ in inputs_of.get(entry.name, ())]
         return flow
 
     def weights(self) -> Weights:
@@ -71,8 +84,8 @@ class TorchScript:
         return [name for name, _ in self._module.named_parameters()]
 
     def unused_parts(self) -> list[Edit]:
-        edits, names = [], {spec.name for spec in self.inputs}
-        if fixed := [entry for entry in self._parameters if entry.name not in names]:
+        edits = []
+        if fixed := self._arguments.defaulted:
             settings = listed(f"{entry.name}={entry.default_value!r}" for entry in fixed)
             summary = (
                 f"Left {settings}, as the defaults of forward() have it. To make an input of a tensor among them, name "
@@ -80,11 +93,17 @@ class TorchScript:
             )
             evidence = "A call without them gets the same."
             edits.append(Edit.assumed("constant", summary, evidence, [entry.name for entry in fixed]).on_both_sides())
+        if self.has_traced_code:
+            summary = "Converted the path that tracing recorded. The file holds no other branch of the code."
+            edits.append(Edit.inferred("branch_removed", summary, "A trace records operators, and not Python's `if`."))
         methods = [name for name in self._module._c._method_names() if not name.startswith(("forward", "_"))]
         if methods:
             summary = f"Converted forward(), and not the module's other methods: {listed(methods)}."
             edits.append(Edit.inferred("signature_choice", summary, "Calling the module calls forward().", methods))
         return edits
+
+    def size_limits(self) -> list[Edit]:
+        return []
 
     def as_reference(self, is_eval: bool, switches: Switches) -> None:
         if is_eval:
@@ -93,13 +112,14 @@ class TorchScript:
         self._mode = mode if any(call.operator in mode.forms for call in self.dataflow().graph.all_calls()) else None
 
     def resolve_flags(self, is_eval: bool) -> None:
-        graph, names = self._module.forward.graph, {spec.name for spec in self.inputs}
-        for value, entry in zip(list(graph.inputs())[1:], self._parameters, strict=True):
-            if entry.name not in names:
+        inline_hooks(self._module)
+        graph = self._module.forward.graph
+        for value, entry in zip(list(graph.inputs())[1:], self._arguments.parameters, strict=True):
+            if entry.name not in self._arguments.inputs_of:
                 with graph.insert_point_guard(next(iter(graph.nodes()), graph.return_node())):
                     value.replaceAllUsesWith(graph.insertConstant(entry.default_value))
-            else:  # An optional tensor that is an input is always given.
-                value.setType(torch.TensorType.get())
+            else:  # An optional argument that is an input is always given.
+                value.setType(required(entry.type))
         fold_attributes(self._module, is_training=False if is_eval else None)
 
     def switch_off(self, switches: Switches) -> None:
@@ -111,37 +131,25 @@ class TorchScript:
             if self._mode:
                 stack.enter_context(torch.inference_mode())
                 stack.enter_context(self._mode)
-            return self._module(*self._arguments(tensors))
+            return self._module(*self._arguments.with_defaults(tensors))
 
     def after_a_call(self, tensors: Sequence[torch.Tensor]) -> Dataflow:
-        run_graph(self._module.forward.graph.copy(), self._module, self._arguments(tensors))
+        run_graph(self._module.forward.graph.copy(), self._module, self._arguments.with_defaults(tensors))
         return self.dataflow()
 
-    def _arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        given = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
-        return [given.get(entry.name, entry.default_value) for entry in self._parameters]
-
     def _make_ready_for_export(self, examples: Sequence[torch.Tensor]) -> None:
-        graph, names = self._module.forward.graph, {spec.name for spec in self.inputs}
-        fix_ranks(self._module, self._arguments([example.clone() for example in examples]))
-        rewrite_view_writes(self._module, self._arguments([example.clone() for example in examples]))
-        self._return_a_tuple()
-        if defaulted := [position for position, entry in enumerate(self._parameters, 1) if entry.name not in names]:
+        graph, arguments = self._module.forward.graph, self._arguments
+        fix_ranks(self._module, arguments.with_defaults([example.clone() for example in examples]))
+        rewrite_view_writes(self._module, arguments.with_defaults([example.clone() for example in examples]))
+        spell_out_padding(graph)
+        flatten_results(graph)
+        if arguments.defaulted:
             # The exporter calls the module, which passes the defaults. So it is compiled while its graph takes them.
             self.call([example.clone() for example in examples])
-            for position in reversed(defaulted):
-                graph.eraseInput(position)
+            for position, entry in reversed(list(enumerate(arguments.parameters, 1))):
+                if entry.name not in arguments.inputs_of:
+                    graph.eraseInput(position)
         self._is_ready_for_export = True
-
-    def _return_a_tuple(self) -> None:
-        """Make a module that returns a dictionary return its values, since the exporter takes no dictionary."""
-        graph = self._module.forward.graph
-        if (result := next(graph.outputs()).node()).kind() == "prim::DictConstruct":
-            values = list(result.inputs())[1::2]
-            graph.eraseOutput(0)
-            for value in values:
-                graph.registerOutput(value)
-            graph.makeMultiOutputIntoTuple()
 
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model:
         if self._failure:
@@ -162,7 +170,7 @@ class TorchScript:
             # The newer exporter has more operators, and loses no ranks.
             _log.exception("The TorchScript exporter failed")
             try:
-                program = TS2EPConverter(self._module, tuple(examples)).convert()
+                program = TS2EPConverter(self._module, tuple(self._arguments.given(examples).values())).convert()
                 return to_onnx(program, opset)
             except Exception:
                 _log.exception("So did torch.export")
@@ -174,7 +182,7 @@ class TorchScript:
         with symbolics_registered(opset):
             torch.onnx.export(
                 self._module,
-                tuple(examples),
+                tuple(self._arguments.given(examples).values()),
                 str(path),
                 input_names=list(free),
                 dynamic_axes=free,
@@ -207,19 +215,5 @@ def _has_scripted_code(file: File) -> bool:
         return any(_SCRIPTED_CODE.search(archive.read(name)) for name in archive.namelist() if name.endswith(".py"))
 
 
-def _inputs(parameters: list[Any], example: list[Any], file: File, asked: Collection[str]) -> list[TensorSpec]:
-    specs, odd = [], []
-    for entry, traced in itertools.zip_longest(parameters, example[: len(parameters)]):
-        kind = entry.type.getElementType() if entry.type.kind() == "OptionalType" else entry.type
-        if entry.has_default_value() and entry.name not in asked and traced is None:
-            continue
-        if not isinstance(kind, torch.TensorType):
-            odd.append(f"{entry.name}: {entry.type}")
-        elif isinstance(traced, torch.Tensor):
-            specs.append(TensorSpec(name=entry.name, dtype=dtype_name(traced.dtype), shape=list(traced.shape)))
-        else:
-            specs.append(TensorSpec(name=entry.name, dtype="", shape=None))
-    if odd:
-        message = f"{file.name} takes {', '.join(odd)}, and an ONNX model takes only tensors."
-        raise ModelkilnError("unsupported_op", message, f"Wrap it in a module that takes tensors, then: {HOW_TO_SAVE}")
-    return specs
+def _is_traced(node: Any) -> bool:
+    return node.kind().startswith("aten::") and bool(_CALL_STACK.match(node.sourceRange()))

@@ -5,6 +5,7 @@ from modelkiln.conversion.sources.pytorch.translations import (  # noqa: F401  I
     division,
     indexing,
     layers,
+    sorting,
     windows,
 )
 from modelkiln.conversion.sources.pytorch.translations.builder import Untranslatable

@@ -136,6 +136,10 @@ class Builder(ABC):
         """Add a node, from and to the exporter's own values."""
 
     @abstractmethod
+    def top(self, x: Any, count: Any, axis: int, is_largest: bool) -> Any:
+        """Add a TopK node, and return the exporter's own two values."""
+
+    @abstractmethod
     def literal(self, content: torch.Tensor) -> Any:
         """Add a constant, and return the exporter's own value."""
 

@@ -75,6 +75,9 @@ class _ExportBuilder(Builder):
     def node(self, operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         return self._operators[operator](*inputs, **attributes)
 
+    def top(self, x: Any, count: Any, axis: int, is_largest: bool) -> Any:
+        return self.node("TopK", [x, count], {"axis": axis, "largest": int(is_largest)})
+
     def literal(self, content: torch.Tensor) -> Any:
         return self.node("Constant", [], {"value": ir.tensor(content)})
 

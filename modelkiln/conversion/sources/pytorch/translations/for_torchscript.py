@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from modelkiln.conversion.sources.pytorch.translations.builder import FOR_TORCHS
 
 @contextlib.contextmanager
 def symbolics_registered(opset: int) -> Iterator[None]:
+    # The exporter imports these only once it runs. Until then, the stock translations would be those of opset 9.
+    for version in range(9, opset + 1):
+        importlib.import_module(f"torch.onnx._internal.torchscript_exporter.symbolic_opset{version}")
     with contextlib.ExitStack() as stack:
         for operator, translation in FOR_TORCHSCRIPT.items():
             name = f"aten::{operator.removesuffix('_')}"  # The exporter looks `__rshift__` up as if it were in place.
@@ -65,6 +69,9 @@ class _ScriptBuilder(Builder):
     def node(self, operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         named = {f"{name}_{_letter_for(content)}": content for name, content in attributes.items()}
         return self._context.op(operator, *(self._none() if each is None else each for each in inputs), **named)
+
+    def top(self, x: Any, count: Any, axis: int, is_largest: bool) -> Any:
+        return self._context.op("TopK", x, count, axis_i=axis, largest_i=int(is_largest), outputs=2)
 
     def _none(self) -> Any:
         value = self._context.op("prim::Constant")

@@ -1,0 +1,67 @@
+"""Find what a script's code shows about the types of its inputs, which its file does not hold."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow, Value, values_in
+
+_REARRANGES = {
+    *("clone", "contiguous", "detach", "expand", "expand_as", "flatten", "narrow", "permute", "repeat", "reshape"),
+    *("select", "slice", "squeeze", "t", "transpose", "unchecked_cast", "unsqueeze", "view"),
+}
+_READS_NO_ELEMENT = {"__is__", "__isnot__", "device", "dim", "len", "numel", "size"}
+_LOGIC = {"__and__", "__or__", "__xor__", "bitwise_and", "bitwise_or", "bitwise_xor"}
+_INDEX_ARGUMENTS = {"index", "indices", "offsets"}
+_INTEGER_TYPES = (3, 4)  # TorchScript's numbers for int32 and int64.
+_USUAL = ("float32", "int64", "bool")
+
+
+@dataclass(frozen=True)
+class TypeGuess:
+    """The types to try for one input, the likeliest first."""
+
+    dtypes: tuple[str, ...] = _USUAL
+    doubt: str = ""  # Why the likeliest may be wrong, where another would give other results.
+
+
+def guess_types(flow: Dataflow) -> list[TypeGuess]:
+    """A guess for each of the graph's inputs."""
+    readers = defaultdict(list)
+    for call in flow.graph.all_calls():
+        for name, argument in call.arguments.items():
+            for value in values_in(argument):
+                readers[value].append((call, name))
+
+    def uses_of(value: Value) -> Iterator[str]:
+        for call, name in readers[value]:
+            if call.operator in _REARRANGES and name in ("self", "0"):
+                yield from uses_of(call.results[0])
+            elif call.operator not in _READS_NO_ELEMENT:
+                yield _use(call, name)
+
+    return [_guess(set(uses_of(value))) for value in flow.graph.inputs]
+
+
+def _use(call: Call, argument: str) -> str:
+    operator, cast = call.operator, call.arguments.get("dtype") if call.operator == "to" else None
+    if argument in ("mask", "condition") or operator == "bitwise_not":
+        return "mask"
+    if operator in _LOGIC and all(isinstance(each, Value) and each.is_tensor for each in call.arguments.values()):
+        return "logic"
+    if argument in _INDEX_ARGUMENTS or operator in _LOGIC or (operator, argument) == ("one_hot", "self"):
+        return "index"
+    if cast in _INTEGER_TYPES:
+        return "cast to integer"
+    return "divided" if operator in ("floor_divide", "fmod", "remainder") and argument == "self" else "other"
+
+
+def _guess(uses: set[str]) -> TypeGuess:
+    if "index" in uses or uses == {"cast to integer"}:
+        return TypeGuess(("int64", "float32", "bool"))
+    if uses & {"mask", "logic"}:
+        doubt = "" if "mask" in uses else "the module may combine the bits of integers"
+        return TypeGuess(("bool", "int64", "float32"), doubt)
+    if "divided" in uses:
+        return TypeGuess(doubt="the module divides it as it would ids, which float32 rounds beyond 16,777,216")
+    return TypeGuess()
