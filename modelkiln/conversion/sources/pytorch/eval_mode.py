@@ -59,7 +59,17 @@ def _with_valid_offsets(operator: Any, arguments: _Arguments) -> Any:
     return _call(operator, arguments)
 
 
-_BAGS = dict.fromkeys(("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"), _with_valid_offsets)
+def _with_valid_lengths(operator: Any, arguments: _Arguments) -> Any:
+    """PyTorch takes memory for the longest before it looks at the sequences."""
+    if (arguments["lengths"] > arguments["input"].size(int(arguments["batch_first"]))).any():
+        raise ValueError("A length to pack is beyond the end of its sequence.")
+    return _call(operator, arguments)
+
+
+_GUARDS = {
+    **dict.fromkeys(("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"), _with_valid_offsets),
+    "_pack_padded_sequence": _with_valid_lengths,
+}
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _NOISE: dict[str, Callable[[Any, _Arguments], Any]] = {
     **dict.fromkeys((*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS), "native_dropout"), _unchanged),
@@ -82,7 +92,7 @@ class EvalMode(TorchDispatchMode):
     def __init__(self, switches: Switches) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._error: Exception | None = None
-        self.forms = _BAGS | (_NOISE if switches.noise else {}) | (_STATISTICS if switches.statistics else {})
+        self.forms = _GUARDS | (_NOISE if switches.noise else {}) | (_STATISTICS if switches.statistics else {})
 
     def answer(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if form := self.forms.get(getattr(operator, "_opname", "")):

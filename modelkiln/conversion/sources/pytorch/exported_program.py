@@ -70,6 +70,8 @@ class ExportedProgram:
         tensors = {arg.name: examples[arg.name] for arg in self._user_inputs if isinstance(arg, TensorArgument)}
         self.inputs = _specs(tensors, offset_inputs(self.dataflow(), list(tensors)))
         self._size_limits = size_limits(self.inputs, tensors, self._program.range_constraints, guards)
+        for size in [size for size in self._program.range_constraints if not size.is_Symbol]:
+            del self._program.range_constraints[size]  # The exporter trips on the range of a derived size.
         self.example = [leaf for leaf in pytree.tree_leaves(saved) if isinstance(leaf, torch.Tensor)] or None
         self._mode, self._dropouts = EvalMode(Switches(noise=False, statistics=False)), list[LoweredDropout]()
 

@@ -18,9 +18,10 @@ from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
-from modelkiln.conversion.sources.pytorch.analysis.script_reader import read_script
+from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_traced, read_script
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches, training_calls
 from modelkiln.conversion.sources.pytorch.edits.hooks import inline_hooks
+from modelkiln.conversion.sources.pytorch.edits.number_casts import spell_out_number_casts
 from modelkiln.conversion.sources.pytorch.edits.packed_sequences import spell_out_padding
 from modelkiln.conversion.sources.pytorch.edits.probe import run_graph
 from modelkiln.conversion.sources.pytorch.edits.ranks import fix_ranks
@@ -36,7 +37,6 @@ from modelkiln.conversion.sources.pytorch.translations import Untranslatable, sy
 
 _NEWEST_OPSET = 20
 _SCRIPTED_CODE = re.compile(rb"self\.training\b|\.nn\.functional\.|: Final\[|^ +if ", re.MULTILINE)
-_CALL_STACK = re.compile(r"[^\n]+\(\d+\): \S+\n")  # Where a traced node came from. A scripted one quotes its code.
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class TorchScript:
         self.inputs = self._arguments.inputs
         self.is_scripted = traced is None and _has_scripted_code(file) and not self._has_a_part_traced_in_training()
         self.has_traced_code = not self.is_scripted or any(
-            _is_traced(call.node) for call in self.dataflow().graph.all_calls()
+            is_traced(call.node) for call in self.dataflow().graph.all_calls()
         )
         self.opset = max([MIN_OPSET, *map(_oldest_opset_for, self.dataflow().graph.all_calls())])
         self._mode: EvalMode | None = None
@@ -68,7 +68,7 @@ class TorchScript:
         parts = (part for part in self._module.modules() if getattr(part, "training", False))
         graphs = (part._c._get_method("forward").graph for part in parts if part._c._has_method("forward"))
         wired = (each.call.node for each in training_calls(self.dataflow()))
-        return any(map(_is_traced, [*(node for graph in graphs for node in graph.nodes()), *wired]))
+        return any(map(is_traced, [*(node for graph in graphs for node in graph.nodes()), *wired]))
 
     def dataflow(self) -> Dataflow:
         """The elements of a tuple all have the tuple as their value among the inputs."""
@@ -141,6 +141,7 @@ class TorchScript:
         graph, arguments = self._module.forward.graph, self._arguments
         fix_ranks(self._module, arguments.with_defaults([example.clone() for example in examples]))
         rewrite_view_writes(self._module, arguments.with_defaults([example.clone() for example in examples]))
+        spell_out_number_casts(graph)
         spell_out_padding(graph)
         flatten_results(graph)
         if arguments.defaulted:
@@ -213,7 +214,3 @@ def _has_scripted_code(file: File) -> bool:
     """Whether it has code that tracing never writes. Old traces hold no inputs, so their lack proves nothing."""
     with zipfile.ZipFile(file.path) as archive:
         return any(_SCRIPTED_CODE.search(archive.read(name)) for name in archive.namelist() if name.endswith(".py"))
-
-
-def _is_traced(node: Any) -> bool:
-    return node.kind().startswith("aten::") and bool(_CALL_STACK.match(node.sourceRange()))

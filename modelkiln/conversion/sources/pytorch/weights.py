@@ -49,7 +49,26 @@ def other_weights(found: FoundModel, program: Program, context: Context) -> Weig
         summary = f"{chosen.name} does not hold the buffers {listed(lacking)}, so they keep the model's values."
         evidence = "A state_dict leaves out buffers that are not persistent, but so does one of parameters alone."
         context.findings.record(Edit.assumed("weights_choice", summary, evidence, lacking))
+    if constants := _constants(program):
+        summary = (
+            f"The model also holds constants that no state_dict has: {listed(constants)}. If its code made them from "
+            f"the weights, load {chosen.name} into the model and save that again."
+        )
+        context.findings.record(Edit.assumed("weights_choice", summary, "They keep their values.", constants))
     return weights
+
+
+def _constants(program: Program) -> list[str]:
+    """The tensors of real numbers that it stores besides its parameters and buffers."""
+    own = program.weights()
+    return [
+        value.name
+        for value, content in program.dataflow().stored.items()
+        if isinstance(content, torch.Tensor)
+        and value.name not in own
+        and content.is_floating_point()
+        and content.numel() > 1
+    ]
 
 
 def replace_weights(programs: Sequence[Program], weights: Weights) -> None:

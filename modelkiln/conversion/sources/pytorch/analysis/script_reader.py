@@ -1,6 +1,7 @@
 """Read the inlined graph of a TorchScript module as a dataflow."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ _CONTAINERS = {
     *("DictConstruct", "ListConstruct", "ListUnpack", "TupleConstruct", "TupleIndex", "TupleSlice", "TupleUnpack"),
     *("unchecked_cast", "unchecked_unwrap_optional"),
 }
+_CALL_STACK = re.compile(r"[^\n]+\(\d+\): \S+\n")
 _parse_schema = functools.cache(torch._C.parse_schema)
 
 
@@ -20,6 +22,11 @@ def read_script(module: Any) -> Dataflow:
     reader = _Reader(module, next(graph.inputs()))
     block = reader.block(graph)
     return Dataflow(Block(block.inputs[1:], block.calls, block.outputs), reader.stored)
+
+
+def is_traced(node: Any) -> bool:
+    """A traced operator has a call stack for its source, where a scripted one quotes its code."""
+    return node.kind().startswith("aten::") and bool(_CALL_STACK.match(node.sourceRange()))
 
 
 def schema_of(node: Any) -> torch.FunctionSchema | None:
