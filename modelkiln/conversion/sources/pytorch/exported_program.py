@@ -30,7 +30,7 @@ from modelkiln.conversion.sources.pytorch.edits.doubles import restore_doubles
 from modelkiln.conversion.sources.pytorch.edits.training import switch_off_in_program
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalInterpreter, EvalMode
 from modelkiln.conversion.sources.pytorch.program import Weights, dtype_name
-from modelkiln.conversion.sources.pytorch.size_limits import size_limits
+from modelkiln.conversion.sources.pytorch.size_limits import SizeLimits
 from modelkiln.conversion.sources.pytorch.translations import translation_table
 
 _CONTAINER_TYPE = re.compile(rb'\\"type\\": \\"((?!builtins\.|collections\.)[\w.]+)\\"')
@@ -69,9 +69,8 @@ class ExportedProgram:
             )
         tensors = {arg.name: examples[arg.name] for arg in self._user_inputs if isinstance(arg, TensorArgument)}
         self.inputs = _specs(tensors, offset_inputs(self.dataflow(), list(tensors)))
-        self._size_limits = size_limits(self.inputs, tensors, self._program.range_constraints, guards)
-        for size in [size for size in self._program.range_constraints if not size.is_Symbol]:
-            del self._program.range_constraints[size]  # The exporter trips on the range of a derived size.
+        self._sizes = SizeLimits(self.inputs, tensors, self._program.range_constraints, guards)
+        _forget_derived_ranges(self._program, tensors)
         self.example = [leaf for leaf in pytree.tree_leaves(saved) if isinstance(leaf, torch.Tensor)] or None
         self._mode, self._dropouts = EvalMode(Switches(noise=False, statistics=False)), list[LoweredDropout]()
 
@@ -93,7 +92,7 @@ class ExportedProgram:
         return [Edit.inferred("constant", summary, evidence, [arg.name for arg in fixed])]
 
     def size_limits(self) -> list[Edit]:
-        return self._size_limits
+        return self._sizes.edits(self.call)
 
     def as_reference(self, is_eval: bool, switches: Switches) -> None:
         self._mode, self._dropouts = EvalMode(switches), lowered_dropouts(self.dataflow()) if switches.noise else []
@@ -159,6 +158,13 @@ def to_onnx(program: torch.export.ExportedProgram, opset: int) -> ir.Model:
     restore_doubles(model, program)
     ClearMetadataAndDocStringPass()(model)  # Stack traces, with the paths of the author's machine.
     return model
+
+
+def _forget_derived_ranges(program: torch.export.ExportedProgram, tensors: Mapping[str, Any]) -> None:
+    """Loading gives a range to a size such as 2*n, and the exporter trips on it."""
+    for ranges in (program.range_constraints, *(each.fake_mode.shape_env.var_to_range for each in tensors.values())):
+        for size in [size for size in ranges if not size.is_Symbol]:
+            del ranges[size]
 
 
 def _stand_in_for_containers(file: File) -> None:

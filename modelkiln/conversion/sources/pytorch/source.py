@@ -5,6 +5,7 @@ from collections import Counter
 
 import torch
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import TensorSpec
@@ -18,7 +19,7 @@ from modelkiln.conversion.recognise.found import File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.input_facts import compared_constants, offset_inputs
-from modelkiln.conversion.sources.pytorch.analysis.state import find_state
+from modelkiln.conversion.sources.pytorch.analysis.state import find_state, updated_inputs
 from modelkiln.conversion.sources.pytorch.analysis.training import random_operators
 from modelkiln.conversion.sources.pytorch.exported_program import ExportedProgram
 from modelkiln.conversion.sources.pytorch.exporter import TorchExporter
@@ -58,6 +59,8 @@ def load(found: FoundModel, context: Context) -> Source:
     findings.record(*input_edits(program, inputs, options))
     _refuse_state(edited, examples, found.main)
     flow = edited.dataflow()
+    if updated := [inputs[position].name for position in updated_inputs(flow)]:
+        findings.record(_lost_update(updated))
     names = [name + "_output" * any(name == spec.name for spec in inputs) for name in results]
     specs = {
         name: TensorSpec(name=name, dtype=array.dtype.name, shape=None)
@@ -107,6 +110,14 @@ def _refuse_state(program: Program, examples: list[torch.Tensor], file: File) ->
             "call eval() before saving the model.",
             state=state,
         )
+
+
+def _lost_update(names: list[str]) -> Edit:
+    summary = (
+        f"The model writes to its input {listed(names)} in place, and an ONNX model leaves its inputs as they are. If "
+        "the next call needs what was written, make forward() return it."
+    )
+    return Edit.assumed("output_choice", summary, "What it writes there comes from another input.", names)
 
 
 def _input_facts(program: Program, inputs: list[TensorSpec]) -> InputFacts:

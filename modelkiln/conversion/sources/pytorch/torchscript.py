@@ -18,7 +18,7 @@ from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
-from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_traced, read_script
+from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_compiled, is_traced, read_script
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches, training_calls
 from modelkiln.conversion.sources.pytorch.edits.hooks import inline_hooks
 from modelkiln.conversion.sources.pytorch.edits.number_casts import spell_out_number_casts
@@ -54,10 +54,10 @@ class TorchScript:
         traced = read_traced_inputs(file)
         self._arguments = ScriptArguments(self._module.forward.schema.arguments[1:], traced or [], asked_inputs, file)
         self.inputs = self._arguments.inputs
-        self.is_scripted = traced is None and _has_scripted_code(file) and not self._has_a_part_traced_in_training()
-        self.has_traced_code = not self.is_scripted or any(
-            is_traced(call.node) for call in self.dataflow().graph.all_calls()
-        )
+        nodes = [call.node for call in self.dataflow().graph.all_calls()]
+        has_code = traced is None and (any(map(is_compiled, nodes)) or _has_scripted_code(file))
+        self.is_scripted = has_code and not self._has_a_part_traced_in_training()
+        self.has_traced_code = not has_code or any(map(is_traced, nodes))
         self.opset = max([MIN_OPSET, *map(_oldest_opset_for, self.dataflow().graph.all_calls())])
         self._mode: EvalMode | None = None
         self._is_ready_for_export = False

@@ -60,15 +60,9 @@ def other_weights(found: FoundModel, program: Program, context: Context) -> Weig
 
 def _constants(program: Program) -> list[str]:
     """The tensors of real numbers that it stores besides its parameters and buffers."""
-    own = program.weights()
-    return [
-        value.name
-        for value, content in program.dataflow().stored.items()
-        if isinstance(content, torch.Tensor)
-        and value.name not in own
-        and content.is_floating_point()
-        and content.numel() > 1
-    ]
+    own, stored = program.weights(), program.dataflow().stored
+    tensors = {value.name: content for value, content in stored.items() if isinstance(content, torch.Tensor)}
+    return [name for name, each in tensors.items() if name not in own and each.is_floating_point() and each.numel() > 1]
 
 
 def replace_weights(programs: Sequence[Program], weights: Weights) -> None:

@@ -22,8 +22,8 @@ def read_program(program: torch.export.ExportedProgram) -> Dataflow:
     for spec, output in zip(signature.output_specs, block.outputs, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs.append(output)
-        elif spec.kind != OutputKind.USER_INPUT_MUTATION and spec.target in contents:
-            target = Value(spec.target, is_stored=True)
+        elif (is_an_input := spec.kind == OutputKind.USER_INPUT_MUTATION) or spec.target in contents:
+            target = Value(str(spec.target), is_stored=not is_an_input)
             block.calls.append(Call("copy_", {"self": target, "src": output}, [], written=[target]))
     inputs = [value for value in block.inputs if not value.is_stored and value.is_tensor]
     return Dataflow(Block(inputs, block.calls, outputs), {value: contents[value.name] for value in stored.values()})

@@ -14,6 +14,7 @@ _CONTAINERS = {
     *("unchecked_cast", "unchecked_unwrap_optional"),
 }
 _CALL_STACK = re.compile(r"[^\n]+\(\d+\): \S+\n")
+_AUTHORS_CODE = re.compile(r' *File "(?!code/)')
 _parse_schema = functools.cache(torch._C.parse_schema)
 
 
@@ -27,6 +28,11 @@ def read_script(module: Any) -> Dataflow:
 def is_traced(node: Any) -> bool:
     """A traced operator has a call stack for its source, where a scripted one quotes its code."""
     return node.kind().startswith("aten::") and bool(_CALL_STACK.match(node.sourceRange()))
+
+
+def is_compiled(node: Any) -> bool:
+    """Whether it quotes its author's code. In a file without sources, every node quotes the code that was saved."""
+    return bool(_AUTHORS_CODE.match(node.sourceRange()))
 
 
 def schema_of(node: Any) -> torch.FunctionSchema | None:

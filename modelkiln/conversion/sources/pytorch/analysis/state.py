@@ -42,6 +42,17 @@ def find_state(flow: Dataflow, run_once: Callable[[], Dataflow]) -> list[str]:
     )
 
 
+def updated_inputs(flow: Dataflow) -> list[int]:
+    """The positions of the inputs that it writes other inputs into, and does not return, as with a cache."""
+    walk, inputs = _Walk(flow, ()), set(flow.graph.inputs)
+    returned = {owner for value in values_in(flow.graph.outputs) for owner in walk.owners(value)}
+    return [
+        position
+        for position, value in enumerate(flow.graph.inputs)
+        if value not in returned and walk.sources_of([value]) & inputs - {value}
+    ]
+
+
 def _version(content: Any) -> int | None:
     return content._version if isinstance(content, torch.Tensor) else None
 
@@ -62,16 +73,16 @@ class _Walk:
         self._maybe_copies: set[Value] = set()
         self._whole: set[Value] = set(flow.stored)  # Those that cover all of their memory.
         self._sources = defaultdict[Value, set[Value]](set, {value: {value} for value in tracked})
-        self._sources.update({value: {_INPUT} for value in flow.graph.inputs})
+        self._sources.update({value: {_INPUT, value} for value in flow.graph.inputs})
         self._rebound = {call.arguments.get("self") for call in flow.graph.all_calls() if call.operator == "SetAttr"}
         for call in flow.graph.calls:
             self._step(call, None)
 
     def sources_of(self, values: Iterable[Value]) -> set[Value]:
-        parts = (part for value in values for part in self._owners(value) | ({value} - self._rebound))
+        parts = (part for value in values for part in self.owners(value) | ({value} - self._rebound))
         return {source for part in parts for source in self._sources[part]}
 
-    def _owners(self, value: Value) -> set[Value]:
+    def owners(self, value: Value) -> set[Value]:
         return self._memory.get(value, {value})
 
     def _step(self, call: Call, conditions: set[Value] | None) -> None:
@@ -108,16 +119,16 @@ class _Walk:
         return values
 
     def _keeps_its_shape(self, value: Value) -> bool:
-        return all(owner.is_stored and owner not in self._rebound for owner in self._owners(value))
+        return all(owner.is_stored and owner not in self._rebound for owner in self.owners(value))
 
     def _share(self, view: Value, shared: Iterable[Value]) -> None:
         for value in shared:
-            self._memory.setdefault(view, set()).update(self._owners(value))
+            self._memory.setdefault(view, set()).update(self.owners(value))
             if value in self._maybe_copies:
                 self._maybe_copies.add(view)
 
     def _write(self, target: Value, sources: set[Value], is_replaced: bool) -> None:
-        owners = self._owners(target)
+        owners = self.owners(target)
         for owner in owners:
             self._sources[owner] = set(sources) if is_replaced and len(owners) == 1 else self._sources[owner] | sources
         stored = {owner for owner in owners if owner.is_stored}
@@ -130,8 +141,8 @@ class _Walk:
         self.surely_written.add(attribute)
         holder = Value(f"{attribute.name}, set {len(self._sources)}")
         self._sources[holder] = set(sources)
-        owners = {holder, *(owner for value in new for owner in self._owners(value))}
-        self._memory[attribute] = owners if is_certain else owners | self._owners(attribute)
+        owners = {holder, *(owner for value in new for owner in self.owners(value))}
+        self._memory[attribute] = owners if is_certain else owners | self.owners(attribute)
 
     def _enter(self, call: Call, block: Block, sources: set[Value]) -> None:
         given = values_in(call.arguments)

@@ -12,7 +12,7 @@ _DTYPES = {"aten::Int": torch.int64, "aten::Float": torch.float32}
 def spell_out_number_casts(graph: Any) -> None:
     """A trace has such nodes too, but only around sizes."""
     for kind, dtype in _DTYPES.items():
-        for node in [node for node in graph.findAllNodes(kind) if not is_traced(node)]:
+        for node in [node for node in graph.findAllNodes(kind) if node.sourceRange() and not is_traced(node)]:
             source = node.inputsAt(0)
             if source.type().kind() not in ("BoolType", "FloatType", "IntType", "NumberType", "TensorType"):
                 continue
