@@ -49,7 +49,9 @@ def with_what_was_asked(inputs: list[TensorSpec], options: Options) -> list[Tens
     return inputs
 
 
-def input_edits(program: Program, inputs: list[TensorSpec], options: Options) -> Iterator[Edit]:
+def input_edits(
+    program: Program, inputs: list[TensorSpec], examples: list[torch.Tensor], options: Options
+) -> Iterator[Edit]:
     """What was made of the file's inputs, beyond what it and the options say."""
     pairs = list(zip(program.inputs, inputs, strict=True))
     typed = {entry.name for entry in options.inputs if entry.dtype}
@@ -63,10 +65,22 @@ def input_edits(program: Program, inputs: list[TensorSpec], options: Options) ->
         )
         evidence = "The file holds no types. Indices are tried as int64 first, masks as bool, and the rest as float32."
         yield Edit.inferred("declared_shape", summary, evidence, [spec.name for spec in open_types])
-        for spec, guess in zip(inputs, guess_types(program.dataflow()), strict=True):
-            if spec in open_types and guess.doubt and spec.dtype == guess.dtypes[0]:
+        for at, (spec, guess) in enumerate(zip(inputs, guess_types(program.dataflow()), strict=True)):
+            is_open = guess.doubt and spec in open_types and spec.dtype == guess.dtypes[0]
+            if is_open and _runs_as(program, examples, at, guess.dtypes[1]):
                 summary = f"Took {spec.name} to be {spec.dtype}, though {guess.doubt}. Give its `dtype` in `inputs`."
                 yield Edit.assumed("declared_shape", summary, "The file holds no types.", [spec.name])
+
+
+def _runs_as(program: Program, examples: list[torch.Tensor], position: int, dtype: str) -> bool:
+    """Whether it also runs with one input of another type."""
+    changed = [each.clone() for each in examples]
+    changed[position] = changed[position].to(getattr(torch, dtype))
+    try:
+        run_program(program, changed)
+    except RunError:
+        return False
+    return True
 
 
 def _completed(spec: TensorSpec, asked: InputOption) -> TensorSpec:

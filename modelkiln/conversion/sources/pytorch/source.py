@@ -56,7 +56,7 @@ def load(found: FoundModel, context: Context) -> Source:
     program.as_reference(is_eval, switches)
 
     inputs, examples, results = first_run(program, with_what_was_asked(program.inputs, options))
-    findings.record(*input_edits(program, inputs, options))
+    findings.record(*input_edits(program, inputs, examples, options))
     _refuse_state(edited, examples, found.main)
     flow = edited.dataflow()
     if updated := [inputs[position].name for position in updated_inputs(flow)]:

@@ -141,7 +141,7 @@ class TorchScript:
         graph, arguments = self._module.forward.graph, self._arguments
         fix_ranks(self._module, arguments.with_defaults([example.clone() for example in examples]))
         rewrite_view_writes(self._module, arguments.with_defaults([example.clone() for example in examples]))
-        spell_out_number_casts(graph)
+        spell_out_number_casts(graph, self.has_traced_code)
         spell_out_padding(graph)
         flatten_results(graph)
         if arguments.defaulted:

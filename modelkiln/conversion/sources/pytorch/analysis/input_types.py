@@ -22,7 +22,7 @@ class TypeGuess:
     """The types to try for one input, the likeliest first."""
 
     dtypes: tuple[str, ...] = _USUAL
-    doubt: str = ""  # Why the likeliest may be wrong, where another would give other results.
+    doubt: str = ""  # Why the second may be meant, where it would give other results than the first.
 
 
 def guess_types(flow: Dataflow) -> list[TypeGuess]:
@@ -35,7 +35,7 @@ def guess_types(flow: Dataflow) -> list[TypeGuess]:
 
     def uses_of(value: Value) -> Iterator[str]:
         for call, name in readers[value]:
-            if call.operator in _REARRANGES and name in ("self", "0"):
+            if call.operator == "ListConstruct" or (call.operator in _REARRANGES and name in ("self", "0")):
                 yield from uses_of(call.results[0])
             elif call.operator not in _READS_NO_ELEMENT:
                 yield _use(call, name)
@@ -49,6 +49,8 @@ def _use(call: Call, argument: str) -> str:
         return "mask"
     if operator in _LOGIC and all(isinstance(each, Value) and each.is_tensor for each in call.arguments.values()):
         return "logic"
+    if operator in ("index", "index_put", "index_put_") and argument == "indices":
+        return "subscript"
     if argument in _INDEX_ARGUMENTS or operator in _LOGIC or (operator, argument) == ("one_hot", "self"):
         return "index"
     if cast in _INTEGER_TYPES:
@@ -59,6 +61,8 @@ def _use(call: Call, argument: str) -> str:
 def _guess(uses: set[str]) -> TypeGuess:
     if "index" in uses or uses == {"cast to integer"}:
         return TypeGuess(("int64", "float32", "bool"))
+    if "subscript" in uses and uses.isdisjoint({"mask", "logic"}):
+        return TypeGuess(("int64", "bool", "float32"), "the module may index with it as a mask")
     if uses & {"mask", "logic"}:
         doubt = "" if "mask" in uses else "the module may combine the bits of integers"
         return TypeGuess(("bool", "int64", "float32"), doubt)

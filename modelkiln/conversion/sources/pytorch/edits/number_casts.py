@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
-from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_traced
+from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_compiled
 
 _DTYPES = {"aten::Int": torch.int64, "aten::Float": torch.float32}
 
 
-def spell_out_number_casts(graph: Any) -> None:
+def spell_out_number_casts(graph: Any, has_traced_code: bool) -> None:
     """A trace has such nodes too, but only around sizes."""
     for kind, dtype in _DTYPES.items():
-        for node in [node for node in graph.findAllNodes(kind) if node.sourceRange() and not is_traced(node)]:
+        for node in [node for node in graph.findAllNodes(kind) if not has_traced_code or is_compiled(node)]:
             source = node.inputsAt(0)
             if source.type().kind() not in ("BoolType", "FloatType", "IntType", "NumberType", "TensorType"):
                 continue
