@@ -14,7 +14,7 @@ _CONTAINERS = {
     *("unchecked_cast", "unchecked_unwrap_optional"),
 }
 _CALL_STACK = re.compile(r"[^\n]+\(\d+\): \S+\n")
-_AUTHORS_CODE = re.compile(r' *File "(?!code/)')
+_AUTHORS_CODE = re.compile(r' *File "(?!code/|")')
 _parse_schema = functools.cache(torch._C.parse_schema)
 
 

@@ -30,7 +30,8 @@ def _build_at_once(graph: Any, container: Any) -> None:
     if not any(map(_is_a_write, users)) or any(user.owningBlock() is not top for user in users):
         return
     steps = [node for node in graph.nodes() if node in users]
-    steps = steps[: max(at for at, node in enumerate(steps) if _is_a_write(node)) + 1]
+    last = max(at for at, node in enumerate(steps) if _is_a_write(node))
+    steps = [node for at, node in enumerate(steps) if at <= last or node.kind() == "aten::__getitem__"]
     keys = {} if is_list else {key.toIValue(): key for key in given[::2]}
     contents = dict(enumerate(given)) if is_list else dict(zip(keys, given[1::2], strict=False))
     reads = []
@@ -48,7 +49,7 @@ def _build_at_once(graph: Any, container: Any) -> None:
         else:
             return
     parts = [part for key, value in contents.items() for part in ([value] if is_list else [keys[key], value])]
-    whole = graph.create(maker.kind(), parts).insertAfter(steps[-1])
+    whole = graph.create(maker.kind(), parts).insertAfter(steps[last])
     whole.output().setType(container.type())
     for read, value in reversed(reads):
         read.replaceAllUsesWith(value)

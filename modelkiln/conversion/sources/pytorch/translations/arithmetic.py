@@ -10,6 +10,7 @@ from modelkiln.conversion.sources.pytorch.translations.builder import Builder, T
 
 _SATURATED_SOFTPLUS = 15  # From here on, softplus is its input to within float32's rounding.
 _HALF_WORD = 2**31
+_WORD_BITS = 64
 
 
 @translates("signbit")
@@ -117,6 +118,13 @@ def sum_(op: Builder, x: Any, axes: Any = None, keep: bool = False, dtype: Any =
         return op.stock()
     high = x / _HALF_WORD
     return high.reduced("ReduceSum", axes, keep) * _HALF_WORD + (x - high * _HALF_WORD).reduced("ReduceSum", axes, keep)
+
+
+@translates("pow.Tensor_Scalar")
+def power(op: Builder, x: Any, exponent: Any) -> Any:
+    """ONNX Runtime raises integers to most powers as doubles."""
+    is_whole = isinstance(x, Tensor) and x.known_dtype == torch.int64 and type(exponent) is int
+    return math.prod([x] * (exponent - 1), start=x) if is_whole and 0 < exponent < _WORD_BITS else op.stock()
 
 
 @translates("cumsum", only_torchscript=True)
