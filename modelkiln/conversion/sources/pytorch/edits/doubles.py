@@ -23,7 +23,7 @@ def restore_doubles(model: ir.Model, program: torch.export.ExportedProgram) -> N
         if rounded is None or rounded.dtype != ir.DataType.FLOAT or rounded.size != 1:
             continue
         if len(exact := numbers[rounded.numpy().item()]) == 1:
-            content = np.full(rounded.numpy().shape, *exact, np.float64)
+            content = np.full(rounded.numpy().shape, next(iter(exact)), np.float64)
             constant = ir.node("Constant", [], {"value": ir.tensor(content)})
             cast.prepend(constant)
             cast.replace_input_with(0, constant.outputs[0])
