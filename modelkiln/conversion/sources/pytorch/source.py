@@ -7,6 +7,7 @@ import torch
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.options import Options
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.batch_axes import recurrent_batch_axes
 from modelkiln.conversion.core.errors import ExportError
@@ -18,7 +19,7 @@ from modelkiln.conversion.recognise.found import File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.input_facts import compared_constants, offset_inputs
-from modelkiln.conversion.sources.pytorch.analysis.state import find_state
+from modelkiln.conversion.sources.pytorch.analysis.state import find_state, updated_inputs
 from modelkiln.conversion.sources.pytorch.analysis.training import random_operators
 from modelkiln.conversion.sources.pytorch.exported_program import ExportedProgram
 from modelkiln.conversion.sources.pytorch.exporter import TorchExporter
@@ -26,6 +27,7 @@ from modelkiln.conversion.sources.pytorch.first_run import authors_example, firs
 from modelkiln.conversion.sources.pytorch.mode_choice import choose_switches
 from modelkiln.conversion.sources.pytorch.original import TorchOriginal
 from modelkiln.conversion.sources.pytorch.program import Program
+from modelkiln.conversion.sources.pytorch.recordings import recording_edits
 from modelkiln.conversion.sources.pytorch.safety import refuse_unsafe_export, refuse_unsafe_torchscript
 from modelkiln.conversion.sources.pytorch.torchscript import TorchScript
 from modelkiln.conversion.sources.pytorch.weights import other_weights, replace_weights
@@ -54,9 +56,11 @@ def load(found: FoundModel, context: Context) -> Source:
     program.as_reference(is_eval, switches)
 
     inputs, examples, results = first_run(program, with_what_was_asked(program.inputs, options))
-    findings.record(*input_edits(program.inputs, inputs, options))
+    findings.record(*input_edits(program, inputs, examples, options))
     _refuse_state(edited, examples, found.main)
     flow = edited.dataflow()
+    if updated := [inputs[position].name for position in updated_inputs(flow)]:
+        findings.record(_lost_update(updated))
     names = [name + "_output" * any(name == spec.name for spec in inputs) for name in results]
     specs = {
         name: TensorSpec(name=name, dtype=array.dtype.name, shape=None)
@@ -72,20 +76,20 @@ def load(found: FoundModel, context: Context) -> Source:
             sizes = {spec.name: list(example.shape) for spec, example in zip(inputs, examples, strict=True)}
             batch_axes = recurrent_batch_axes(exporter.export(sizes, exporter.choose_opset(None), ()).model)
     relaxed = RelaxedShapes(inputs, options, batch_axes)
-    if relaxed.saved_shapes and not program.is_scripted:
-        findings.record(_resized_recording(list(relaxed.saved_shapes)))
+    findings.record(*recording_edits(program, inputs, examples, relaxed.saved_shapes))
+    if not _are_all_fixed(program, options):
+        findings.record(*program.size_limits())
     signature = Signature(relaxed.inputs, outputs, batch_axes, relaxed.saved_shapes)
     facts, random = _input_facts(program, inputs), random_operators(flow)
     return Source(TorchOriginal(program, signature, names, facts, random), exporter)
 
 
-def _resized_recording(names: list[str]) -> Edit:
-    summary = (
-        f"The model was recorded at one size of {listed(names)}. Any number that its code worked out from that size "
-        "in Python is fixed in the file, so at other sizes the result is checked against the file and may differ "
-        "from the code. Leave those sizes out of `inputs`, or export the model with `dynamic_shapes`."
-    )
-    return Edit.assumed("resized", summary, "A recording does not show where its constants came from.", names)
+def _are_all_fixed(program: Program, options: Options) -> bool:
+    """Whether `inputs` fixes every size but the batch."""
+    fixed = [
+        entry for entry in options.inputs if entry.shape and all(isinstance(size, int) for size in entry.shape[1:])
+    ]
+    return len(fixed) == len(program.inputs)
 
 
 def _operators(flow: Dataflow) -> dict[str, int]:
@@ -106,6 +110,14 @@ def _refuse_state(program: Program, examples: list[torch.Tensor], file: File) ->
             "call eval() before saving the model.",
             state=state,
         )
+
+
+def _lost_update(names: list[str]) -> Edit:
+    summary = (
+        f"The model writes to its input {listed(names)} in place, and an ONNX model leaves its inputs as they are. If "
+        "the next call needs what was written, make forward() return it."
+    )
+    return Edit.assumed("output_choice", summary, "What it writes there comes from another input.", names)
 
 
 def _input_facts(program: Program, inputs: list[TensorSpec]) -> InputFacts:
