@@ -142,7 +142,7 @@ def free_sizes_through_pooling_and_back(folder):
     return Upload(path, calls(path, *({"x": noise(1, *size, 2)} for size in ((1, 1), (2, 37), (18, 7), (50, 49)))))
 
 
-@probe(warned="values around 300")
+@probe(refused="mixes the examples")
 def one_picture_scaled_by_its_own_peak(folder):
     """At batch 1, a maximum over all axes is each picture's own. It must not become the batch's."""
     path = serving(folder, lambda x: {"y": tf.minimum(x / tf.maximum(tf.reduce_max(x), 300.0), 1)}, spec("x", 1, 6))
