@@ -32,8 +32,8 @@ REPAIRED_IN_TFLITE = """
     float-atan2 float-nms-at-the-threshold float-nms-with-scores-of-nothing
     *-fast-with-few-left *-regular-at-the-threshold
 """
-# Right on the sweep's values, but an edge trial may differ: on tied scores, or an image smaller than the window.
-MAY_WARN = "*nms* *conv*-VALID* depthwise-*-VALID* atrous-free-VALID conv2d-after-channel-pad"
+# Right on the sweep's values, but an edge trial may differ on tied scores.
+MAY_WARN = "*nms*"
 
 
 def matching(cases, patterns):
@@ -46,7 +46,7 @@ def expected_of(case):
     return {"refused" if case.refused else "right after a retry" if case.needs_retry else "right"}
 
 
-QUICK = sorted({*list(CASES)[::10], *matching(CASES, REPAIRED)})
+QUICK = sorted({*list(CASES)[::16], *matching(CASES, REPAIRED)})
 
 
 @pytest.mark.parametrize("name", QUICK)

@@ -127,11 +127,11 @@ def test_decisions_warnings_and_reference_changes_are_written_from_the_edits(tmp
         "constant": "asked",
         "renamed": "asked",
         "output_choice": "inferred",
-        "dropout": "inferred",
+        "dropout": "assumed",  # It ignores the graph's own switch.
         "training_switch": "assumed",
     }
     assert all(edit.evidence and edit.places for edit in report.edits)
-    assert report.warnings == [edits["training_switch"].summary]
+    assert report.warnings == [edit.summary for edit in report.edits if edit.status == "assumed"]
     assert report.decisions == [edit.summary for edit in report.edits if edit.status != "assumed"]
     assert report.validation.reference_changes == [edits["dropout"].summary]
 

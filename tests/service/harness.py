@@ -121,7 +121,8 @@ class Service:
         return self.http.get(f"/v1/jobs/{job['id']}/artifacts/{name}", follow_redirects=True).raise_for_status().content
 
     def stored_files(self):
-        return {path for path in (self.data / "files").rglob("*") if path.is_file()}
+        # Unlike `rglob`, this passes over a folder that the service deletes meanwhile.
+        return {Path(folder, name) for folder, _, names in os.walk(self.data / "files") for name in names}
 
 
 @contextlib.contextmanager
