@@ -97,6 +97,7 @@ class Candidate:
         passes = (make() for make in self._optimisations)
         return _apply(model.clone(), *passes, RemoveUnusedNodesPass(), LowerIrVersionPass())
 
+    @cached_property
     def usages(self) -> dict[str, Usage]:
         return usages(self._model, self._facts)
 

@@ -48,7 +48,8 @@ def with_first_axes_named(
     """The original's signature. Where it takes these inputs with unequal first axes, each such axis has a symbol."""
     signature = validator.original.signature
     tied = InputShapes(shapes.shapes | {name: [BATCH, *shapes.shapes[name][1:]] for name in unnamed})
-    used = [name for name in unnamed if name not in candidate.ignored_inputs()]
+    ignored = candidate.ignored_inputs()
+    used = [name for name in unnamed if name not in ignored]
     groups = _groups(used, candidate.literal, _probe(candidate, tied, validator))
     if len(groups) < 2:
         return signature
@@ -66,7 +67,7 @@ def with_first_axes_named(
 
 def _probe(candidate: Candidate, tied: InputShapes, validator: Validator) -> Callable[[frozenset[str]], bool]:
     """A test of whether the original runs both when some inputs have more rows than the others, and fewer."""
-    original, usages = validator.original, candidate.usages()
+    original, usages = validator.original, candidate.usages
     base: Tensors = {}
     if validator.samples and all(
         array.ndim == len(tied.shapes[name]) for name, array in validator.samples.arrays.items()

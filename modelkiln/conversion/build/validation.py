@@ -111,11 +111,11 @@ class Validator:
         if self.original.why_it_cannot_run:
             return unchecked(self.original.why_it_cannot_run, [])
         try:
-            trials = self._trials(reference, candidate.usages(), batches)
+            trials = self._trials(reference, candidate.usages, batches)
             randomness = _why_not_comparable(reference, trials)
             if randomness and (pins := find_pins(reference, trials)):
                 reference.pins = pins
-                pinned = self._trials(reference, candidate.usages(), batches)
+                pinned = self._trials(reference, candidate.usages, batches)
                 if not unrepeatable_output(reference, pinned):
                     trials, randomness = pinned, None
         except NotRowByRow as error:
@@ -204,7 +204,7 @@ class Validator:
         candidate, shapes, runner = result.candidate, result.shapes, result.runner
         assert runner
         reference = Reference(self.original, shapes, candidate.layouts, pins=result.pins)
-        for edges in (self.suspects, EdgeTrials(reference, result.trials, candidate.usages(), candidate.constants())):
+        for edges in (self.suspects, EdgeTrials(reference, result.trials, candidate.usages, candidate.constants())):
             result.edges = check_edges(reference, runner, edges, result.trials, tolerance, _EDGE_RUNS * self.seconds)
             if result.edges.differences:
                 break

@@ -39,7 +39,7 @@ class Profiler:
         self._shape_inputs = shape_inputs(result.file.model)
         from_samples = calls_of(trial for trial in result.trials if trial.is_from_samples)
         fullest_first = sorted(from_samples, key=lambda call: -(call.batch or 1))
-        self._trials = ProfileTrials(reference, result.candidate.usages(), fullest_first)
+        self._trials = ProfileTrials(reference, result.candidate.usages, fullest_first)
         self.decisions: list[str] = []
         self.warnings: list[str] = []
 

@@ -32,7 +32,7 @@ def check_rows(result: ValidatedModel, report: Report) -> bool | None:
         # One sample makes batches of copies, which would hide any mixing.
         sizes = {name: [_GENERATED_ROWS, *array.shape[1:]] for name, array in result.trials[0].first.feed.items()}
         for style in (values.UNIT, *values.CAUTIOUS):
-            yield Call(values.generate(report.inputs, sizes, result.candidate.usages(), style, seed=0), {})
+            yield Call(values.generate(report.inputs, sizes, result.candidate.usages, style, seed=0), {})
 
     return rows_are_independent(result.runner, calls(), [spec.name for spec in report.inputs])
 

@@ -57,6 +57,7 @@ class Usage:
 def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
     flow, found = DataFlow(model), {}
     sizes = {input_at(node, at) for node in model.graph.all_nodes() for at in _SIZE_INPUTS.get(node.op_type, ())}
+    conditions = flow.loop_conditions()
     for value in model.graph.inputs:
         reached, usage = flow.downstream([value]), _usage(value)
         found[str(value.name)] = replace(
@@ -64,7 +65,7 @@ def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
             is_unchecked_id=bool(usage.table_rows) and not facts.checks_ids,
             offsets_into=facts.offsets.get(str(value.name)),
             decides_sizes=not reached.isdisjoint(sizes),
-            decides_loops=not reached.isdisjoint(flow.loop_conditions()),
+            decides_loops=not reached.isdisjoint(conditions),
         )
     return found
 

@@ -46,7 +46,7 @@ class Samples:
         array, shape = self.arrays[name], shapes[name]
         if array.dtype.kind not in "fiu" or not array.ndim:
             return []
-        axis = shape.index(BATCH) if array.ndim == len(shape) and BATCH in shape else 0
+        axis = _axis_of_examples(array, shape)
         return sorted({int(np.unravel_index(at, array.shape)[axis]) for at in (array.argmax(), array.argmin())})
 
     def feed(self, shapes: Shapes, batch: int, start: int) -> Tensors:
@@ -54,10 +54,12 @@ class Samples:
         return {name: _take(array, shapes[name], batch, start) for name, array in self.arrays.items()}
 
 
+def _axis_of_examples(array: Array, shape: Sequence[int | str]) -> int:
+    return shape.index(BATCH) if array.ndim == len(shape) and BATCH in shape else 0
+
+
 def _examples_in(array: Array, shape: Sequence[int | str]) -> int:
-    if array.ndim == len(shape) and BATCH in shape:
-        return int(array.shape[shape.index(BATCH)])
-    return len(array) if array.ndim else 1
+    return int(array.shape[_axis_of_examples(array, shape)]) if array.ndim else 1
 
 
 def _take(array: Array, shape: Sequence[int | str], batch: int, start: int) -> Array:
