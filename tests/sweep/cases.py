@@ -1,8 +1,8 @@
-from tests.sweep import arithmetic, control_flow, detection, edge_values, indexing, keras_layers, windows
+"""All settings of the TensorFlow sweep, by family and by name."""
 
-FAMILIES = {
-    module.__name__.rpartition(".")[2]: module.CASES
-    for module in (windows, arithmetic, indexing, detection, edge_values, control_flow, keras_layers)
-}
+from importlib import import_module
+
+_NAMES = "windows arithmetic indexing detection edge_values control_flow keras_layers audio tables run_time cudnn"
+FAMILIES = {name: import_module(f"tests.sweep.{name}").CASES for name in _NAMES.split()}
 CASES = {case.name: case for cases in FAMILIES.values() for case in cases}
 assert len(CASES) == sum(map(len, FAMILIES.values())), "two cases share a name"

@@ -26,6 +26,7 @@ from modelkiln.conversion.sources.pytorch.analysis.input_facts import offset_inp
 from modelkiln.conversion.sources.pytorch.analysis.program_reader import read_program
 from modelkiln.conversion.sources.pytorch.analysis.training import LoweredDropout, Switches, lowered_dropouts
 from modelkiln.conversion.sources.pytorch.edits.clamp_bounds import unify_clamp_bounds
+from modelkiln.conversion.sources.pytorch.edits.complex_numbers import program_as_real
 from modelkiln.conversion.sources.pytorch.edits.doubles import restore_doubles
 from modelkiln.conversion.sources.pytorch.edits.training import switch_off_in_program
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalInterpreter, EvalMode
@@ -136,6 +137,7 @@ class ExportedProgram:
 
 def to_onnx(program: torch.export.ExportedProgram, opset: int) -> ir.Model:
     unify_clamp_bounds(program)
+    program = program_as_real(program)
     version = max(opset, ExportedProgram.opset)
     export = functools.partial(
         torch.onnx.export,

@@ -20,6 +20,7 @@ from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_compiled, is_traced, read_script
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches, training_calls
+from modelkiln.conversion.sources.pytorch.edits.complex_numbers import script_as_real
 from modelkiln.conversion.sources.pytorch.edits.hooks import inline_hooks
 from modelkiln.conversion.sources.pytorch.edits.number_casts import spell_out_number_casts
 from modelkiln.conversion.sources.pytorch.edits.packed_sequences import spell_out_padding
@@ -139,6 +140,7 @@ class TorchScript:
 
     def _make_ready_for_export(self, examples: Sequence[torch.Tensor]) -> None:
         graph, arguments = self._module.forward.graph, self._arguments
+        script_as_real(self._module, arguments.with_defaults([example.clone() for example in examples]))
         fix_ranks(self._module, arguments.with_defaults([example.clone() for example in examples]))
         rewrite_view_writes(self._module, arguments.with_defaults([example.clone() for example in examples]))
         spell_out_number_casts(graph, self.has_traced_code)

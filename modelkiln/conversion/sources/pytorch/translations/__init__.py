@@ -1,8 +1,10 @@
 """Our own ONNX forms of PyTorch operators, for both exporters, where theirs are wrong or missing."""
 
 from modelkiln.conversion.sources.pytorch.translations import (  # noqa: F401  Importing them lists their translations.
+    adaptive_pooling,
     arithmetic,
     division,
+    fourier,
     indexing,
     layers,
     sorting,

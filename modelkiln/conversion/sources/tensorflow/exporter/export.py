@@ -17,7 +17,7 @@ from modelkiln.conversion.core.tensors import Shapes, probe_name
 from modelkiln.conversion.passes import ChangeOpsetPass, FixInputsPass, RenameIoPass
 from modelkiln.conversion.sources.interface import Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
-from modelkiln.conversion.sources.tensorflow.exporter import repairs
+from modelkiln.conversion.sources.tensorflow.exporter import repairs, signals
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfloat16, control_flow
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET, CutName, choose_opset
 from modelkiln.conversion.sources.tensorflow.exporter.weights import set_aside
@@ -67,6 +67,7 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
         end = make_node(graph.unused_name(f"result_{number}"), "Identity", [tensor], T=graph.dtype(tensor) or 0)
         graph.put(end)
         results[f"{end.name}:0"] = name
+    graph = signals.as_real(graph)
     # Only the optimiser folds the transposes that are then left on the weights.
     weights = set_aside(graph) if OPTIMISER in steps or not frozen.fits_one_message else {}
     inputs = [*(f"{node}:0" for node in frozen.inputs.values()), *weights]

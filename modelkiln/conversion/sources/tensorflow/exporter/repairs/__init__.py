@@ -14,9 +14,11 @@ from modelkiln.contract.errors import gist
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: F401  Importing them registers their handlers.
     convolution,
     cropping,
+    cudnn,
     division,
     einsum,
     empty_tensors,
+    fourier,
     functions,
     integers,
     lookup,
@@ -30,6 +32,7 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: 
     suppression,
     tails,
     tflite,
+    tflite_operators,
 )
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.bias import only_along_channels
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.control_flow import cautious_about_merges, innermost_first

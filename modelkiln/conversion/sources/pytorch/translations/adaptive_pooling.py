@@ -1,0 +1,1 @@
+"""Adaptive pooling at sizes that are known only at run time."""

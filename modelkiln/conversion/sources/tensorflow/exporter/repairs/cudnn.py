@@ -1,0 +1,1 @@
+"""cuDNN's recurrent layers as ONNX's."""

@@ -1,0 +1,1 @@
+"""TFLite's fused and custom operators, which tf2onnx lacks."""

@@ -1,0 +1,1 @@
+"""TensorFlow.js models, which are read as a frozen graph or as a Keras model."""

@@ -1,0 +1,3 @@
+"""Fourier transforms, complex tensors and audio front ends."""
+
+CASES = []

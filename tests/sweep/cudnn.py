@@ -1,0 +1,3 @@
+"""Recurrent layers as they are saved on a GPU."""
+
+CASES = []

@@ -1,0 +1,3 @@
+"""Ranks and sizes that are known only at run time, and quantising operators."""
+
+CASES = []

@@ -1,0 +1,3 @@
+"""Lookup tables, encodings and feature columns."""
+
+CASES = []

@@ -1,0 +1,3 @@
+"""Adaptive pooling at free sizes."""
+
+CASES = []
