@@ -1,7 +1,7 @@
 """The protocol between a conversion process and whoever starts it.
 
 The parent asks a launcher for a process with a `Launch`, fills its `Workspace`, and writes one `StepRequest` line
-to it. The process answers with `StageStarted` lines and one `Outcome` line. It is killed when the parent closes
+to it. The process answers with `StageStarted` lines and one final `Outcome` line. It is killed when the parent closes
 the pipe that it gave the launcher for that purpose, or dies.
 """
 
@@ -158,6 +158,12 @@ class Outcome(BaseModel):
     report: Report | None = None
     inspection: Inspection | None = None
     error: Failure | None = None
+    is_provisional: bool = False  # The step goes on to improve it. It stands if the process then dies or takes too long.
+
+    @property
+    def failure(self) -> Failure | None:
+        """What ended the step, or what an inspection found in the way of a conversion."""
+        return self.error or (self.inspection.obstacle if self.inspection else None)
 
 
 EVENT: TypeAdapter[StageStarted | Outcome] = TypeAdapter(

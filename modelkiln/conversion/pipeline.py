@@ -5,6 +5,7 @@ import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from modelkiln.contract.errors import REPORT_IT, Failure, ModelkilnError, gist, out_of_memory
 from modelkiln.contract.options import Options
@@ -42,6 +43,7 @@ from modelkiln.conversion.sources import load_source
 from modelkiln.conversion.sources.asked_edits import asked_edits
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.io_adapter import with_adapted_io
+from modelkiln.conversion.suggestions import has_suggestions, try_suggestions
 
 _FULL = {
     errno.ENOSPC: ("The worker's disk is full.", "Have room made on it, then rerun the job."),
@@ -51,11 +53,30 @@ _FULL = {
 
 _log = logging.getLogger(__name__)
 
-Announce = Callable[[StageStarted], None]
+Announce = Callable[[StageStarted | Outcome], None]
 
 
 def run(request: StepRequest, workspace: Workspace, announce: Announce = lambda _event: None) -> Outcome:
     """Run a step in this process. Every failure comes back in the outcome, and its traceback goes to the log."""
+    outcome = _run_step(request, workspace, announce)
+    if not (failure := outcome.failure) or not has_suggestions(failure):
+        return outcome
+
+    def attempt(options: Options) -> Failure | None:
+        with tempfile.TemporaryDirectory(dir=workspace.scratch) as folder:
+            beside = Workspace(Path(folder))
+            beside.upload.symlink_to(workspace.upload)
+            beside.samples.symlink_to(workspace.samples)
+            beside.create()
+            return _run_step(request.model_copy(update={"options": options}), beside, lambda _event: None).failure
+
+    for details in try_suggestions(failure, request.options, attempt, request.limits.trial_seconds):
+        failure.details = details
+        announce(outcome.model_copy(update={"is_provisional": True}))
+    return outcome
+
+
+def _run_step(request: StepRequest, workspace: Workspace, announce: Announce) -> Outcome:
     usual, tempfile.tempdir = tempfile.tempdir, str(workspace.scratch)
     try:
         return _Step(request, workspace, announce).run()

@@ -12,10 +12,11 @@ from pydantic import BaseModel, ValidationError
 
 from modelkiln.contract.errors import REPORT_IT, Failure, out_of_memory
 from modelkiln.contract.steps import EVENT, Outcome, StageStarted, StepRequest, Workspace
+from modelkiln.isolation.aborts import ABORTS, abort_failure
 
 _TICK_SECONDS = 0.1
 _LONGEST_EVENT = 2**25
-_OUT_OF_MEMORY = re.compile(rb"std::bad_alloc|MemoryError|Memory allocation (still )?failed")
+_OUT_OF_MEMORY = re.compile(r"std::bad_alloc|MemoryError|Memory allocation (still )?failed")
 
 # Called with each event, and with None several times a second in between.
 Watch = Callable[[StageStarted | None], None]
@@ -76,16 +77,21 @@ class Child:
         return self._status
 
     def _read_until_outcome(self, request: StepRequest, seconds: float, watch: Watch) -> Outcome:
-        deadline, event = time.monotonic() + seconds, None
+        deadline, event, provisional = time.monotonic() + seconds, None, None
         while time.monotonic() < deadline:
             watch(event)
             try:
                 received = self._next_event()
             except (EOFError, ValidationError):
-                return self._outcome_after_exit(request)
-            if isinstance(received, Outcome):
+                return provisional or self._outcome_after_exit(request)
+            if not isinstance(received, Outcome):
+                event, self._stage = received, received.stage if received else self._stage
+            elif received.is_provisional:
+                event, provisional = None, received
+            else:
                 return received
-            event, self._stage = received, received.stage if received else self._stage
+        if provisional:
+            return provisional
         setting = "BUILD_SECONDS" if request.step == "engine" else "JOB_SECONDS"
         message = f"The job was stopped after {seconds:g} seconds, in the {self._stage} stage."
         hint = f"Ask for smaller input shapes or fewer outputs, or have MODELKILN_{setting} raised."
@@ -116,8 +122,9 @@ class Child:
         status, where = self.stop(), f"in the {self._stage} stage"
         with self.workspace.log.open("rb") as log:
             log.seek(max(self.workspace.log.stat().st_size - 2**16, 0))
-            if _OUT_OF_MEMORY.search(log.read()):
-                return Outcome(error=out_of_memory(f"The conversion process ran out of memory {where}."))
+            last_lines = log.read().decode(errors="replace")
+        if _OUT_OF_MEMORY.search(last_lines):
+            return Outcome(error=out_of_memory(f"The conversion process ran out of memory {where}."))
         if status == -signal.SIGKILL:
             raise Crash(out_of_memory(f"The conversion process was killed {where}, most likely for lack of memory."))
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -126,6 +133,8 @@ class Child:
             raise Crash(
                 Failure(code="engine_build_failed", message=f"The builder crashed {where} ({cause}).", hint=hint)
             )
+        if -status in ABORTS:
+            raise Crash(abort_failure(self._stage, str(cause), last_lines, self.workspace.samples.exists()))
         raise Crash(
             Failure(code="internal_error", message=f"The conversion process crashed {where} ({cause}).", hint=REPORT_IT)
         )

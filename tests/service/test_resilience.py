@@ -25,7 +25,7 @@ def test_a_model_that_kills_its_process_every_time_fails_after_three_tries_with_
         eventually(lambda: not is_alive(pid) and service.job(job)["stage"] != "validate")
 
     error = service.ended(job)["error"]
-    assert error["code"] == "internal_error"
+    assert error["code"] == "needs_options"
     assert all(words in error["message"] for words in ("validate stage", "Segmentation", "3 times"))
     assert service.ended(service.submit(onnx_models.doubling(5)))["status"] == "succeeded"
 

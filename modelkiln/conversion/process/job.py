@@ -1,5 +1,6 @@
 """The child's side of the protocol in `modelkiln.contract.steps`."""
 
+import faulthandler
 import logging
 import os
 import sys
@@ -18,6 +19,7 @@ _NICENESS = 10  # Requests and heartbeats come first, on a machine that does bot
 def main(channel: int, log: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())
+    faulthandler.enable()  # If a library aborts, the log says which.
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("modelkiln").setLevel(logging.INFO)
     sys.setswitchinterval(_SWITCH_SECONDS)

@@ -184,7 +184,7 @@ def _choose(
         raise ModelkilnError(
             "needs_options",
             f"The graph holds {len(readings)} networks with separate inputs: {'; '.join(networks)}.",
-            "Choose with `outputs`. Each of the suggested options can be sent as it is.",
+            "Choose with `outputs`.",
             suggested_options=[{"outputs": tensors} for tensors in (*readings, list(chain.from_iterable(readings)))],
         )
     chosen = list(chain.from_iterable(readings))
