@@ -158,7 +158,9 @@ class Outcome(BaseModel):
     report: Report | None = None
     inspection: Inspection | None = None
     error: Failure | None = None
-    is_provisional: bool = False  # The step goes on to improve it. It stands if the process then dies or takes too long.
+    is_provisional: bool = (
+        False  # The step goes on to improve it. It stands if the process then dies or takes too long.
+    )
 
     @property
     def failure(self) -> Failure | None:

@@ -1,10 +1,9 @@
 """List every operator that cannot be exported, before the exporter can crash on one."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Collection
 
-import tensorflow as tf
 from tf2onnx import constants, handler, onnx_opset  # noqa: F401  Importing onnx_opset registers the handlers.
 
 from modelkiln.contract.errors import ModelkilnError, listed
@@ -12,15 +11,34 @@ from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.conversion.sources.tensorflow.exporter import signals
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS, arrays
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
-from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import data_inputs, definition, node_name
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import LAYERS, RANDOM
+from modelkiln.conversion.sources.tensorflow.graph.structure.cuts import CutName, cuts_around
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import definition
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM
 
 NEWEST_OPSET = max(constants.OPSET_TO_IR_VERSION)
 # These have no handler, but vanish when tf2onnx rewrites the loop or branch around them.
 _REWRITTEN = {"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch", "Assert", *arrays.OPERATORS}
+_RANDOM = r"Stateless(Random|Truncated)\w+"
+# What the operators are there for, in the words that their authors know.
+_CAUSES = {
+    r"Decode(AndCrop)?(Jpeg|Png|Gif|Bmp|WebP|Image)": "The model takes picture files, and has to be given pixels.",
+    r"DecodeWav": "The model takes WAV files, and has to be given their samples.",
+    r"(Static)?RegexReplace|StringSplit(V2)?|StringNGrams|Unicode\w+": (
+        "The model splits or cleans text, as Keras's TextVectorization does, which has to be done before it."
+    ),
+    r"Sentencepiece\w+|\w*Tokenize\w*|TFText>\w+|RegexSplit\w*|(CaseFold|Normalize)UTF8\w*": (
+        "The model holds a tokenizer of TensorFlow Text, and has to be given token ids."
+    ),
+    r"StringToHashBucket\w*|(Sparse|Ragged)Cross\w*": (
+        "The model hashes its features, as Keras's Hashing layers do, and ONNX lacks that hash function."
+    ),
+    _RANDOM: "The model has random layers switched on, such as augmentation or dropout.",
+    r"Addons>\w+": "Operators that begin with Addons> are TensorFlow Addons' own.",
+    r"SimpleML\w+": "The model holds a decision forest of TensorFlow Decision Forests.",
+}
 
-CutName = Callable[[str], str | None]
+__all__ = ["NEWEST_OPSET", "CutName", "choose_opset", "refuse_unknown"]
 
 
 def _exportable(opset: int) -> set[str]:
@@ -47,7 +65,7 @@ def refuse_unknown(graph: Graph, inputs: Collection[str], outputs: Collection[st
     unknown = {node.op for node in graph.all_nodes() if definition(node.op) is None} - graph.functions.keys()
     if unknown:
         exportable = _exportable(NEWEST_OPSET) - unknown | {"ReadVariableOp", "ResourceGather", "RefEnter", "RefSwitch"}
-        raise _refusal(graph, inputs, outputs, exportable, lambda tensor: tensor)
+        raise _refusal(graph, inputs, outputs, exportable, str)
 
 
 def _lacking(graph: Graph, inputs: Collection[str], exportable: set[str]) -> list[tuple[str, str, str]]:
@@ -70,52 +88,14 @@ def _refusal(
     places = defaultdict(list)
     for _, operator, place in lacking:
         places[operator].append(place)
-    cut = _cut_around(graph, {name for name, _, _ in lacking}, inputs, outputs, cut_name)
-    advice = " and ".join(f"`{key}` {listed(names)}" for key, names in cut.items())
+    causes = [cause for pattern, cause in _CAUSES.items() if any(re.fullmatch(pattern, each) for each in places)]
+    switches = [{"inference_mode": True}] if _CAUSES[_RANDOM] in causes else []
     return ModelkilnError(
         "unsupported_op",
         "These operators cannot be converted to ONNX: "
         + "; ".join(f"{operator} (at {listed(where, limit=3)})" for operator, where in places.items())
-        + ".",
-        f"Cut them off with {advice}, and do that part outside the model."
-        if cut
-        else "Replace them in the model's code, or convert the parts around them with `inputs` and `outputs`.",
-        operators=places,
-        suggested_options=[cut] if cut else [],
+        + " ".join([".", *causes]),
+        "Cut them off with `inputs` or `outputs`, and do that part outside the model. Or replace them in its code.",
+        operators=dict(places),
+        suggested_options=[*switches, *cuts_around(graph, {name for name, _, _ in lacking}, inputs, outputs, cut_name)],
     )
-
-
-def _cut_around(
-    graph: Graph, nodes: set[str], inputs: Collection[str], outputs: Collection[str], cut_name: CutName
-) -> dict[str, Any]:
-    """Options that leave out what comes before the first layer, and everything from the others on."""
-    from_inputs, top_level = graph.descendants(inputs, by_value=True), graph.top_level()
-    after_a_layer = graph.descendants(name for name in from_inputs if graph.nodes[name].op in LAYERS)
-    front = graph.ancestors(nodes - after_a_layer) if after_a_layer else set()
-
-    def can_end_at(tensor: str) -> bool:
-        is_named = node_name(tensor) in inputs or cut_name(tensor) is not None
-        return node_name(tensor) in top_level and graph.dtype(tensor) != tf.variant and is_named
-
-    def inseparable_inputs(name: str) -> Iterable[str]:
-        tensors = (tensor for tensor in data_inputs(graph.nodes[name]) if node_name(tensor) in from_inputs)
-        return (node_name(tensor) for tensor in tensors if not can_end_at(tensor))
-
-    back = graph.descendants(reach(graph.descendants(nodes - front), inseparable_inputs))
-    edges = [
-        (tensor, node.name)
-        for node in graph.ordered()
-        for tensor in data_inputs(node)
-        if node_name(tensor) in from_inputs
-    ]
-    new_inputs = [tensor for tensor, user in edges if node_name(tensor) in front and user not in front | back]
-    new_outputs = [tensor for tensor, user in edges if user in back and node_name(tensor) not in back | set(inputs)]
-    if back:
-        new_outputs += [tensor for tensor in outputs if node_name(tensor) not in back]
-    cut = {
-        key: list(dict.fromkeys(map(cut_name, tensors)))
-        for key, tensors in (("inputs", new_inputs), ("outputs", new_outputs))
-        if tensors
-    }
-    is_complete = (new_outputs or not back) and all(None not in names for names in cut.values())
-    return cut if is_complete else {}

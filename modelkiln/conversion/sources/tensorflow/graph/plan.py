@@ -10,6 +10,7 @@ from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.graph.analysis.batch_norm import find_batch_statistics
 from modelkiln.conversion.sources.tensorflow.graph.analysis.defaults import choose_defaults
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints
+from modelkiln.conversion.sources.tensorflow.graph.analysis.random_layers import refuse_random_layers
 from modelkiln.conversion.sources.tensorflow.graph.analysis.state import record_possible_state, refuse_state
 from modelkiln.conversion.sources.tensorflow.graph.analysis.switches import choose_settings, find_flags
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import gradient_nodes
@@ -73,6 +74,7 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
     if silent := drop_silent_noise(graph, outputs):
         summary = f"Removed the noise at {listed(silent)}, which is multiplied by 0."
         findings.record(Edit.checked("inference_mode", summary, "The original runs with it.", silent))
+    refuse_random_layers(graph, outputs, endpoints.input_names)
     refuse_state(graph, outputs, endpoints.input_names, averages)
     record_possible_state(graph, outputs, endpoints.input_names, averages, context)
     _record_kept_flags(graph, endpoints, findings)

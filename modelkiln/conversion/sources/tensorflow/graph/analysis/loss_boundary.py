@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
+from modelkiln.conversion.sources.tensorflow.graph.analysis.loop_leftovers import is_a_loop_leftover
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import DISTANCES, LOSS_OPERATORS, TrainingGraph
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import reach
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
@@ -154,7 +155,7 @@ def _is_scaffolding(training: TrainingGraph, node: Node, is_measured: bool) -> b
     if node.op in SWITCHES:
         return True
     if not consumers:
-        return bool(node.op == "Exit" and _loop_is_used(training, node))
+        return bool(node.op == "Exit" and _loop_is_used(training, node)) or is_a_loop_leftover(training, node)
     if node.name in training.collapsed or _is_a_mere_copy(node):
         return True
     if (node.op == "ArgMax" and named_by_author(node)) or _is_a_last_activation(training, node):

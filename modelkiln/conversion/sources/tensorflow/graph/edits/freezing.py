@@ -10,7 +10,7 @@ from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.graph.edits.retyping import Retyping
 from modelkiln.conversion.sources.tensorflow.graph.edits.trimming import trim_control_flow
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import mend_references
-from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import random_layers, stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     Node,
@@ -20,7 +20,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     make_node,
     node_name,
 )
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import SWITCHES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GENERATORS, SWITCHES
 
 LARGEST_MESSAGE = 2**31
 
@@ -65,6 +65,8 @@ def _use_value(scope: Scope, node: Node, value: Array) -> list[int]:
         replacement = make_node(node.name, "GatherNd", node.input, Tparams=dtype, Tindices=node.attr["Tindices"].type)
     elif node.op == "ResourceGather":
         replacement = _gather(scope, node, dtype)
+    elif node.op in GENERATORS:
+        raise random_layers([node.name], [{"inference_mode": True}])
     else:
         raise stateful_model([f"what {node.op} at {node.name} writes"])
     scope.nodes[node.name] = replacement

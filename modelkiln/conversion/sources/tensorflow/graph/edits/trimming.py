@@ -5,7 +5,12 @@ from typing import Any
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
-from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, reach
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
+from modelkiln.conversion.sources.tensorflow.graph.structure.loops import (
+    arguments_behind,
+    names_behind,
+    variables_behind,
+)
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, control_inputs, edited, node_name, port
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import IFS, WHILES
 
@@ -36,10 +41,8 @@ def _trim_branches(graph: Graph, node: Node, used: set[int]) -> list[int]:
 def _trim_loop(graph: Graph, node: Node, used: set[int]) -> list[int]:
     body, condition = (graph.functions[node.attr[name].func.name] for name in ("body", "cond"))
     # tf2onnx expects Keras's counter and its limit in the first two places.
-    needed = {0, 1, *used, *_arguments_behind(condition, [0])} & set(range(len(body.signature.input_arg)))
-    while more := _arguments_behind(body, needed) - needed:
-        needed |= more
-    kept = sorted(needed)
+    needed = {0, 1, *used, *arguments_behind(condition, [0])} & set(range(len(body.signature.input_arg)))
+    kept = sorted(variables_behind(graph, node, needed))
     _narrow(graph, node, "body", arguments=kept, results=kept)
     _narrow(graph, node, "cond", arguments=kept, results=[0])
     node.input[:] = [*(node.input[position] for position in kept), *control_inputs(node)]
@@ -49,21 +52,10 @@ def _trim_loop(graph: Graph, node: Node, used: set[int]) -> list[int]:
     return kept
 
 
-def _names_behind(function: Any, results: Collection[int]) -> set[str]:
-    inputs = {node.name: [node_name(name) for name in node.input if name[0] != "^"] for node in function.node_def}
-    ends = (node_name(function.ret[function.signature.output_arg[position].name]) for position in results)
-    return reach(ends, lambda name: inputs.get(name, ()))
-
-
-def _arguments_behind(function: Any, results: Collection[int]) -> set[int]:
-    names = _names_behind(function, results)
-    return {position for position, argument in enumerate(function.signature.input_arg) if argument.name in names}
-
-
 def _narrow(graph: Graph, caller: Node, attribute: str, arguments: list[int] | None, results: list[int]) -> None:
     """Gives the caller a function of its own, since others may share the whole one."""
     whole = graph.functions[caller.attr[attribute].func.name]
-    function, needed = FunctionDef(signature=whole.signature), _names_behind(whole, results)
+    function, needed = FunctionDef(signature=whole.signature), names_behind(whole, results)
     while function.signature.name in graph.functions:
         function.signature.name += "_"
     function.signature.ClearField("control_output")

@@ -1,7 +1,7 @@
-"""Refusals of a graph that would run uploaded code, touch files or the network, or keep state."""
+"""Refusals of a graph that would run uploaded code or touch files, that keeps state, or that is compiled."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
@@ -11,8 +11,9 @@ _UNSAFE = re.compile(
     r"\w*PyFunc\w*|ReadFile|WriteFile|MatchingFiles|ImmutableConst|Abort|FileSystemSetConfiguration"
     r"|Save(V2|Slices)?|Restore(V2|Slice)?|MergeV2Checkpoints|LoadAndRemapMatrix|GenerateVocabRemapping"
     r"|InitializeTableFrom\w+|\w*Reader\w*|\w*Dataset\w*|RecordInput|\w*Summary\w*Writer\w*|Write\w*Summary"
-    r"|Debug(Identity|NanCount|NumericSummary)\w*|\w*Rpc\w*|Remote\w+|Skipgram|XlaCallModule"
+    r"|Debug(Identity|NanCount|NumericSummary)\w*|\w*Rpc\w*|Remote\w+|Skipgram"
 )
+_WITHIN_A_LAYER = re.compile(r"state(ful|less)_\w+|(cond|map|while)(_\d+)?")
 
 
 def _is_unsafe(node: Node) -> bool:
@@ -23,6 +24,7 @@ def _is_unsafe(node: Node) -> bool:
 
 def refuse_unsafe(graph: Graph, vetted: Collection[Node] = ()) -> None:
     """Raise if a node is unsafe. `vetted` are those that we have pointed at the upload's own files."""
+    _refuse_compiled(graph)
     unsafe = [node for node in graph.all_nodes() if _is_unsafe(node) and not any(node is other for other in vetted)]
     if unsafe:
         raise ModelkilnError(
@@ -33,6 +35,35 @@ def refuse_unsafe(graph: Graph, vetted: Collection[Node] = ()) -> None:
             "Or write that step with TensorFlow operators, and save the model again.",
             operators={node.name: node.op for node in unsafe},
         )
+
+
+def _refuse_compiled(graph: Graph) -> None:
+    if modules := [node.name for node in graph.all_nodes() if node.op == "XlaCallModule"]:
+        raise ModelkilnError(
+            "unsupported_op",
+            f"The network is a StableHLO program inside XlaCallModule (at {listed(modules, limit=3)}), as JAX's "
+            "jax2tf writes it. It has no TensorFlow operators to convert.",
+            "For a Keras model, upload its .keras file. For any other, upload the file that this makes of the "
+            'SavedModel: open("model.tflite", "wb").write(tf.lite.TFLiteConverter.from_saved_model("saved").convert())',
+            operators={"XlaCallModule": modules},
+        )
+
+
+def random_layers(draws: Iterable[str], suggestions: Sequence[Mapping[str, object]]) -> ModelkilnError:
+    """The refusal of a model in which these nodes draw random numbers from a seed that each run moves on."""
+    scopes = (
+        [scope for scope in name.split("/")[:-1] if not _WITHIN_A_LAYER.fullmatch(scope)] or [name] for name in draws
+    )
+    layers = list(dict.fromkeys(each[-1] for each in scopes))
+    return ModelkilnError(
+        "unsupported_op",
+        f"The model was saved with random layers switched on, such as augmentation or dropout: {listed(layers)}. It "
+        "would give another result on each run.",
+        "Upload a Keras model as a .keras file, with `inference_mode` if it calls them with training=True. Or export "
+        "it again with training=False. Augmentation at the front can also be cut off with `inputs`.",
+        layers=layers,
+        suggested_options=suggestions,
+    )
 
 
 def stateful_model(names: Iterable[str]) -> ModelkilnError:

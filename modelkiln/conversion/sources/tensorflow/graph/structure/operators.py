@@ -42,6 +42,8 @@ RANDOM = {
     *("Multinomial", "ParameterizedTruncatedNormal", "RandomCrop", "RandomGamma", "RandomPoissonV2", "RandomShuffle"),
     *("RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"),
 }
+# They draw from a `tf.random.Generator`, whose state is a variable.
+GENERATORS = {"RngReadAndSkip", "RngSkip", "StatefulUniform", "StatefulUniformInt", "StatefulStandardNormalV2"}
 PLAIN_ASSIGNMENTS = {"Assign", "AssignVariableOp"}
 DECREMENTS = {"AssignSub", "AssignSubVariableOp"}
 
