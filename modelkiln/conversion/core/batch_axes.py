@@ -40,9 +40,17 @@ def recurrent_batch_axes(model: ir.Model) -> dict[str, int]:
 def _origin(value: ir.Value | None, from_inputs: set[ir.Value], *, is_state: bool) -> ir.Value | None:
     while value is not None and (node := value.producer()):
         is_embedding = node.op_type == "Gather" and node.inputs[0] not in from_inputs
-        if not (
-            node.op_type in _KEEPS_LEADING_AXES or is_embedding or (is_state and node.op_type in ("Slice", "Split"))
-        ):
+        sorts_the_batch = node.op_type == "Gather" and _is_by_rank(node.inputs[1])  # As packing does.
+        splits_states = is_state and node.op_type in ("Slice", "Split")
+        if not (node.op_type in _KEEPS_LEADING_AXES or is_embedding or sorts_the_batch or splits_states):
             break
         value = next((operand for operand in node.inputs if operand in from_inputs), None)
     return value
+
+
+def _is_by_rank(indices: ir.Value | None) -> bool:
+    while indices is not None and (node := indices.producer()):
+        if node.op_type not in ("Cast", "Identity"):
+            return node.op_type == "TopK"
+        indices = node.inputs[0]
+    return False

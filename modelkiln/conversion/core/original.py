@@ -22,6 +22,15 @@ class Rounding:
 
 
 @dataclass(frozen=True)
+class Lengths:
+    """What an input of sequence lengths measures."""
+
+    of: str  # The input with the sequences.
+    axis: int  # Its time axis.
+    are_sorted: bool = False  # The longest must come first.
+
+
+@dataclass(frozen=True)
 class InputFacts:
     """What the upload itself shows about its inputs. An export that is wrong may have lost it."""
 
@@ -29,6 +38,7 @@ class InputFacts:
     offsets: Mapping[str, str] = field(default_factory=dict)  # Inputs with the starts of segments of another input.
     example: Tensors | None = None  # The inputs that its author exported it with.
     checks_ids: bool = True  # If not, an id outside its table reads whatever is in memory.
+    lengths: Mapping[str, Lengths] = field(default_factory=dict)  # By the input that holds them.
 
 
 @dataclass(frozen=True)

@@ -163,6 +163,7 @@ class _AdaptedOriginal(Original):
             {inputs[starts].name: inputs[other].name for starts, other in facts.offsets.items()},
             facts.example and {inputs[name].name: inputs[name].array(array) for name, array in facts.example.items()},
             facts.checks_ids,
+            {inputs[name].name: replace(each, of=inputs[each.of].name) for name, each in facts.lengths.items()},
         )
 
     def reset(self) -> None:

@@ -10,7 +10,7 @@ from modelkiln.conversion.check.trials.graph_constants import compared_with
 from modelkiln.conversion.check.trials.normalisation import Normalisation, normalisation_of
 from modelkiln.conversion.core.data_flow import DataFlow
 from modelkiln.conversion.core.operators import constant, input_at
-from modelkiln.conversion.core.original import InputFacts
+from modelkiln.conversion.core.original import InputFacts, Lengths
 
 _MOVES = {
     *("Cast", "Concat", "Expand", "Flatten", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize"),
@@ -43,6 +43,7 @@ class Usage:
     table_rows: int | None = None  # It holds ids into a table this long.
     keys: tuple[int | str, ...] = ()  # It is looked up among these.
     is_length: bool = False
+    lengths: Lengths | None = None  # Set where the upload shows which axis those lengths count along.
     is_pixels: bool = False
     divides: float | None = None  # It is divided into this constant, so it is likely of that size.
     is_index: bool = False  # Its values index a table as they are, with no arithmetic between.
@@ -63,6 +64,8 @@ def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
         found[str(value.name)] = replace(
             usage,
             is_unchecked_id=bool(usage.table_rows) and not facts.checks_ids,
+            is_length=usage.is_length or value.name in facts.lengths,
+            lengths=facts.lengths.get(str(value.name)),
             offsets_into=facts.offsets.get(str(value.name)),
             decides_sizes=not reached.isdisjoint(sizes),
             decides_loops=not reached.isdisjoint(conditions),

@@ -23,6 +23,8 @@ def resized(feed: Tensors, sizes: Mapping[str, Sequence[int]], usages: Mapping[s
     for name, array in new.items():
         if other := usages[name].offsets_into:
             new[name] = values.offsets(np.random.default_rng(0), array.shape, new[other].size).astype(array.dtype)
+        elif kind := usages[name].lengths:
+            new[name] = values.lengths(np.random.default_rng(0), array.shape, kind, sizes).astype(array.dtype)
         elif usages[name].is_length and array.shape[1:] in ((), (1,)) and old_steps != steps:
             new[name] = np.where(array == old_steps, steps or 1, np.minimum(array, steps or 1)).astype(array.dtype)
     return new

@@ -1,7 +1,7 @@
 """Seeded input values that reach the whole model."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.check.trials.input_usage import Usage
+from modelkiln.conversion.core.original import Lengths
 from modelkiln.conversion.core.tensors import Array, Tensors
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -56,6 +57,8 @@ def generate(
         shape, usage = sizes[spec.name], usages[spec.name]
         if usage.offsets_into:
             array = offsets(random, shape, math.prod(sizes[usage.offsets_into]))
+        elif usage.lengths:
+            array = lengths(random, shape, usage.lengths, sizes)
         elif style.ordered and len(shape) == 1 and "int" in spec.dtype and not (usage.is_index or usage.is_length):
             array = offsets(random, shape, max(own[0] for own in sizes.values() if own))
         else:
@@ -74,6 +77,15 @@ def offsets(random: np.random.Generator, shape: Sequence[int], end: int) -> Arra
     starts = np.sort(random.integers(0, end + 1, math.prod(shape)))
     starts[-1], starts[0] = end, 0
     return starts.reshape(shape)
+
+
+def lengths(
+    random: np.random.Generator, shape: Sequence[int], kind: Lengths, sizes: Mapping[str, Sequence[int]]
+) -> Array:
+    """Lengths of which one is full. That one is the first only if they must be sorted."""
+    steps = sizes[kind.of][kind.axis]
+    drawn = np.append(random.integers(1, max(steps, 1) + 1, math.prod(shape))[1:], steps)
+    return np.resize(-np.sort(-drawn) if kind.are_sorted else random.permutation(drawn), shape)
 
 
 def is_mask(name: str, dtype: np.dtype[Any]) -> bool:
