@@ -31,6 +31,14 @@ class Lengths:
 
 
 @dataclass(frozen=True)
+class Upsampling:
+    """How a transposed convolution's output shape follows from its input's, for each axis."""
+
+    factors: Sequence[int]
+    additions: Sequence[int]
+
+
+@dataclass(frozen=True)
 class InputFacts:
     """What the upload itself shows about its inputs. An export that is wrong may have lost it."""
 
@@ -39,6 +47,7 @@ class InputFacts:
     example: Tensors | None = None  # The inputs that its author exported it with.
     checks_ids: bool = True  # If not, an id outside its table reads whatever is in memory.
     lengths: Mapping[str, Lengths] = field(default_factory=dict)  # By the input that holds them.
+    output_shapes: Mapping[str, Upsampling] = field(default_factory=dict)  # Likewise.
 
 
 @dataclass(frozen=True)

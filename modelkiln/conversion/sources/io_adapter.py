@@ -164,6 +164,7 @@ class _AdaptedOriginal(Original):
             facts.example and {inputs[name].name: inputs[name].array(array) for name, array in facts.example.items()},
             facts.checks_ids,
             {inputs[name].name: replace(each, of=inputs[each.of].name) for name, each in facts.lengths.items()},
+            {inputs[name].name: each for name, each in facts.output_shapes.items()},
         )
 
     def reset(self) -> None:

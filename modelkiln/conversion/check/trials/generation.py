@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -12,6 +13,7 @@ from modelkiln.conversion.check.reference import NotRowByRow, Reference
 from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.check.trials.structures import Structure, readings, with_structures
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory, RunTimeout
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.tensors import BATCH, Tensors
@@ -30,6 +32,7 @@ _SHARES_OF_SAVED = (1, 0.7, 1.5, 0.5, 2, 0.75)
 _MAX_ELEMENTS = 2**24  # Where the batch grows with the other free axes.
 _MAX_TIMEOUTS = 2
 _MAX_SAMPLE_TRIALS = 12
+_SECONDS_FOR_STRUCTURES = 10
 
 _log = logging.getLogger(__name__)
 
@@ -109,8 +112,37 @@ class TrialGenerator:
         self._seed = self._timeouts = 0
         self._refusal: RunError | None = None
         self._poor: list[Trial] = []
+        self._structures: dict[str, Structure] = {}
 
     def make(self, batches: Sequence[int]) -> list[Trial]:
+        trials = self._good_trials(batches) or self._structured_trials(batches)
+        # NaN or empty results are better than none: the check is then reported as weak.
+        by_size = {str([array.shape for array in trial.first.feed.values()]): trial for trial in self._poor}
+        trials = trials or list(by_size.values())[: len(batches)]
+        if not trials:
+            raise self._refusal if isinstance(self._refusal, RunOutOfMemory) else NothingRuns(str(self._refusal))
+        return trials
+
+    def _structured_trials(self, batches: Sequence[int]) -> list[Trial]:
+        """Trials in which some inputs describe the others: all styles for one reading, and one each for some more."""
+        found = list(islice(self._accepted_readings(batches[1]), len(_STYLES)))
+        if not found:
+            return []
+        self._structures = found[0][0]
+        return [*self._good_trials(batches), *(trial for _, trial in found)]
+
+    def _accepted_readings(self, batch: int) -> Iterator[tuple[dict[str, Structure], Trial]]:
+        if self._shapes.own_batch:  # Such inputs have no rows, so their first axis is not a batch to be freed.
+            return
+        sizing, deadline = next(self._sizing_families())[0], time.monotonic() + _SECONDS_FOR_STRUCTURES
+        specs = [spec for spec in self._original.signature.inputs if not self._usages[spec.name].is_unchecked_id]
+        for structures in readings(specs, self._sizes(batch, sizing), self._original.input_facts.output_shapes):
+            self._structures = structures
+            yield from ((structures, trial) for trial in self._first_good(batch, sizing, [values.UNIT]))
+            if time.monotonic() > deadline:
+                return
+
+    def _good_trials(self, batches: Sequence[int]) -> list[Trial]:
         sizings = self._accepted_sizings(batches[0])
         trials = []
         for batch, style, sizing in zip(batches, cycle(_STYLES), cycle(sizings), strict=False):
@@ -122,11 +154,6 @@ class TrialGenerator:
                 trials += self._first_good(batches[1], sizings[0], [values.NORMALISED])
             if len(self._free_inputs()) > 1 and not self._shapes.saved_sizes and sizings[0] == _Sizing(sizings[0].free):
                 trials += self._first_good(batches[0], replace(sizings[0], later_ratio=2), [values.UNIT])
-        # NaN or empty results are better than none: the check is then reported as weak.
-        by_size = {str([array.shape for array in trial.first.feed.values()]): trial for trial in self._poor}
-        trials = trials or list(by_size.values())[: len(batches)]
-        if not trials:
-            raise self._refusal if isinstance(self._refusal, RunOutOfMemory) else NothingRuns(str(self._refusal))
         return trials
 
     def first(self, batch: int) -> Trial:
@@ -184,6 +211,7 @@ class TrialGenerator:
                 break
             self._seed += 1
             feed = values.generate(self._original.signature.inputs, sizes, self._usages, style, self._seed)
+            feed = with_structures(feed, self._structures, self._seed)
             _log.info("Trying %s at %s", style.name, sizes)
             try:
                 trial = self._reference.record(style.name, batch, feed)

@@ -19,6 +19,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RA
 from modelkiln.conversion.sources.tensorflow.properties import (
     compared_constants,
     exposable_tensors,
+    output_shape_inputs,
     rounding_of,
     upstream_tensors,
 )
@@ -68,7 +69,8 @@ class TensorFlowOriginal(Original):
             [_spec(graph, name, tensor) for name, tensor in self._outputs.items()],
             saved_shapes=saved_shapes,
         )
-        self.rounding, self.input_facts = rounding_of(frozen), InputFacts(compared_constants(frozen))
+        self.rounding = rounding_of(frozen)
+        self.input_facts = InputFacts(compared_constants(frozen), output_shapes=output_shape_inputs(frozen))
         self.random_operators = [f"{node.op} at {node.name}" for node in nodes if node.op in RANDOM]
         # A loop could run for the whole time limit on inputs that were only guessed at.
         self.may_run_during_export = not any(node.op in ("LoopCond", *WHILES) for node in nodes)

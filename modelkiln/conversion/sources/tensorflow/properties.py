@@ -6,12 +6,12 @@ from collections import deque
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.conversion.core.original import Rounding
+from modelkiln.conversion.core.original import Rounding, Upsampling
 from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.structure.bodies import with_bodies
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, port
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, port, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
     GATES,
     LAYERS,
@@ -71,6 +71,23 @@ def compared_constants(frozen: Frozen) -> list[float]:
                 numbers = (np.unique(each) for each in constants if each is not None and each.dtype.kind in "fiu")
                 found += [float(value) for values in numbers if values.size <= _MAX_COMPARED for value in values]
     return list(dict.fromkeys(found))
+
+
+def output_shape_inputs(frozen: Frozen) -> dict[str, Upsampling]:
+    """The inputs that give a transposed convolution its output shape, and how that follows from the image's."""
+    graph, names, found = frozen.graph, {node: name for name, node in frozen.inputs.items()}, {}
+    for node in (node for node in graph if node.op in ("Conv2DBackpropInput", "Conv3DBackpropInputV2")):
+        shape, kernel = (graph.producer(graph.origin(tensor, {"Cast"})) for tensor in data_inputs(node)[:2])
+        if shape.name not in names or kernel.op not in ("Const", *PLACEHOLDERS):
+            continue
+        *window, channels, _ = (
+            shape_of(kernel.attr["value"].tensor.tensor_shape if kernel.op == "Const" else kernel.attr["shape"].shape)
+        ) or (None, None)
+        if isinstance(channels, int) and not node.attr["data_format"].s.startswith(b"NC"):
+            strides, is_valid = node.attr["strides"].list.i[1:-1], node.attr["padding"].s == b"VALID"
+            rims = [max(int(size or 0) - stride, 0) * is_valid for size, stride in zip(window, strides, strict=True)]
+            found[names[shape.name]] = Upsampling([1, *strides, 0], [0, *rims, channels])
+    return found
 
 
 def exposable_tensors(frozen: Frozen) -> dict[str, str]:

@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import combinations
 
+import tensorflow as tf
+
 from modelkiln.conversion.sources.tensorflow.graph.analysis.arithmetic import ARITHMETIC
 from modelkiln.conversion.sources.tensorflow.graph.analysis.author_names import named_by_author
 from modelkiln.conversion.sources.tensorflow.graph.analysis.inner_results import inner_results
@@ -53,11 +55,13 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
     last_nodes, trained = boundary.last, boundary.trained
 
     def described(names: Collection[str | None]) -> list[Prediction]:
-        return [_describe(training, node, data, in_collections) for node in graph if node.name in names]
+        nodes = (node for node in graph if node.name in names and graph.dtype(node.name) != tf.variant)
+        return [_describe(training, node, data, in_collections) for node in nodes]
 
     if not training.has_variables:  # Whoever froze the graph kept what they wanted.
         found = described(last_nodes)
-        return _with_doubts(training, [entry for entry in found if entry.is_loose] or found, boundary, ())
+        ends = [entry for entry in found if entry.is_loose] or found
+        return _with_doubts(training, ends + described(_named_ends_from_shapes(training, data)), boundary, ())
     marks = described(in_collections)
     others = described({*last_nodes, *trained, *_under_argmax(training, last_nodes - in_collections)} - in_collections)
     chosen = marks + [
@@ -89,6 +93,13 @@ def find_predictions(graph: Graph, data: Collection[str], marked: Collection[str
     unused = [entry.node for entry in marks + others if _may_be_wanted(training, entry, chosen)]
     unused += [entry.node for entry in judges if entry.weights and any(entry.node == real for _, real in judged)]
     return _with_doubts(training, chosen, boundary, {*named, *unused})
+
+
+def _named_ends_from_shapes(training: TrainingGraph, data: Collection[str]) -> set[str]:
+    """The ends that depend on an input through shapes alone, such as a count of boxes, if their author named them."""
+    graph = training.graph
+    names = (graph.descendants(data) & graph.top_level()) - training.from_data - training.bookkeeping
+    return {name for name in names if not training.consumers[name] and named_by_author(graph.nodes[name])}
 
 
 def _may_be_wanted(training: TrainingGraph, entry: Prediction, chosen: list[Prediction]) -> bool:
