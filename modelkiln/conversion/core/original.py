@@ -39,6 +39,14 @@ class Upsampling:
 
 
 @dataclass(frozen=True)
+class Lookups:
+    """The keys that an input is looked up among, and the boundaries of the buckets that it is sorted into."""
+
+    keys: tuple[int | str, ...] = ()
+    boundaries: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
 class InputFacts:
     """What the upload itself shows about its inputs. An export that is wrong may have lost it."""
 
@@ -48,6 +56,7 @@ class InputFacts:
     checks_ids: bool = True  # If not, an id outside its table reads whatever is in memory.
     lengths: Mapping[str, Lengths] = field(default_factory=dict)  # By the input that holds them.
     output_shapes: Mapping[str, Upsampling] = field(default_factory=dict)  # Likewise.
+    lookups: Mapping[str, Lookups] = field(default_factory=dict)  # Likewise.
 
 
 @dataclass(frozen=True)

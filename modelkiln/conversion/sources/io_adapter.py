@@ -165,6 +165,7 @@ class _AdaptedOriginal(Original):
             facts.checks_ids,
             {inputs[name].name: replace(each, of=inputs[each.of].name) for name, each in facts.lengths.items()},
             {inputs[name].name: each for name, each in facts.output_shapes.items()},
+            {inputs[name].name: each for name, each in facts.lookups.items()},
         )
 
     def reset(self) -> None:

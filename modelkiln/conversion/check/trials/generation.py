@@ -10,7 +10,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from modelkiln.conversion.check.reference import NotRowByRow, Reference
-from modelkiln.conversion.check.trials import values
+from modelkiln.conversion.check.trials import table_values, values
 from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.check.trials.structures import Structure, readings, with_structures
@@ -152,6 +152,9 @@ class TrialGenerator:
                 trials += self._first_good(batches[1], sizings[0], [values.NEGATIVE_IDS])
             if self._has_a_range_of_its_own():
                 trials += self._first_good(batches[1], sizings[0], [values.NORMALISED])
+            if rows := table_values.rows_to_cover(self._usages, self._sizes(1, sizings[0])):
+                styles = [values.EVERY_KEY, values.EVERY_KNOWN_KEY]
+                trials += self._first_good(rows if self._shapes.batched else 1, sizings[0], styles)
             if len(self._free_inputs()) > 1 and not self._shapes.saved_sizes and sizings[0] == _Sizing(sizings[0].free):
                 trials += self._first_good(batches[0], replace(sizings[0], later_ratio=2), [values.UNIT])
         return trials

@@ -10,7 +10,7 @@ from modelkiln.conversion.check.trials.graph_constants import compared_with
 from modelkiln.conversion.check.trials.normalisation import Normalisation, normalisation_of
 from modelkiln.conversion.core.data_flow import DataFlow
 from modelkiln.conversion.core.operators import constant, input_at
-from modelkiln.conversion.core.original import InputFacts, Lengths
+from modelkiln.conversion.core.original import InputFacts, Lengths, Lookups
 
 _MOVES = {
     *("Cast", "Concat", "Expand", "Flatten", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize"),
@@ -42,6 +42,7 @@ class Usage:
 
     table_rows: int | None = None  # It holds ids into a table this long.
     keys: tuple[int | str, ...] = ()  # It is looked up among these.
+    boundaries: tuple[float, ...] = ()  # It is sorted into the buckets between these.
     is_length: bool = False
     lengths: Lengths | None = None  # Set where the upload shows which axis those lengths count along.
     is_pixels: bool = False
@@ -61,8 +62,11 @@ def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
     conditions = flow.loop_conditions()
     for value in model.graph.inputs:
         reached, usage = flow.downstream([value]), _usage(value)
+        lookups = facts.lookups.get(str(value.name), Lookups())
         found[str(value.name)] = replace(
             usage,
+            keys=tuple(dict.fromkeys([*lookups.keys, *usage.keys])),
+            boundaries=lookups.boundaries,
             is_unchecked_id=bool(usage.table_rows) and not facts.checks_ids,
             is_length=usage.is_length or value.name in facts.lengths,
             lengths=facts.lengths.get(str(value.name)),

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.check.trials import table_values
 from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.core.original import Lengths
 from modelkiln.conversion.core.tensors import Array, Tensors
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _MOST_SETTINGS = 8
-_WORDS = ("the", "kiln", "Model 42", "naïve", "")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Style:
     normalised: bool = False  # Whether an input gets the range that its normalisation implies, if it has one.
     ordered: bool = False  # Whether a list of integers rises, as segment ids and row splits must.
     choice: int = 0  # Which constant a single integer gets, of those that it is compared with.
+    unknown_keys: bool = True  # Whether some values are missing from their vocabulary, which a model may refuse.
+    at_boundaries: bool = False  # Whether values lie on and beside the boundaries of their buckets.
 
 
 UNIT = Style("values in 0…1", (0, 1), (0, 1), (0, 1))
@@ -38,10 +40,12 @@ SIGNED = Style("signed values with zero padding", (-2.5, 2.5), (-1, 1), (-9, 9),
 WIDE = Style("wide values", (-12, 12), (0, 255), (-100, 100), choice=2)
 NEGATIVE_IDS = Style("negative ids", (-1, 1), (0, 1), (-9, 9), negative_ids=True)
 NORMALISED = Style("values in the range that the model normalises", (-1, 1), (0, 1), (1, 9), normalised=True)
+EVERY_KEY = Style("vocabularies and boundaries, with unknown keys", (0, 1), (0, 1), (0, 1), at_boundaries=True)
+EVERY_KNOWN_KEY = replace(EVERY_KEY, name="vocabularies and boundaries", unknown_keys=False)
 # For a model that refuses one of the above, or makes NaN or nothing of it.
-PADDED_POSITIVE = Style("positive values with zero padding", (0.05, 3), (0, 1), (1, 9), padded=True)
+PADDED_POSITIVE = Style("positive values with zero padding", (0.05, 3), (0, 1), (1, 9), padded=True, unknown_keys=False)
 CAUTIOUS = (
-    Style("small positive values", (0.1, 0.9), (0.1, 0.9), (1, 2), id_fraction=0.5),
+    Style("small positive values", (0.1, 0.9), (0.1, 0.9), (1, 2), id_fraction=0.5, unknown_keys=False),
     Style("rising integers", (0.1, 0.9), (0.1, 0.9), (0, 3), ordered=True),
     # Thresholds this low let a detector find something in any picture.
     Style("values near zero", (1e-4, 1e-3), (0.1, 0.9), (0, 0), id_fraction=0),
@@ -95,8 +99,10 @@ def is_mask(name: str, dtype: np.dtype[Any]) -> bool:
 def _values(
     random: np.random.Generator, spec: TensorSpec, shape: list[int], usage: Usage, style: Style, steps: int | None
 ) -> Array:
+    if usage.boundaries and style.at_boundaries and not usage.keys:
+        return table_values.around_boundaries(random, shape, spec.dtype, usage.boundaries)
     if usage.keys or spec.dtype == "string":
-        return _from_vocabulary(random, shape, usage.keys or _WORDS)
+        return table_values.from_vocabulary(random, shape, spec.dtype, usage, unknown=style.unknown_keys)
     if usage.table_rows:
         return _pad(_ids(random, shape, usage.table_rows, style), style)
     kind = np.dtype(spec.dtype).kind
@@ -126,14 +132,6 @@ def _values(
     low, high = (0, 255) if usage.is_pixels and style is not SIGNED else style.reals
     values = random.uniform(low, high, shape)
     return _pad(values, style) if len(shape) == 3 else values
-
-
-def _from_vocabulary(random: np.random.Generator, shape: list[int], keys: tuple[int | str, ...]) -> Array:
-    stranger = "not in the vocabulary" if isinstance(keys[0], str) else max(map(int, keys)) + 1
-    values = np.array(random.choice(np.array(keys, dtype=object), shape), dtype=object)
-    if values.size > 1:
-        values.flat[-1] = stranger
-    return values
 
 
 def _ids(random: np.random.Generator, shape: list[int], rows: int, style: Style) -> Array:

@@ -13,6 +13,7 @@ from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Array, Tensors
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
+from modelkiln.conversion.sources.tensorflow.graph.analysis.table_inputs import lookups_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM, WHILES
@@ -70,7 +71,11 @@ class TensorFlowOriginal(Original):
             saved_shapes=saved_shapes,
         )
         self.rounding = rounding_of(frozen)
-        self.input_facts = InputFacts(compared_constants(frozen), output_shapes=output_shape_inputs(frozen))
+        self.input_facts = InputFacts(
+            compared_constants(frozen),
+            output_shapes=output_shape_inputs(frozen),
+            lookups=lookups_of(graph, frozen.inputs, frozen.tables),
+        )
         self.random_operators = [f"{node.op} at {node.name}" for node in nodes if node.op in RANDOM]
         # A loop could run for the whole time limit on inputs that were only guessed at.
         self.may_run_during_export = not any(node.op in ("LoopCond", *WHILES) for node in nodes)
