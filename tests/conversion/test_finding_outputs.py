@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tests.conversion.graphs import (
+    constant,
     conv,
     cross_entropy,
     dense,
@@ -248,3 +249,22 @@ def test_a_mistyped_name_gets_the_nearest(tmp_path):
     convert(path, inputs="x[1,5]").failed("invalid_options", "[None, 4]")
     convert(path, inputs="head/scores", outputs="Relu").failed("invalid_options", "do not depend")
     convert(path, signature="serving_default").failed("invalid_options", "signature")
+
+
+@pytest.mark.parametrize("ending", ["named", "bare", "stacked"])
+def test_a_loops_counters_constants_and_lists_are_no_outputs(tmp_path, ending):
+    with new_graph(modern=True) as session:
+        x, kernel = placeholder(None, 4), constant(4, 4)
+        _, result = tf.while_loop(lambda turn, _: turn < 3, lambda turn, h: (turn + 1, tf.tanh(h @ kernel)), (0, x))
+        result = {"named": tf.nn.softmax, "bare": lambda h: h, "stacked": lambda h: tf.scan(tf.add, h)}[ending](result)
+        (tmp_path / "model.pb").write_bytes(session.graph.as_graph_def().SerializeToString())
+
+    assert convert(tmp_path / "model.pb").passed().names("outputs") == [result.name]
+
+
+def test_a_frozen_graphs_named_end_is_an_output_even_if_it_follows_from_a_shape(tmp_path):
+    with new_graph() as session:
+        scores = tf.tanh(placeholder(None, 4) @ constant(4, 2), "scores")
+        path = save_frozen(session, tmp_path, scores, tf.identity(tf.shape(scores)[0], "count"))
+
+    assert convert(path).passed().names("outputs") == ["scores:0", "count:0"]
