@@ -64,7 +64,8 @@ class _Cutter:
         step: set[str] = set()
         feedable: set[str] = set()
         for node in (node for node in self._ordered if node.name in following):
-            step.add(node.name)
+            # The order puts a TensorFlow 1 loop's body after its exits.
+            step |= self._graph.ancestors([node.name]) & following if node.op == "Exit" else {node.name}
             results = self._results_of(step)
             if not all(map(self._can_cut_at, results)):
                 continue
@@ -91,7 +92,9 @@ class _Cutter:
 
     def _can_cut_at(self, tensor: str) -> bool:
         dtype = tf.as_dtype(self._graph.dtype(tensor) or tf.float32)
-        is_plain = dtype not in (tf.variant, tf.resource) and not dtype.is_complex
+        users = (user for user in self._consumers[node_name(tensor)] if user.op.startswith("TensorArray"))
+        is_a_flow = any(data_inputs(user)[-1] == tensor for user in users)  # It stands for an array's content.
+        is_plain = dtype not in (tf.variant, tf.resource) and not dtype.is_complex and not is_a_flow
         is_named = node_name(tensor) in self._inputs or self._cut_name(tensor) is not None
         return node_name(tensor) in self._top_level and is_plain and is_named
 
