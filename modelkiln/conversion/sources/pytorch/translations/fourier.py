@@ -1,1 +1,0 @@
-"""Fourier transforms and their windows, in forms that TensorRT takes."""
