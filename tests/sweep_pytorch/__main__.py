@@ -35,6 +35,8 @@ for family, cases in FAMILIES.items():
         if not any(pattern == family or fnmatch.fnmatch(case.name, pattern) for pattern in arguments.patterns):
             continue
         for route, counts in outcomes.items():
+            if route not in case.routes:
+                continue
             try:
                 outcome, details = replace(case, options=arguments.options | case.options).judge(route)
             except Exception as error:

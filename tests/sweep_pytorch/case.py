@@ -104,12 +104,18 @@ class Case:
     is_decomposed: bool = False
     options: dict = field(default_factory=dict)
     tolerance: float = 1e-4
+    is_frozen: bool = False
+    routes: tuple = ROUTES  # The ways in which PyTorch can save it.
+    finish: Callable | None = None  # It takes the module and a maker of inputs, and returns the model to save.
+    compare: Callable | None = None  # It takes our array and PyTorch's, in place of `tolerance`.
 
     def judge(self, route):
         """Returns the outcome, and its details unless it is "right"."""
         random = np.random.default_rng(zlib.crc32(self.name.encode()))
         module, examples = self._module(), tuple(torch.from_numpy(spec.values(random)) for spec in self.inputs)
         with tempfile.TemporaryDirectory() as folder, registry_built_once():
+            if self.finish:
+                module = self.finish(module, lambda: tuple(torch.from_numpy(x.values(random)) for x in self.inputs))
             path, options = (self._save_program if route == "pt2" else self._save_script)(module, examples, folder)
             result = convert(path, **options | self.options)
             if error := result.error:
@@ -147,8 +153,8 @@ class Case:
     def _save_script(self, module, examples, folder):
         path = Path(folder, "model.pt")
         made = torch.jit.script(module) if self.is_scripted else torch.jit.trace(module, examples, check_trace=False)
-        torch.jit.save(made, path)
-        if not (self._is_resizable or self.is_scripted):
+        torch.jit.save(torch.jit.freeze(made) if self.is_frozen else made, path)
+        if not (self._is_resizable or self.is_scripted or self.is_frozen):
             return path, {}
         shapes = [
             [size if size > 0 else f"size{-size}" if axis else "batch" for axis, size in enumerate(spec.shape)]
@@ -180,12 +186,22 @@ class Case:
             with torch.no_grad():
                 expected = [tensor.numpy() for tensor in tree_leaves(module(*map(torch.tensor, arrays)))]
             for actual, wanted in zip(result.run(*arrays).values(), expected, strict=True):
-                if wanted.dtype.kind == "f":
+                if self.compare:
+                    self.compare(actual, wanted)
+                elif wanted.dtype.kind == "f":
                     # A trace, once loaded, makes doubles of integers times a number.
                     actual = actual.astype(wanted.dtype) if actual.dtype == np.float64 else actual
                     np.testing.assert_allclose(actual, wanted, rtol=self.tolerance, atol=self.tolerance, strict=True)
                 else:
                     np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+SCRIPT_FORMS = {"": {}, "-scripted": {"is_scripted": True}, "-frozen": {"is_frozen": True}}
+
+
+def in_each_form(name, make, *inputs, forms=SCRIPT_FORMS, **settings):
+    """A module that only TorchScript can hold: traced, scripted and frozen."""
+    return [layer(name + form, make, *inputs, routes=ROUTES[:1], **SCRIPT_FORMS[form], **settings) for form in forms]
 
 
 def case(name, function, *inputs, **settings):

@@ -3,75 +3,72 @@
 The exporter's copy gets there by edits to its graph. This shares nothing with them, so the check sees their faults.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from modelkiln.conversion.sources.pytorch.analysis.program_reader import named_arguments
 from modelkiln.conversion.sources.pytorch.analysis.training import LoweredDropout, Switches
+from modelkiln.conversion.sources.pytorch.operator_mode import Answer, Arguments, OperatorMode, call_with
 
-_Arguments = dict[str, Any]
 _SELU_FLOOR = 1.7580993408473766  # Alpha dropout sets what it drops to the negative of this.
 
 
-def _call(operator: Any, arguments: _Arguments) -> Any:
-    positional = [entry.name for entry in operator._schema.arguments if not entry.kwarg_only]
-    named = {name: value for name, value in arguments.items() if name not in positional}
-    return operator(*(arguments[name] for name in positional), **named)
-
-
-def _unchanged(operator: Any, arguments: _Arguments) -> Any:
+def _unchanged(operator: Any, arguments: Arguments) -> Any:
     tensor = next(iter(arguments.values()))
     return (tensor, torch.ones_like(tensor, dtype=torch.bool)) if len(operator._schema.returns) == 2 else tensor
 
 
-def _with_the_mean_slope(operator: Any, arguments: _Arguments) -> Any:
+def _with_the_mean_slope(operator: Any, arguments: Arguments) -> Any:
     slope = (arguments["lower"] + arguments["upper"]) / 2
     result = functional.leaky_relu(arguments["self"], slope, inplace=operator._opname.endswith("_"))
     return (result, arguments["noise"]) if len(operator._schema.returns) == 2 else result
 
 
-def _without_dropout(operator: Any, arguments: _Arguments) -> Any:
-    return _call(operator, {name: 0.0 if name.startswith("dropout") else value for name, value in arguments.items()})
+def _without_dropout(operator: Any, arguments: Arguments) -> Any:
+    return call_with(
+        operator, {name: 0.0 if name.startswith("dropout") else value for name, value in arguments.items()}
+    )
 
 
-def _with_running_statistics(operator: Any, arguments: _Arguments) -> Any:
+def _with_running_statistics(operator: Any, arguments: Arguments) -> Any:
     mean, variance = arguments.get("running_mean"), arguments.get("running_var")
     if mean is None:
-        return _call(operator, arguments)
+        return call_with(operator, arguments)
     weight, bias = arguments["weight"], arguments["bias"]
     result = functional.batch_norm(arguments["input"], mean, variance, weight, bias, eps=arguments["eps"])
     count = len(operator._schema.returns)
     return result if count == 1 else (result, *[torch.empty(0)] * (count - 3), mean, variance)
 
 
-def _with_valid_offsets(operator: Any, arguments: _Arguments) -> Any:
+def _with_valid_offsets(operator: Any, arguments: Arguments) -> Any:
     """PyTorch does not check them all, and writes outside its memory when they are wrong."""
     offsets, count = arguments["offsets"], len(arguments["indices"])
+    if offsets is None:
+        return call_with(operator, arguments)
     if not len(offsets) or offsets[0] != 0 or (offsets.diff() < 0).any() or offsets[-1] > count:
         raise ValueError("An embedding bag's offsets must start at 0, never fall, and stay within its indices.")
     if arguments["include_last_offset"] and offsets[-1] != count:
         raise ValueError("This embedding bag's last offset must be the number of its indices.")
-    return _call(operator, arguments)
+    return call_with(operator, arguments)
 
 
-def _with_valid_lengths(operator: Any, arguments: _Arguments) -> Any:
+def _with_valid_lengths(operator: Any, arguments: Arguments) -> Any:
     """PyTorch takes memory for the longest before it looks at the sequences."""
     if (arguments["lengths"] > arguments["input"].size(int(arguments["batch_first"]))).any():
         raise ValueError("A length to pack is beyond the end of its sequence.")
-    return _call(operator, arguments)
+    return call_with(operator, arguments)
 
 
 _GUARDS = {
     **dict.fromkeys(("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"), _with_valid_offsets),
+    **dict.fromkeys(("quantized::embedding_bag_byte", "quantized::embedding_bag_4bit"), _with_valid_offsets),
     "_pack_padded_sequence": _with_valid_lengths,
 }
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-_NOISE: dict[str, Callable[[Any, _Arguments], Any]] = {
+_NOISE: dict[str, Answer] = {
     **dict.fromkeys((*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS), "native_dropout"), _unchanged),
     **dict.fromkeys(("rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_functional"), _with_the_mean_slope),
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention"), _without_dropout),
@@ -86,32 +83,11 @@ _STATISTICS = dict.fromkeys(
 )
 
 
-class EvalMode(TorchDispatchMode):
-    """PyTorch's operators as eval mode has them. TorchScript's calls reach it whole only in inference mode."""
+class EvalMode(OperatorMode):  # type: ignore[no-untyped-call]
+    """PyTorch's operators as eval mode has them."""
 
     def __init__(self, switches: Switches) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._error: Exception | None = None
-        self.forms = _GUARDS | (_NOISE if switches.noise else {}) | (_STATISTICS if switches.statistics else {})
-
-    def answer(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if form := self.forms.get(getattr(operator, "_opname", "")):
-            return form(operator, named_arguments(operator._schema, args, kwargs))
-        return operator(*args, **kwargs)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return self.answer(func, args, kwargs or {})
-        except Exception as error:
-            self._error = error
-            raise
-
-    def __exit__(self, *raised: Any) -> None:
-        """Raise an operator's own error, since the TorchScript interpreter passes it on without its message."""
-        super().__exit__(*raised)  # type: ignore[no-untyped-call]
-        error, self._error = self._error, None
-        if error and raised[0]:
-            raise error
+        super().__init__(_GUARDS | (_NOISE if switches.noise else {}) | (_STATISTICS if switches.statistics else {}))
 
 
 class EvalInterpreter(torch.fx.Interpreter):

@@ -30,6 +30,7 @@ from modelkiln.conversion.sources.pytorch.edits.complex_numbers import program_a
 from modelkiln.conversion.sources.pytorch.edits.doubles import restore_doubles
 from modelkiln.conversion.sources.pytorch.edits.training import switch_off_in_program
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalInterpreter, EvalMode
+from modelkiln.conversion.sources.pytorch.libraries import refuse_missing_operators
 from modelkiln.conversion.sources.pytorch.program import Weights, dtype_name
 from modelkiln.conversion.sources.pytorch.size_limits import SizeLimits
 from modelkiln.conversion.sources.pytorch.translations import translation_table
@@ -51,10 +52,7 @@ class ExportedProgram:
         try:
             self._program = torch.export.load(link)
         except Exception as error:  # It raises whatever it trips over.
-            if "resolve" in str(error.__cause__ or error):
-                message = f"{file.name} uses an operator from outside PyTorch: {gist(error.__cause__ or error, 200)}"
-                hint = "Export it with torch.onnx.export where that library is installed, and upload the ONNX model."
-                raise ModelkilnError("unsupported_op", message, hint) from error
+            refuse_missing_operators(file, str(error))
             raise file.damaged(f"PyTorch {torch.__version__} cannot load it: {gist(error)}") from error
         saved, guards = self._program._example_inputs, self._program._guards_code
         # Guards are Python source, which running or exporting the program would execute.

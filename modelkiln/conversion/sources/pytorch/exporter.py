@@ -18,6 +18,7 @@ from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
 from modelkiln.conversion.sources.interface import Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
+from modelkiln.conversion.sources.pytorch.eight_bit_storage import choose_storage
 from modelkiln.conversion.sources.pytorch.program import Program
 
 _REPLACE_IT = "Replace that operator in the model's code and save it again, or try another `opset`."
@@ -60,6 +61,7 @@ class TorchExporter(Exporter):
         except Exception as error:  # The exporters raise whatever they trip over.
             raise _refusal(error) from error
         refuse_leftovers(model, _REPLACE_IT)
+        choose_storage(model)
         own_names = {spec.name for spec in self._program.inputs} | set(shapes)
         if len(model.graph.inputs) < len(shapes):  # The exporter drops inputs that the model ignores.
             kept = {value.name: value for value in model.graph.inputs if value.name in own_names}
@@ -105,7 +107,7 @@ def _operator_at(error: BaseException) -> str | None:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     nodes = [frame.f_locals.get("node") for frame in frames if "torch.onnx" in frame.f_globals.get("__name__", "")]
     kinds = [node.kind() for node in nodes if isinstance(node, torch.Node)]
-    return next((kind for kind in reversed(kinds) if kind.startswith("aten::")), None)
+    return next((kind for kind in reversed(kinds) if not kind.startswith(("onnx::", "prim::"))), None)
 
 
 def _refusal(error: BaseException) -> ExportError:

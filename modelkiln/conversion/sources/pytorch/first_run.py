@@ -19,6 +19,7 @@ from modelkiln.conversion.sources.pytorch.program import Program, dtype_name, na
 _EXAMPLE_SIZES = (32, 64, 224, 12, 512)
 _MOST_TYPINGS = 64
 _EXAMPLE_BATCHES = (2, 1)  # An exporter takes a size of 1 for broadcasting, so that comes second.
+_ZEROED_TYPES = ((), ("bool",), ("bool", "int32", "int64"))  # Examples are ones, unless that makes all steps padding.
 
 
 def run_program(program: Program, tensors: Sequence[torch.Tensor]) -> Tensors:
@@ -106,9 +107,11 @@ def first_run(program: Program, inputs: list[TensorSpec]) -> tuple[list[TensorSp
 
 def _attempts(program: Program, inputs: list[TensorSpec]) -> Iterator[tuple[list[TensorSpec], list[torch.Tensor]]]:
     offsets = offset_inputs(program.dataflow(), [spec.name for spec in inputs])
-    for typed in _typings(program, inputs):
+    for zeroed, typed in itertools.product(_ZEROED_TYPES, _typings(program, inputs)):
+        if zeroed and not any(spec.dtype in zeroed for spec in typed):
+            continue
         for batch, size in itertools.product(_EXAMPLE_BATCHES, _EXAMPLE_SIZES):
-            examples = {spec.name: _example(spec, batch, size) for spec in typed}
+            examples = {spec.name: _example(spec, batch, size, spec.dtype not in zeroed) for spec in typed}
             for name, divided in offsets.items():  # The last offset may have to be the end.
                 examples[name].zero_().view(-1)[1:] = examples[divided].numel()
             yield typed, list(examples.values())
@@ -148,7 +151,7 @@ def _typings(program: Program, inputs: list[TensorSpec]) -> Iterator[list[Tensor
         yield [spec.model_copy(update={"dtype": dtype}) for spec, dtype in zip(inputs, dtypes, strict=True)]
 
 
-def _example(spec: TensorSpec, batch: int, size: int) -> torch.Tensor:
+def _example(spec: TensorSpec, batch: int, size: int, value: int) -> torch.Tensor:
     dtype = getattr(torch, spec.dtype, None)
     if not isinstance(dtype, torch.dtype) or dtype == torch.bfloat16:
         message = f"{spec.name} is {spec.dtype}, which cannot be fed to both PyTorch and ONNX Runtime."
@@ -158,4 +161,4 @@ def _example(spec: TensorSpec, batch: int, size: int) -> torch.Tensor:
         entry if isinstance(entry, int) else batch if entry == BATCH or (axis == 0 and BATCH not in shape) else size
         for axis, entry in enumerate(shape)
     ]
-    return torch.ones(sizes, dtype=dtype)
+    return torch.full(sizes, int(value), dtype=dtype)

@@ -66,6 +66,7 @@ def named_results(results: Any) -> dict[str, Array]:
     for name, tensor in _leaves(results, ""):
         while name in arrays:  # As {"a_b": …, "a": {"b": …}} would have it.
             name += "_"
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor
         arrays[name] = np.asarray(tensor.detach().cpu()).copy()  # It may be a buffer, which the next call writes.
     return arrays
 

@@ -19,10 +19,10 @@ from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.recognise.pickles import HOW_TO_SAVE
 
-_FILE_OPERATORS = re.compile(rb"\b(?:torch|ops\.aten)\.(?:save|from_file)\b")
+_FILE_OPERATORS = re.compile(rb"\b(?:torch|ops\.aten)\.(?:save|from_file)\b|\bops\.\w+\.\w+_file\b")
 _OPERATOR = re.compile(r"torch\.ops\.\w+\.\w+(\.\w+)?|torch\.(_)?sym_\w+|(_operator|math)\.[a-z_]+")
 _DANGEROUS_OPERATOR = re.compile(
-    r".*\.(save|from_file|call|attrgetter|methodcaller|__\w*(?<!and|xor)(?<!or)(?<!shift)__)(\..*)?"
+    r".*\.(save|\w+_file|call|attrgetter|methodcaller|__\w*(?<!and|xor)(?<!or)(?<!shift)__)(\..*)?"
 )
 _SIZE_FUNCTIONS = re.compile(r"[A-Z]\w*|floor|ceiling")
 _SIZE_SYNTAX = (ast.Expression, ast.Call, ast.Name, ast.Load, ast.keyword, ast.Constant, ast.Tuple)

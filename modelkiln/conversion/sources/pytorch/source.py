@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Mapping
 
 import torch
 
@@ -12,32 +13,37 @@ from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.batch_axes import recurrent_batch_axes
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.names import match_name
-from modelkiln.conversion.core.original import InputFacts
+from modelkiln.conversion.core.original import InputFacts, Lengths
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.recognise.found import File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.input_facts import compared_constants, offset_inputs
+from modelkiln.conversion.sources.pytorch.analysis.rounding import rounding_of
 from modelkiln.conversion.sources.pytorch.analysis.state import find_state, updated_inputs
 from modelkiln.conversion.sources.pytorch.analysis.training import random_operators
 from modelkiln.conversion.sources.pytorch.exported_program import ExportedProgram
 from modelkiln.conversion.sources.pytorch.exporter import TorchExporter
 from modelkiln.conversion.sources.pytorch.first_run import authors_example, first_run, input_edits, with_what_was_asked
+from modelkiln.conversion.sources.pytorch.libraries import provide_operators
 from modelkiln.conversion.sources.pytorch.mode_choice import choose_switches
 from modelkiln.conversion.sources.pytorch.original import TorchOriginal
+from modelkiln.conversion.sources.pytorch.packing import length_inputs, with_free_batch
 from modelkiln.conversion.sources.pytorch.program import Program
+from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
 from modelkiln.conversion.sources.pytorch.recordings import recording_edits
 from modelkiln.conversion.sources.pytorch.safety import refuse_unsafe_export, refuse_unsafe_torchscript
 from modelkiln.conversion.sources.pytorch.torchscript import TorchScript
 from modelkiln.conversion.sources.pytorch.weights import other_weights, replace_weights
 
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "quantized_lstm", "quantized_gru"}
 
 
 def load(found: FoundModel, context: Context) -> Source:
     options, findings, is_script = context.options, context.findings, found.main.kind is Kind.TORCHSCRIPT
     (refuse_unsafe_torchscript if is_script else refuse_unsafe_export)(found.main)
+    findings.record(*provide_operators(found.main))
 
     def open_program() -> Program:
         asked = [entry.name for entry in options.inputs]
@@ -75,13 +81,19 @@ def load(found: FoundModel, context: Context) -> Source:
         with contextlib.suppress(ExportError):
             sizes = {spec.name: list(example.shape) for spec, example in zip(inputs, examples, strict=True)}
             batch_axes = recurrent_batch_axes(exporter.export(sizes, exporter.choose_opset(None), ()).model)
+    if "_pack_padded_sequence" in findings.operators:
+        inputs = with_free_batch(program, inputs, examples, batch_axes, context)
     relaxed = RelaxedShapes(inputs, options, batch_axes)
     findings.record(*recording_edits(program, inputs, examples, relaxed.saved_shapes))
     if not _are_all_fixed(program, options):
         findings.record(*program.size_limits())
     signature = Signature(relaxed.inputs, outputs, batch_axes, relaxed.saved_shapes)
-    facts, random = _input_facts(program, inputs), random_operators(flow)
-    return Source(TorchOriginal(program, signature, names, facts, random), exporter)
+    kernels = QuantisedKernels(flow)
+    findings.record(*kernels.edits())
+    original = TorchOriginal(program, signature, names, kernels if kernels.forms else None)
+    original.input_facts = _input_facts(program, inputs, length_inputs(program, signature, examples))
+    original.rounding, original.random_operators = rounding_of(flow, signature, names), random_operators(flow)
+    return Source(original, exporter)
 
 
 def _are_all_fixed(program: Program, options: Options) -> bool:
@@ -93,10 +105,7 @@ def _are_all_fixed(program: Program, options: Options) -> bool:
 
 
 def _operators(flow: Dataflow) -> dict[str, int]:
-    kinds = (
-        call.node.kind() if isinstance(call.node, torch.Node) else call.operator for call in flow.graph.all_calls()
-    )
-    return dict(Counter(kind.removeprefix("aten::") for kind in kinds if not kind.startswith("prim::")).most_common())
+    return dict(Counter(call.name for call in flow.graph.all_calls() if call.library != "prim").most_common())
 
 
 def _refuse_state(program: Program, examples: list[torch.Tensor], file: File) -> None:
@@ -120,7 +129,7 @@ def _lost_update(names: list[str]) -> Edit:
     return Edit.assumed("output_choice", summary, "What it writes there comes from another input.", names)
 
 
-def _input_facts(program: Program, inputs: list[TensorSpec]) -> InputFacts:
+def _input_facts(program: Program, inputs: list[TensorSpec], lengths: Mapping[str, Lengths]) -> InputFacts:
     flow, names, example = program.dataflow(), [spec.name for spec in inputs], authors_example(program, inputs)
     arrays = {name: tensor.numpy() for name, tensor in zip(names, example, strict=True)} if example else None
-    return InputFacts(compared_constants(flow), offset_inputs(flow, names), arrays)
+    return InputFacts(compared_constants(flow), offset_inputs(flow, names), arrays, lengths=lengths)

@@ -12,7 +12,7 @@ import torch
 from torch._export.converter import TS2EPConverter
 
 from modelkiln.contract.edits import Edit
-from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.errors import gist, listed
 from modelkiln.contract.options import MIN_OPSET
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.tensors import Shapes
@@ -20,17 +20,25 @@ from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_compiled, is_traced, read_script
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches, training_calls
+from modelkiln.conversion.sources.pytorch.edits.branches import fix_branches
 from modelkiln.conversion.sources.pytorch.edits.complex_numbers import script_as_real
 from modelkiln.conversion.sources.pytorch.edits.hooks import inline_hooks
+from modelkiln.conversion.sources.pytorch.edits.nested_tensors import take_the_nested_path, unnest
 from modelkiln.conversion.sources.pytorch.edits.number_casts import spell_out_number_casts
-from modelkiln.conversion.sources.pytorch.edits.packed_sequences import spell_out_padding
+from modelkiln.conversion.sources.pytorch.edits.packed_sequences import packed_ranks, unpack_sequences
 from modelkiln.conversion.sources.pytorch.edits.probe import run_graph
+from modelkiln.conversion.sources.pytorch.edits.quantised_tensors import (
+    compute_in_float,
+    dequantise_results,
+    quantised_contents,
+)
 from modelkiln.conversion.sources.pytorch.edits.ranks import fix_ranks
 from modelkiln.conversion.sources.pytorch.edits.results import flatten_results
 from modelkiln.conversion.sources.pytorch.edits.training import fold_attributes, switch_off_in_script
 from modelkiln.conversion.sources.pytorch.edits.view_writes import rewrite_view_writes
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalMode
 from modelkiln.conversion.sources.pytorch.exported_program import to_onnx
+from modelkiln.conversion.sources.pytorch.libraries import refuse_missing_operators
 from modelkiln.conversion.sources.pytorch.program import Weights
 from modelkiln.conversion.sources.pytorch.script_arguments import ScriptArguments, required
 from modelkiln.conversion.sources.pytorch.traced_inputs import read_traced_inputs
@@ -50,6 +58,7 @@ class TorchScript:
     def __init__(self, file: File, asked_inputs: Collection[str] = ()) -> None:
         """`asked_inputs` may name arguments that have a default, which are otherwise left at it."""
         self._module = _load(file)
+        self._flow: Dataflow | None = None  # Until the graph or what it stores is changed.
         self.has_training_flags = any(getattr(part, "training", False) for part in self._module.modules())
         torch._C._jit_pass_inline(self._module.forward.graph)
         traced = read_traced_inputs(file)
@@ -73,10 +82,11 @@ class TorchScript:
 
     def dataflow(self) -> Dataflow:
         """The elements of a tuple all have the tuple as their value among the inputs."""
-        flow, inputs_of = read_script(self._module), self._arguments.inputs_of
-        pairs = zip(flow.graph.inputs, self._arguments.parameters, strict=False)
-        flow.graph.inputs = [value for value, entry in pairs for _ in inputs_of.get(entry.name, ())]
-        return flow
+        if self._flow is None:  # A scripted transformer has thousands of nodes for each layer.
+            self._flow, inputs_of = read_script(self._module), self._arguments.inputs_of
+            pairs = zip(self._flow.graph.inputs, self._arguments.parameters, strict=False)
+            self._flow.graph.inputs = [value for value, entry in pairs for _ in inputs_of.get(entry.name, ())]
+        return self._flow
 
     def weights(self) -> Weights:
         return dict(self._module.state_dict())
@@ -110,7 +120,7 @@ class TorchScript:
         if is_eval:
             self._module.eval()
         mode = EvalMode(switches)
-        self._mode = mode if any(call.operator in mode.forms for call in self.dataflow().graph.all_calls()) else None
+        self._mode = mode if any(call.name in mode.forms for call in self.dataflow().graph.all_calls()) else None
 
     def resolve_flags(self, is_eval: bool) -> None:
         inline_hooks(self._module)
@@ -122,9 +132,11 @@ class TorchScript:
             else:  # An optional argument that is an input is always given.
                 value.setType(required(entry.type))
         fold_attributes(self._module, is_training=False if is_eval else None)
+        self._flow = None
 
     def switch_off(self, switches: Switches) -> None:
         switch_off_in_script(self._module, switches)
+        self._flow = None
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         with contextlib.ExitStack() as stack:
@@ -136,22 +148,33 @@ class TorchScript:
 
     def after_a_call(self, tensors: Sequence[torch.Tensor]) -> Dataflow:
         run_graph(self._module.forward.graph.copy(), self._module, self._arguments.with_defaults(tensors))
+        self._flow = None
         return self.dataflow()
 
     def _make_ready_for_export(self, examples: Sequence[torch.Tensor]) -> None:
-        graph, arguments = self._module.forward.graph, self._arguments
-        script_as_real(self._module, arguments.with_defaults([example.clone() for example in examples]))
-        fix_ranks(self._module, arguments.with_defaults([example.clone() for example in examples]))
-        rewrite_view_writes(self._module, arguments.with_defaults([example.clone() for example in examples]))
+        module, graph, arguments = self._module, self._module.forward.graph, self._arguments
+
+        def given() -> list[Any]:
+            return arguments.with_defaults([example.clone() for example in examples])
+
+        self._flow = None
+        take_the_nested_path(graph)
+        fix_branches(module, given())
+        fix_ranks(module, given())
+        unnest(graph)
+        rewrite_view_writes(module, given())
+        script_as_real(module, given())
         spell_out_number_casts(graph, self.has_traced_code)
-        spell_out_padding(graph)
         flatten_results(graph)
-        if arguments.defaulted:
-            # The exporter calls the module, which passes the defaults. So it is compiled while its graph takes them.
-            self.call([example.clone() for example in examples])
-            for position, entry in reversed(list(enumerate(arguments.parameters, 1))):
-                if entry.name not in arguments.inputs_of:
-                    graph.eraseInput(position)
+        quantised, ranks = quantised_contents(module, given()), packed_ranks(module, given())
+        dequantise_results(graph, quantised)
+        # The exporter calls the module, which keeps the graph of its first call. Later edits leave none that runs.
+        self.call([example.clone() for example in examples])
+        compute_in_float(graph, quantised)
+        unpack_sequences(graph, ranks)
+        for position, entry in reversed(list(enumerate(arguments.parameters, 1))):
+            if entry.name not in arguments.inputs_of:
+                graph.eraseInput(position)
         self._is_ready_for_export = True
 
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model:
@@ -199,10 +222,7 @@ def _load(file: File) -> Any:
     try:
         return torch.jit.load(file.path, map_location="cpu")  # type: ignore[no-untyped-call]
     except RuntimeError as error:
-        if "Unknown builtin op" in str(error) or "Unknown type name" in str(error):
-            message = f"{file.name} uses an operator from outside PyTorch: {gist(error, 120)}"
-            hint = "Export it with torch.onnx.export where that library is installed, and upload the ONNX model."
-            raise ModelkilnError("unsupported_op", message, hint) from error
+        refuse_missing_operators(file, str(error))
         raise file.damaged(gist(error)) from error
 
 

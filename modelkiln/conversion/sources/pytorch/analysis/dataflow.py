@@ -41,6 +41,13 @@ class Block:
             for block in call.blocks:
                 yield from block.all_calls()
 
+    def inputs_behind(self, value: Value) -> list[Value]:
+        needed = {value}
+        for call in reversed(list(self.all_calls())):
+            if not needed.isdisjoint(call.results):
+                needed.update(values_in([call.arguments, *(block.outputs for block in call.blocks)]))
+        return [each for each in self.inputs if each in needed]
+
 
 @dataclass
 class Call:
@@ -53,6 +60,12 @@ class Call:
     written: list[Value] = field(default_factory=list)
     aliased: list[Value] = field(default_factory=list)  # The arguments whose memory its results may share.
     blocks: list[Block] = field(default_factory=list)
+    library: str = "aten"
+
+    @property
+    def name(self) -> str:
+        """The operator, with its library unless that is `aten`."""
+        return self.operator if self.library == "aten" else f"{self.library}::{self.operator}"
 
     def follow(self, schema: torch.FunctionSchema) -> None:
         """Fill in `written` and `aliased` from the operator's schema."""

@@ -50,7 +50,7 @@ def offset_inputs(flow: Dataflow, names: Sequence[str]) -> dict[str, str]:
     origins, inputs, found = _origins(flow), dict(zip(flow.graph.inputs, names, strict=False)), {}
     for call in (call for call in flow.graph.all_calls() if "embedding_bag" in call.operator):
         offsets, indices = (origins.get(call.arguments[name], call.arguments[name]) for name in ("offsets", "indices"))
-        divided = [indices] if indices in inputs else _inputs_behind(indices, flow)
+        divided = [indices] if indices in inputs else flow.graph.inputs_behind(indices)
         if offsets in inputs and len(divided) == 1:
             found[inputs[offsets]] = inputs[divided[0]]
     return found
@@ -74,14 +74,6 @@ def _first(value: Value, origins: dict[Value, Value]) -> Value:
     while value in origins:
         value = origins[value]
     return value
-
-
-def _inputs_behind(value: Value, flow: Dataflow) -> list[Value]:
-    needed = {value}
-    for call in reversed(list(flow.graph.all_calls())):
-        if not needed.isdisjoint(call.results):
-            needed.update(values_in([call.arguments, *(block.outputs for block in call.blocks)]))
-    return [each for each in flow.graph.inputs if each in needed]
 
 
 def _constants_in(call: Call, flow: Dataflow, origins: dict[Value, Value]) -> Iterator[float]:

@@ -50,6 +50,7 @@ def _block(module: GraphModule, scope: str, stored: Mapping[str, Value]) -> Bloc
         arguments = named_arguments(schema, args, kwargs) if schema else {str(at): arg for at, arg in enumerate(args)}
         call = Call(operator_of(node), arguments, [value_for(node)], node)
         if schema:
+            call.library = schema.name.partition("::")[0]
             call.follow(schema)
         elif call.operator == "getitem":
             call.aliased = values_in(args[0])

@@ -58,12 +58,13 @@ class _Reader:
         given, schema = list(map(_argument, node.inputs())), schema_of(node)
         if operator == "Constant":
             stored = self._store(f"the constant {node.output().debugName()}", node.output().toIValue())
-            return Call("GetAttr", {"self": stored}, results, node, aliased=[stored])
+            return Call("GetAttr", {"self": stored}, results, node, aliased=[stored], library="prim")
         if operator in ("GetAttr", "SetAttr") and node.inputsAt(0).unique() in self._objects:
             return self._attribute(operator, node, given, results)
         names = [entry.name for entry in schema.arguments] if schema else []
         names += map(str, range(len(names), len(given)))
         call = Call(operator, dict(zip(names, given, strict=False)), results, node)
+        call.library = node.kind().partition("::")[0]
         call.blocks = [self.block(inner) for inner in node.blocks()]
         if operator in _CONTAINERS or operator == "GetAttr":
             call.aliased = values_in(given)
@@ -79,10 +80,10 @@ class _Reader:
         content = owner.getattr(name)
         stored = self._store(prefix + name, content)
         if operator == "SetAttr":
-            return Call(operator, {"self": stored, "value": given[1]}, [], node)
+            return Call(operator, {"self": stored, "value": given[1]}, [], node, library="prim")
         if isinstance(content, torch._C.ScriptModule):
             self._objects[node.output().unique()] = (f"{prefix}{name}.", content)
-        return Call(operator, {"self": stored}, results, node, aliased=[stored])
+        return Call(operator, {"self": stored}, results, node, aliased=[stored], library="prim")
 
     def _store(self, name: str, content: Any) -> Value:
         stored = Value(name, isinstance(content, torch.Tensor), is_stored=True)

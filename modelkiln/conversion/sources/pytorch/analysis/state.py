@@ -93,7 +93,8 @@ class _Walk:
         for target in [*call.written, *_updated_statistics(call)]:
             is_replaced = conditions is None and call.operator in _OVERWRITES and target in self._whole
             self._write(target, sources, is_replaced)
-        for block in call.blocks * 2:  # The second turn sees what the first has carried round a loop.
+        # The second turn sees what the first has carried round a loop.
+        for block in call.blocks * (1 if call.operator == "If" else 2):
             self._enter(call, block, sources)
         for result in call.results:
             self._share(result, call.aliased)

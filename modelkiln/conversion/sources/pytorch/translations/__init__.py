@@ -3,10 +3,13 @@
 from modelkiln.conversion.sources.pytorch.translations import (  # noqa: F401  Importing them lists their translations.
     adaptive_pooling,
     arithmetic,
+    detection,
     division,
     fourier,
+    fused_attention,
     indexing,
     layers,
+    quantisation,
     sorting,
     windows,
 )

@@ -10,7 +10,20 @@ import torch
 
 _PREDICATES = {"Equal", "Greater", "IsInf", "IsNaN", "Less"}
 END = 2**63 - 1
+DTYPES = {
+    ir.DataType.FLOAT: torch.float32,
+    ir.DataType.DOUBLE: torch.float64,
+    ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.INT64: torch.int64,
+    ir.DataType.INT32: torch.int32,
+    ir.DataType.INT16: torch.int16,
+    ir.DataType.INT8: torch.int8,
+    ir.DataType.UINT8: torch.uint8,
+    ir.DataType.BOOL: torch.bool,
+    ir.DataType.BFLOAT16: torch.bfloat16,
+}
 
+Sizes = Sequence[int | None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # By operator. Each takes a builder and then the arguments in the order of the operator's schema.
@@ -21,7 +34,10 @@ FOR_EXPORT: dict[str, Callable[..., Any]] = {}
 def translates(
     *operators: str, only_torchscript: bool = False, only_export: bool = False
 ) -> Callable[[_Function], _Function]:
-    """List a translation. `name.overload` limits it to that overload in torch.export."""
+    """List a translation. `name.overload` limits it to that overload in torch.export.
+
+    An operator from outside `aten` is written with its library, as in `torchvision::nms`.
+    """
 
     def add(function: _Function) -> _Function:
         FOR_TORCHSCRIPT.update({operator.partition(".")[0]: function for operator in operators if not only_export})
@@ -29,6 +45,10 @@ def translates(
         return function
 
     return add
+
+
+def qualified(operator: str) -> str:
+    return operator if "::" in operator else f"aten::{operator}"
 
 
 class Unknown(Exception):
@@ -46,7 +66,7 @@ class Tensor:
     op: "Builder"
     raw: Any
     known_dtype: torch.dtype | None
-    known_sizes: Sequence[int | None] | None = None
+    known_sizes: Sizes | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,7 +75,7 @@ class Tensor:
         return self.known_dtype
 
     @property
-    def sizes(self) -> Sequence[int | None]:
+    def sizes(self) -> Sizes:
         if self.known_sizes is None:
             raise Unknown
         return self.known_sizes
@@ -150,6 +170,16 @@ class Builder(ABC):
     @abstractmethod
     def operand_of(self, tensor: Tensor, *operators: str) -> Tensor | None:
         """The first input of the node that makes a tensor, if that node is one of these ONNX operators."""
+
+    @abstractmethod
+    def custom(
+        self, domain: str, operator: str, inputs: Sequence[Tensor], attributes: Mapping[str, Any], sizes: Sizes | None
+    ) -> Tensor:
+        """Add a node that is not ONNX's own. Its result has these sizes and the first input's type."""
+
+    def inferred(self, tensor: Tensor) -> Tensor:
+        """A new node's result with the sizes that the exporter has inferred, if it infers any as it goes."""
+        return tensor
 
     def with_rank(self, tensor: Tensor, rank: int) -> Tensor:
         """Tell the exporter a rank that it cannot infer."""

@@ -8,23 +8,18 @@ import onnx_ir as ir
 import onnxscript
 import torch
 from onnxscript.function_libs.torch_lib.registration import default_registry
+from torch.onnx._internal.exporter import _core
 
 from modelkiln.conversion.sources.pytorch.analysis.program_reader import named_arguments
-from modelkiln.conversion.sources.pytorch.translations.builder import FOR_EXPORT, Builder, Tensor
+from modelkiln.conversion.sources.pytorch.translations.builder import (
+    DTYPES,
+    FOR_EXPORT,
+    Builder,
+    Sizes,
+    Tensor,
+    qualified,
+)
 from modelkiln.conversion.sources.pytorch.translations.division import floor_divide
-
-_DTYPES = {
-    ir.DataType.FLOAT: torch.float32,
-    ir.DataType.DOUBLE: torch.float64,
-    ir.DataType.FLOAT16: torch.float16,
-    ir.DataType.INT64: torch.int64,
-    ir.DataType.INT32: torch.int32,
-    ir.DataType.INT16: torch.int16,
-    ir.DataType.INT8: torch.int8,
-    ir.DataType.UINT8: torch.uint8,
-    ir.DataType.BOOL: torch.bool,
-    ir.DataType.BFLOAT16: torch.bfloat16,
-}
 
 
 def translation_table(opset: int) -> dict[Any, Callable[..., Any]]:
@@ -33,8 +28,9 @@ def translation_table(opset: int) -> dict[Any, Callable[..., Any]]:
         operator.floordiv: _function_for(torch.ops.aten.floor_divide.default, floor_divide, opset)
     }
     for key, translation in FOR_EXPORT.items():
-        name, _, only = key.partition(".")
-        packet = getattr(torch.ops.aten, name, None)
+        library, _, rest = qualified(key).partition("::")
+        name, _, only = rest.partition(".")
+        packet = getattr(getattr(torch.ops, library), name, None)
         for overload in (getattr(packet, each) for each in ([only] if only else packet.overloads() if packet else ())):
             if _is_functional_on_tensors(overload._schema):
                 table[overload] = _function_for(overload, translation, opset)
@@ -42,8 +38,8 @@ def translation_table(opset: int) -> dict[Any, Callable[..., Any]]:
 
 
 def _is_functional_on_tensors(schema: torch.FunctionSchema) -> bool:
-    takes_tensors = any(isinstance(entry.type, torch.TensorType) for entry in schema.arguments)
-    return takes_tensors and not schema.is_mutable
+    has_tensors = any(isinstance(entry.type, torch.TensorType) for entry in (*schema.arguments, *schema.returns))
+    return has_tensors and not schema.is_mutable
 
 
 def _function_for(overload: Any, translation: Callable[..., Any], opset: int) -> Callable[..., Any]:
@@ -66,7 +62,7 @@ class _ExportBuilder(Builder):
         if not isinstance(given, ir.Value):
             return given
         sizes = None if given.shape is None else [size if isinstance(size, int) else None for size in given.shape]
-        return Tensor(self, given, _DTYPES.get(given.dtype), sizes)  # type: ignore[arg-type]
+        return Tensor(self, given, DTYPES.get(given.dtype), sizes)  # type: ignore[arg-type]
 
     def result(self, made: Any) -> Any:
         """A value of its own, since the exporter renames what it is given."""
@@ -77,6 +73,14 @@ class _ExportBuilder(Builder):
 
     def top(self, x: Any, count: Any, axis: int, is_largest: bool) -> Any:
         return self.node("TopK", [x, count], {"axis": axis, "largest": int(is_largest)})
+
+    def custom(
+        self, domain: str, operator: str, inputs: Sequence[Tensor], attributes: Mapping[str, Any], sizes: Sizes | None
+    ) -> Tensor:
+        node = ir.node(operator, [each.raw for each in inputs], attributes, domain=domain, version=1)
+        assert _core.current_tracer is not None
+        _core.current_tracer.nodes.append(node)
+        return Tensor(self, node.outputs[0], inputs[0].dtype, sizes)
 
     def literal(self, content: torch.Tensor) -> Any:
         return self.node("Constant", [], {"value": ir.tensor(content)})

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch.onnx._internal.torchscript_exporter.registration import registry
 
-from modelkiln.conversion.sources.pytorch.translations.builder import FOR_TORCHSCRIPT, Builder, Tensor, Unknown
+from modelkiln.conversion.sources.pytorch.translations.builder import (
+    FOR_TORCHSCRIPT,
+    Builder,
+    Sizes,
+    Tensor,
+    Unknown,
+    qualified,
+)
 
 
 @contextlib.contextmanager
@@ -19,7 +26,7 @@ def symbolics_registered(opset: int) -> Iterator[None]:
         importlib.import_module(f"torch.onnx._internal.torchscript_exporter.symbolic_opset{version}")
     with contextlib.ExitStack() as stack:
         for operator, translation in FOR_TORCHSCRIPT.items():
-            name = f"aten::{operator.removesuffix('_')}"  # The exporter looks `__rshift__` up as if it were in place.
+            name = qualified(operator.removesuffix("_"))  # The exporter looks `__rshift__` up as if it were in place.
             group = registry.get_function_group(name)
             registry.register(name, opset, functools.partial(_symbolic, translation, group and group.get(opset)), True)
             stack.callback(registry.unregister, name, opset)
@@ -100,6 +107,17 @@ class _ScriptBuilder(Builder):
     def operand_of(self, tensor: Tensor, *operators: str) -> Tensor | None:
         node = tensor.raw.node()
         return self._tensor(node.inputsAt(0)) if node.kind().removeprefix("onnx::") in operators else None
+
+    def custom(
+        self, domain: str, operator: str, inputs: Sequence[Tensor], attributes: Mapping[str, Any], sizes: Sizes | None
+    ) -> Tensor:
+        result = self.node(f"{domain}::{operator}", [each.raw for each in inputs], attributes)
+        kind = torch.TensorType.get().with_dtype(inputs[0].dtype)
+        result.setType(kind if sizes is None else kind.with_sizes(list(sizes)))
+        return self._tensor(result)
+
+    def inferred(self, tensor: Tensor) -> Tensor:
+        return Tensor(self, tensor.raw, tensor.known_dtype, self._tensor(tensor.raw).known_sizes)
 
     def with_rank(self, tensor: Tensor, rank: int) -> Tensor:
         if (kind := tensor.raw.type()).dim() is None:

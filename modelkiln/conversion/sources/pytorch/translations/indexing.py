@@ -24,6 +24,12 @@ def roll(op: Builder, x: Tensor, shifts: list[Any], axes: list[int]) -> Tensor:
     return x
 
 
+@translates("cpu", only_torchscript=True)
+def cpu(op: Builder, x: Any) -> Any:
+    """The exporter lacks it, and a script keeps it."""
+    return op.typed(x, torch.tensor(x).dtype) if isinstance(x, int | float) else x
+
+
 @translates("narrow", only_torchscript=True)
 def narrow(op: Builder, x: Tensor, axis: Any, start: Any, length: Any) -> Any:
     """A range that ends at the end has 0 for its sum of a negative start and the length."""
