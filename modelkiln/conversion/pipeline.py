@@ -41,6 +41,7 @@ from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows
 from modelkiln.conversion.sources import load_source
 from modelkiln.conversion.sources.asked_edits import asked_edits
+from modelkiln.conversion.sources.complex_ends import refuse_complex_ends
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.io_adapter import with_adapted_io
 from modelkiln.conversion.suggestions import has_suggestions, try_suggestions
@@ -143,6 +144,7 @@ class _Step:
         findings.record(*asked_edits(source.original.signature, options))
         source, options = with_adapted_io(source, options, findings)
         findings.inputs, findings.outputs = source.original.signature.inputs, source.original.signature.outputs
+        refuse_complex_ends(source.original.signature)
         return found, source, options
 
     def _inspect(self, inspection: Inspection) -> None:

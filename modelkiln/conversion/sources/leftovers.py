@@ -6,10 +6,13 @@ from modelkiln.contract.errors import listed
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.operators import is_standard, label
 from modelkiln.conversion.passes import InlinePass
+from modelkiln.conversion.passes.complex_numbers import ComplexToRealPass
 
 
 def refuse_leftovers(model: ir.Model, hint: str) -> None:
+    """Put functions and complex tensors in terms of standard operators, and refuse any other that remains."""
     InlinePass()(model)
+    ComplexToRealPass()(model)
     if leftovers := [node for node in model.graph.all_nodes() if not is_standard(node)]:
         places = listed(f"{node.op_type} at {label(node)}" for node in leftovers)
         message = f"These operators cannot be converted to ONNX as this graph uses them: {places}."

@@ -8,7 +8,6 @@ from tf2onnx import constants, handler, onnx_opset  # noqa: F401  Importing onnx
 
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import DEFAULT_OPSET
-from modelkiln.conversion.sources.tensorflow.exporter import signals
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS, arrays
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.structure.cuts import CutName, cuts_around
@@ -42,7 +41,7 @@ __all__ = ["NEWEST_OPSET", "CutName", "choose_opset", "refuse_unknown"]
 
 
 def _exportable(opset: int) -> set[str]:
-    return {*handler.tf_op.create_mapping(min(opset, NEWEST_OPSET), None), *HANDLERS, *_REWRITTEN, *signals.OPERATORS}
+    return {*handler.tf_op.create_mapping(min(opset, NEWEST_OPSET), None), *HANDLERS, *_REWRITTEN}
 
 
 def choose_opset(frozen: Frozen, asked: int | None, cut_name: CutName) -> int:
