@@ -74,9 +74,8 @@ def test_a_small_fault_in_the_exporters_copy_fails_the_check(files, follow_with,
 
 
 def test_a_wrong_zero_point_for_the_weights_fails_the_check(files, monkeypatch):
-    def off_by_one(operator, subgraph):
-        quantisation = subgraph.tensors[operator.inputs[1]].quantization
-        quantisation.zeroPoint = quantisation.zeroPoint + 1
+    def off_by_one(weights):
+        weights.quantization.zeroPoint = weights.quantization.zeroPoint + 1
 
     monkeypatch.setattr(preparation, "_make_weights_symmetric", off_by_one)
     convert(files["hybrid"]).failed("validation_failed")

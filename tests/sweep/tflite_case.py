@@ -60,9 +60,11 @@ class LiteCase(Case):
         if self.refused:
             return path, None, None
         kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        runner = Interpreter(str(path), experimental_op_resolver_type=kernels).get_signature_runner()
         steps, expected = _output_steps(model), []
-        for arrays in feeds:
+        for arrays in feeds:  # Each on a new interpreter, in which recurrent layers start from the zero state.
+            runner = Interpreter(str(path), experimental_op_resolver_type=kernels).get_signature_runner(
+                "serving_default"
+            )
             for name, detail in runner.get_input_details().items():
                 arrays[int(name[1:])] = _quantised(arrays[int(name[1:])], detail)
             results = runner(**{name: arrays[int(name[1:])] for name in runner.get_input_details()})
@@ -107,7 +109,7 @@ class LiteCase(Case):
 
 def _quantised(array, detail):
     scale, zero = detail["quantization"]
-    if not scale:
+    if not scale or array.dtype.kind != "f":
         return array
     limits = np.iinfo(detail["dtype"])
     return np.clip(np.round(array / scale + zero), limits.min, limits.max).astype(detail["dtype"])

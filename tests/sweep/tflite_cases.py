@@ -13,6 +13,9 @@ from tests.sweep import cases
 from tests.sweep.case import among, case, real, weights, whole
 from tests.sweep.tflite_case import LiteCase
 from tests.sweep.tflite_detection import post_processing
+from tests.sweep.tflite_mediapipe import mediapipe
+from tests.sweep.tflite_recurrent import recurrent
+from tests.sweep.tflite_variables import variables
 
 IMAGE, FREE_IMAGE, ROWS = real(-2, 9, 8, 16), real(-2, -9, -10, 16), real(-3, 48)
 
@@ -36,7 +39,8 @@ def _matching(patterns):
 
 def borrowed():
     for each in cases.CASES.values():
-        if not (each.keras == "keras" or each.old_control_flow or each.name in WITHOUT_A_REFERENCE):
+        is_left_out = each.name in WITHOUT_A_REFERENCE or each.name.startswith("cudnn-")
+        if not (each.keras == "keras" or each.old_control_flow or is_left_out):
             yield LiteCase.of(each, refused=REFUSED.get(each.name))
 
 
@@ -198,6 +202,7 @@ def networks():
     yield LiteCase.of(case("decoder", partial(_decoder, activation=tf.nn.relu), FREE_IMAGE), "int8")
 
 
-FAMILIES = {family.__name__: list(family()) for family in (options, quantised, networks, post_processing, borrowed)}
+_FAMILIES = (options, quantised, networks, post_processing, recurrent, mediapipe, variables, borrowed)
+FAMILIES = {family.__name__: list(family()) for family in _FAMILIES}
 CASES = {each.name: each for members in FAMILIES.values() for each in members}
 assert len(CASES) == sum(map(len, FAMILIES.values())), "two cases share a name"

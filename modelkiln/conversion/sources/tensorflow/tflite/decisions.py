@@ -1,4 +1,4 @@
-"""What the report says about a TFLite model's inputs, outputs and metadata, and about its eight-bit weights."""
+"""What the report says about a TFLite model's inputs, outputs, state, metadata and eight-bit weights."""
 
 import zipfile
 from collections.abc import Iterator
@@ -8,7 +8,9 @@ from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
+from modelkiln.conversion.sources.tensorflow.tflite.mediapipe import MediaPipeLayer
 from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal
+from modelkiln.conversion.sources.tensorflow.tflite.recurrent import recurrent_layers
 
 
 def about_hybrid_layers(names: list[str]) -> Edit:
@@ -21,12 +23,46 @@ def about_hybrid_layers(names: list[str]) -> Edit:
     return Edit.inferred("quantisation", summary, evidence, names).on_both_sides()
 
 
+def about_stand_ins(layers: list[MediaPipeLayer]) -> Edit:
+    kinds = listed(dict.fromkeys(layer.kind for layer in layers))
+    summary = f"The original ran with built-in operators in place of MediaPipe's {kinds}."
+    evidence = "LiteRT's built-in kernels lack them. The stand-ins compute what MediaPipe's own kernels do."
+    return Edit.inferred("compatibility", summary, evidence, [layer.name for layer in layers]).on_both_sides()
+
+
+def about_variables(names: list[str]) -> Edit:
+    summary = f"Froze the variables {listed(names, limit=3)} at the values that the file initialises them to."
+    return Edit.checked("constant", summary, "The signature only reads them.", names)
+
+
+def about_recurrent_state(model: Any) -> Iterator[Edit]:
+    layers = [layer for layer in recurrent_layers(model) if layer.keeps_state]
+    if not layers:
+        return
+    names = [layer.name for layer in layers]
+    summary = (
+        f"Each call starts {listed(names, limit=3)} from the zero state, as LiteRT does after reset_all_variables(). "
+        "Without that reset, LiteRT goes on from the state that the last call left."
+    )
+    if not any(layer.takes_one_step for layer in layers):
+        yield Edit.inferred("compatibility", summary, "Each call takes a whole sequence.", names).on_both_sides()
+        return
+    summary += (
+        " This model takes one time step in a call, so it is probably meant to go on, and the result would then forget "
+        "every earlier step. If so, save it with the state as inputs and outputs (in Keras: initial_state=…, "
+        "return_state=True)."
+    )
+    yield Edit.assumed(
+        "compatibility", summary, "The file does not say when its state is reset.", names
+    ).on_both_sides()
+
+
 def about_inputs_and_outputs(model: Any, original: TfliteOriginal) -> Iterator[Edit]:
     if original.new_names:
         summary = f"Named {listed(original.new_names)} anew. `rename_inputs` and `rename_outputs` choose other names."
         evidence = "ONNX needs a different name for each input and output, and the file has none or repeats one."
         yield Edit.inferred("renamed", summary, evidence, original.new_names)
-    if original.undefined and (lists := list(original.undefined.detection_counts)):
+    if original.undefined and (lists := list(original.undefined.detection_lists)):
         summary = f"In {listed(lists)}, the rows after the last detection are zeros. TFLite may leave them unwritten."
         evidence = "They come from TFLite_Detection_PostProcess, whose last output counts the detections."
         yield Edit.inferred("compatibility", summary, evidence, lists).on_both_sides()

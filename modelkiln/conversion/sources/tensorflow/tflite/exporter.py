@@ -1,27 +1,31 @@
 """Export a TFLite model with tf2onnx."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 from tf2onnx import tfonnx
+from tf2onnx.optimizer import TransposeOptimizer
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass, UnsignedWeightsPass
+from modelkiln.conversion.passes.float_weights import DequantiseByCastPass
 from modelkiln.conversion.sources.interface import Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.export import FUSION, OPTIMISER, as_export
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
-from modelkiln.conversion.sources.tensorflow.tflite.float_weights import DequantiseByCastPass
 from modelkiln.conversion.sources.tensorflow.tflite.hybrid import hybrid_layers
 from modelkiln.conversion.sources.tensorflow.tflite.preparation import prepare_for_export
+from modelkiln.conversion.sources.tensorflow.tflite.recurrent import recurrent_layers
 from modelkiln.conversion.sources.tensorflow.tflite.rounding import is_quantised, rounds_activations
 from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE
 
@@ -34,10 +38,14 @@ class TfliteExporter(Exporter):
     optimisations = (OPTIMISER, FUSION)
 
     def __init__(self, model: Any, inputs: Mapping[str, int], outputs: Mapping[str, int], scratch: Path) -> None:
-        self._model, self._inputs, self._outputs, self._scratch = model, inputs, outputs, scratch
+        self._model, self._inputs, self._scratch = model, inputs, scratch
         self._is_quantised = is_quantised(model)
         self._has_float_layers = bool(hybrid_layers(model)) or not rounds_activations(model)
+        self._is_recurrent = bool(recurrent_layers(model))
+        saved_outputs = list(model.subgraphs[0].outputs)
         prepare_for_export(model)
+        renumbered = dict(zip(saved_outputs, model.subgraphs[0].outputs, strict=True))
+        self._outputs = {name: renumbered.get(number, number) for name, number in outputs.items()}
 
     def open_all_sizes(self) -> None:
         """Leave every size but the channels open. Stale ones would be baked into pads and reshapes."""
@@ -62,7 +70,7 @@ class TfliteExporter(Exporter):
             [flatbuffer.name_of(tensors[number]) for number in side.values()] for side in (self._inputs, self._outputs)
         )
         try:
-            with repairs.applied({}, with_fusion=FUSION in steps):
+            with repairs.applied({}, with_fusion=FUSION in steps), self._keeping_transposes():
                 converted = tfonnx.process_tf_graph(
                     None,
                     opset=min(opset, NEWEST_OPSET),
@@ -76,6 +84,12 @@ class TfliteExporter(Exporter):
                 "unsupported_op", f"The exporter cannot convert this model: {gist(error)}", USE_ITS_SOURCE
             ) from error
         return export.finished_with(lambda model: self._finish(model, opset))
+
+    def _keeping_transposes(self) -> contextlib.AbstractContextManager[Any]:
+        """Stop tf2onnx from making a reshape of the swap of time with a batch of one, which could then not be freed."""
+        if not self._is_recurrent:
+            return contextlib.nullcontext()
+        return mock.patch.object(TransposeOptimizer, "post_optimize_action", lambda _optimiser: None)
 
     def _finish(self, model: ir.Model, opset: int) -> ir.Model:
         refuse_leftovers(model, USE_ITS_SOURCE)

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -13,12 +13,25 @@ from modelkiln.contract.errors import gist
 from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.recognise.found import File
 
+FLOAT32 = schema.TensorType.FLOAT32
 EIGHT_BIT = (schema.TensorType.INT8, schema.TensorType.UINT8)
 FLOATS = (schema.TensorType.FLOAT16, schema.TensorType.FLOAT32, schema.TensorType.FLOAT64)
 NUMPY_TYPES = {
     getattr(schema.TensorType, name.upper()): np.dtype(name)
     for name in ("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64")
 }
+
+
+class Layer(NamedTuple):
+    """An operator with its kind and its subgraph."""
+
+    kind: str
+    operator: Any
+    subgraph: Any
+
+    @property
+    def name(self) -> str:
+        return name_of(self.subgraph.tensors[self.operator.outputs[0]])[:80]
 
 
 def read(file: File) -> Any:
@@ -56,6 +69,18 @@ def main_operators(model: Any, kind: str) -> list[Any]:
     """The first subgraph's operators of one kind."""
     main = model.subgraphs[0]
     return [operator for each, operator, subgraph in operators_of(model) if each == kind and subgraph is main]
+
+
+def called_subgraphs(operator: Any) -> dict[str, int]:
+    """The numbers of the subgraphs that an operator calls, by the option that holds each."""
+    options = vars(operator.builtinOptions) if operator.builtinOptions else {}
+    return {field: number for field, number in options.items() if field.endswith("SubgraphIndex")}
+
+
+def sizes_of(tensor: Any) -> list[int]:
+    """A tensor's shape, with -1 for a free size."""
+    shape = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
+    return [] if shape is None else [int(size) for size in shape]
 
 
 def name_of(tensor: Any) -> str:

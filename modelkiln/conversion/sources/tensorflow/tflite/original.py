@@ -26,16 +26,19 @@ _Details = list[tuple[str, dict[str, Any]]]
 
 
 class TfliteOriginal(Original):
-    """One of the file's signatures, or its first subgraph if it has none. `stand_in` runs in the file's place."""
+    """One of the file's signatures, or its first subgraph if it has none. `stand_in` runs in the file's place.
+
+    If it `has_state` in variable tensors, each call starts from the first state.
+    """
 
     undefined: UndefinedResults | None = None
 
-    def __init__(self, file: File, signature_def: Any, options: Options, stand_in: Path | None = None) -> None:
+    def __init__(
+        self, file: File, signature_def: Any, options: Options, stand_in: Path | None = None, *, has_state: bool
+    ) -> None:
+        self._path, self._signature_def, self._has_state = stand_in or file.path, signature_def, has_state
         try:
-            self._interpreter = open_interpreter(stand_in or file.path)
-            self._by_signature = signature_def and self._interpreter.get_signature_runner(
-                signature_def.signatureKey.decode()
-            )
+            self._open_interpreter()
         except ValueError as error:
             raise file.damaged(gist(error)) from error
         if signature_def:
@@ -57,8 +60,14 @@ class TfliteOriginal(Original):
         output_specs = [_spec(*entry) for entry in outputs.items()]
         self.signature = Signature(relaxed.inputs, output_specs, saved_shapes=relaxed.saved_shapes)
 
+    def _open_interpreter(self) -> None:
+        self._interpreter, key = open_interpreter(self._path), self._signature_def and self._signature_def.signatureKey
+        self._by_signature = self._signature_def and self._interpreter.get_signature_runner(key.decode())
+
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         try:
+            if self._has_state:  # `reset_all_variables` reaches only the first subgraph.
+                self._open_interpreter()
             results = (self._run_signature if self._by_signature else self._run_first_subgraph)(feed, names)
         except (RuntimeError, ValueError) as error:
             raise RunError(gist(error)) from error
@@ -84,9 +93,10 @@ class TfliteOriginal(Original):
 class TwinOriginal(TfliteOriginal):
     """The original for a file with hybrid layers: its twin, which computes them in float."""
 
-    def __init__(self, file: File, signature_def: Any, options: Options, files: TwinFiles) -> None:
-        super().__init__(file, signature_def, options, files.twin)
-        self._open, self._copy = partial(TfliteOriginal, file, signature_def, options), files.copy
+    def __init__(self, file: File, signature_def: Any, options: Options, files: TwinFiles, *, has_state: bool) -> None:
+        super().__init__(file, signature_def, options, files.twin, has_state=has_state)
+        self._open = partial(TfliteOriginal, file, signature_def, options, has_state=has_state)
+        self._copy = files.copy
 
     def untouched(self) -> Untouched:
         upload, copy = self._open(), self._open(self._copy)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
-
-_WEIGHTED = {"BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "TRANSPOSE_CONV"}
+from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer, hybrid, mediapipe
+from modelkiln.conversion.sources.tensorflow.tflite.editing import fill
+from modelkiln.conversion.sources.tensorflow.tflite.recurrent_preparation import separate_directions
 
 
 def prepare_for_export(model: Any) -> None:
@@ -25,14 +25,17 @@ def prepare_for_export(model: Any) -> None:
         # tf2onnx would round with one range for the whole batch, where TFLite has one for each example.
         if hasattr(operator.builtinOptions, "asymmetricQuantizeInputs"):
             operator.builtinOptions.asymmetricQuantizeInputs = False
-        if kind in _WEIGHTED and subgraph.tensors[operator.outputs[0]].type == schema.TensorType.FLOAT32:
-            _make_weights_symmetric(operator, subgraph)
+        if kind == "EMBEDDING_LOOKUP" and subgraph.tensors[operator.outputs[0]].type == schema.TensorType.FLOAT32:
+            _make_weights_symmetric(subgraph.tensors[operator.inputs[1]])
+    for weights in (weights for layer in hybrid.hybrid_layers(model) for weights in layer.weights.values()):
+        _make_weights_symmetric(weights)
+    separate_directions(model)
+    mediapipe.decode_options(model)
     _name_tensors_apart(model)
 
 
-def _make_weights_symmetric(operator: Any, subgraph: Any) -> None:
+def _make_weights_symmetric(weights: Any) -> None:
     """Label a float layer's eight-bit weights as what they are. Old converters call them uint8, with a zero point."""
-    weights = subgraph.tensors[operator.inputs[1]]
     if weights.type in flatbuffer.EIGHT_BIT and weights.quantization:
         weights.type, weights.quantization.zeroPoint = schema.TensorType.INT8, [0] * len(weights.quantization.scale)
 
@@ -65,7 +68,5 @@ def _densify(model: Any, tensor: Any) -> None:
         coordinates[axis] = coordinates[axis] * sparsity.dimMetadata[at].denseSize + positions[:, at]
     dense = np.zeros(shape, flatbuffer.NUMPY_TYPES[tensor.type])
     dense[tuple(coordinates)] = flatbuffer.values_of(model, tensor)
-    buffer = schema.BufferT()
-    buffer.data = np.frombuffer(dense.tobytes(), np.uint8)
-    model.buffers.append(buffer)
-    tensor.buffer, tensor.sparsity = len(model.buffers) - 1, None
+    fill(model, tensor, dense)
+    tensor.sparsity = None

@@ -12,8 +12,8 @@ from modelkiln.conversion.core.names import match_name
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET
-from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
-from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
+from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer, mediapipe, recurrent
+from modelkiln.conversion.sources.tensorflow.tflite.custom_operators import owners_of
 
 USE_ITS_SOURCE = "Upload the Keras model or SavedModel that it was made from."
 _TYPE_NAMES = {number: name for name, number in vars(schema.TensorType).items() if name.isupper()}
@@ -33,7 +33,7 @@ def keep_one_signature(model: Any, context: Context) -> Any:
     else:
         key = "serving_default" if len(signatures) > 1 else next(iter(signatures), "")
     chosen = signatures.get(key)
-    _keep_subgraphs_of(model, chosen.subgraphIndex if chosen else 0)
+    keep_subgraphs_of(model, chosen.subgraphIndex if chosen else 0)
     if len(signatures) > 1:
         summary = f"Converted the signature {key}. `signature` chooses another."
         context.findings.record(
@@ -45,41 +45,25 @@ def keep_one_signature(model: Any, context: Context) -> Any:
     return chosen
 
 
-def _keep_subgraphs_of(model: Any, first: int) -> None:
+def keep_subgraphs_of(model: Any, first: int) -> None:
     """Keep this subgraph, at the front where the exporter looks, and those that it calls."""
     kept = [first]
     for number in kept:
         for operator in model.subgraphs[number].operators or ():
-            options = operator.builtinOptions
-            for field in (name for name in vars(options) if name.endswith("SubgraphIndex")) if options else ():
-                if (called := getattr(options, field)) not in kept:
+            for field, called in flatbuffer.called_subgraphs(operator).items():
+                if called not in kept:
                     kept.append(called)
-                setattr(options, field, kept.index(called))
+                setattr(operator.builtinOptions, field, kept.index(called))
     model.subgraphs = [model.subgraphs[number] for number in kept]
 
 
-def refuse_state(model: Any) -> None:
-    """Refuse a model that writes a variable on each call. The subgraph that initialises variables runs only once."""
-    operators = list(flatbuffer.operators_of(model))
-    initialisers = [
-        model.subgraphs[op.builtinOptions.initSubgraphIndex] for kind, op, _ in operators if kind == "CALL_ONCE"
-    ]
-    written = [
-        f"{flatbuffer.name_of(subgraph.tensors[operator.inputs[0]])[:80]} (ASSIGN_VARIABLE)"
-        for kind, operator, subgraph in operators
-        if kind == "ASSIGN_VARIABLE" and subgraph not in initialisers
-    ]
-    if written:
-        raise stateful_model(dict.fromkeys(written))
-
-
 def refuse_unknown_types(model: Any) -> None:
-    places = defaultdict(list)
+    places, inner = defaultdict(list), set(recurrent.inner_tensors(model))
     for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors or ()):
         name = _TYPE_NAMES.get(tensor.type, f"type {tensor.type}")
         if name in _UNKNOWN_TYPES or tensor.type not in _TYPE_NAMES:
             places[name].append(flatbuffer.name_of(tensor)[:80])
-        elif name == "INT16" and flatbuffer.step_of(tensor):
+        elif name == "INT16" and flatbuffer.step_of(tensor) and tensor not in inner:
             places["quantised INT16"].append(flatbuffer.name_of(tensor)[:80])
     if places:
         named = "; ".join(f"{name} (at {listed(where, limit=3)})" for name, where in places.items())
@@ -98,14 +82,24 @@ def refuse_unknown(model: Any) -> None:
     }
     places = defaultdict(list)
     for kind, operator, subgraph in flatbuffer.operators_of(model):
-        if kind not in (*known, "DENSIFY"):
+        if kind not in (*known, "DENSIFY", *recurrent.KINDS, *mediapipe.KINDS):
             names = (flatbuffer.name_of(subgraph.tensors[number])[:80] for number in operator.outputs)
-            places[kind].append(next(names, "an operator without results"))
-    if places:
-        named = "; ".join(f"{kind} (at {listed(where, limit=3)})" for kind, where in places.items())
-        raise ModelkilnError(
-            "unsupported_op",
-            f"These TFLite operators cannot be converted to ONNX: {named}.",
-            USE_ITS_SOURCE,
-            operators=places,
-        )
+            places[kind].append(next(names, "") or "an unnamed tensor")
+    if not places:
+        return
+    named = "; ".join(f"{kind} (at {listed(where, limit=3)})" for kind, where in places.items())
+    owners = owners_of(places)
+    whose = "".join(f" {owner.description}: {listed(kinds)}." for owner, kinds in owners.items())
+    hint = " ".join(owner.hint for owner in owners) or USE_ITS_SOURCE
+    message = f"These TFLite operators cannot be converted to ONNX: {named}.{whose}"
+    raise ModelkilnError("unsupported_op", message, hint, operators=places)
+
+
+def refuse_unknown_forms(model: Any) -> None:
+    """Refuse the forms of fused and custom operators that have no defined result, or that nothing writes any more."""
+    places, reasons = defaultdict(list), []
+    for layer, reason in (*recurrent.obstacles(model), *mediapipe.obstacles(model)):
+        places[layer.kind].append(layer.name)
+        reasons.append(f"{layer.kind} at {layer.name} cannot be converted: {reason}.")
+    if reasons:
+        raise ModelkilnError("unsupported_op", " ".join(reasons[:3]), USE_ITS_SOURCE, operators=places)

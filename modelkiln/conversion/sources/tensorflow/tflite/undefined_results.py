@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from flatbuffers import flexbuffers  # type: ignore[import-untyped]
+
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
@@ -11,15 +14,15 @@ from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
 class UndefinedResults:
     """The places where that happens in the chosen signature, whose subgraph `model` has first.
 
-    TFLite_Detection_PostProcess leaves the rows after its last detection unwritten, and ATAN2 does not check that its
-    operands have one shape.
+    TFLite_Detection_PostProcess leaves the rows after its last detection unwritten, as it does those for more classes
+    than there are. ATAN2 does not check that its operands have one shape.
     """
 
     def __init__(self, model: Any, outputs: Mapping[str, int], subgraph: int) -> None:
         self._subgraph = subgraph  # Its number in the file.
         self._operand_pairs = [list(operator.inputs) for operator in flatbuffer.main_operators(model, "ATAN2")]
-        self.detection_counts = {  # For each output that lists detections, the tensor that counts them.
-            name: int(operator.outputs[-1])
+        self.detection_lists = {  # The outputs that list detections, with the operator that makes each.
+            name: operator
             for operator in flatbuffer.main_operators(model, "TFLite_Detection_PostProcess")
             for name, number in outputs.items()
             if number in operator.outputs[:-1] and operator.outputs[-1] in model.subgraphs[0].outputs
@@ -31,6 +34,9 @@ class UndefinedResults:
             shapes = {each["index"]: list(each["shape"]) for each in interpreter.get_tensor_details(self._subgraph)}
             if any(shapes[first] != shapes[second] for first, second in self._operand_pairs):
                 raise RunError("The operands of ATAN2 differ in shape.")
-        for name in results.keys() & self.detection_counts:
-            count = interpreter.get_tensor(self.detection_counts[name], self._subgraph)
-            results[name][:, int(count.item()) :] = 0
+        for name in results.keys() & self.detection_lists:
+            operator, rows = self.detection_lists[name], np.arange(results[name].shape[1])
+            count = interpreter.get_tensor(int(operator.outputs[-1]), self._subgraph).item()
+            options = flexbuffers.Loads(bytes(operator.customOptions))
+            rows_each = 1 if options.get("use_regular_nms") else options["max_classes_per_detection"]
+            results[name][:, (rows >= count * rows_each) | (rows % rows_each >= options["num_classes"])] = 0

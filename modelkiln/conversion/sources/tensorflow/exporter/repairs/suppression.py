@@ -86,25 +86,49 @@ def detection_post_process(site: Site) -> None:
 
     Its fast mode suppresses across classes, and tf2onnx within each. It also keeps a score that equals the threshold.
     """
-    if site.attribute("max_classes_per_detection") != 1:
-        raise ValueError("only one class for each detection is supported")
     op, in_all = site.op, np.array([site.attribute("max_detections")])
     scores = _slice(site, site.inputs[1], -site.attribute("num_classes"), 2**31 - 1)  # Without the background.
     least = np.nextafter(np.float32(site.attribute("nms_score_threshold")), _NOT_KEPT)
     boxes, limits = _decoded_boxes(site), _Limits(in_all, np.float32(site.attribute("nms_iou_threshold")), least)
-    if site.attribute("use_regular_nms", False):
+    is_regular = site.attribute("use_regular_nms", False)
+    if is_regular:
         limits = limits._replace(per_class=np.array([site.attribute("detections_per_class", 100)]))
         found = _detect(site, boxes, scores, limits, in_all, is_shared=True)
         classes = op("Div", found.places, _size(site, scores, 1))
     else:
         found = _detect(site, boxes, site.with_axes("ReduceMax", scores, [2]), limits, in_all, is_shared=True)
         classes = op("GatherElements", op("ArgMax", scores, axis=2, keepdims=0), found.places, axis=1)
-    site.becomes(
-        found.boxes,
-        op("Where", found.is_valid, site.cast(classes, np.float32), _ZERO),
-        found.scores,
-        site.with_axes("ReduceSum", site.cast(found.is_valid, np.float32), [1], keepdims=0),
-    )
+    lists = [found.boxes, op("Where", found.is_valid, site.cast(classes, np.float32), _ZERO), found.scores]
+    rows_each = site.attribute("max_classes_per_detection")
+    if rows_each > 1 and not is_regular:
+        lists = _best_classes(site, found, scores)
+    else:  # The regular mode has as many rows, but fills only one for each detection.
+        spare = site.attribute("max_detections") * (rows_each - 1)
+        lists = [_padded(site, each, 1, spare, rank) for each, rank in zip(lists, (3, 2, 2), strict=True)]
+    site.becomes(*lists, site.with_axes("ReduceSum", site.cast(found.is_valid, np.float32), [1], keepdims=0))
+
+
+def _best_classes(site: Site, found: _Detections, scores: str) -> list[str]:
+    """Boxes, classes and scores, with a row for each of a detection's best classes."""
+    op, rows_each, class_count = site.op, site.attribute("max_classes_per_detection"), site.attribute("num_classes")
+    filled = min(rows_each, class_count)
+    places = op("Tile", site.with_axes("Unsqueeze", found.places, [2]), np.array([1, 1, class_count]))
+    own_scores = op("GatherElements", scores, places, axis=1)
+    best, classes = site.graph.make_node(
+        "TopK", [own_scores, op("Identity", np.array([filled]))], output_count=2
+    ).output
+    is_valid = site.with_axes("Unsqueeze", found.is_valid, [2])
+    boxes = op("Tile", site.with_axes("Unsqueeze", found.boxes, [2]), np.array([1, 1, filled, 1]))
+    lists = [boxes, *(op("Where", is_valid, each, _ZERO) for each in (site.cast(classes, np.float32), best))]
+    return [
+        op("Reshape", _padded(site, each, 2, rows_each - filled, len(shape) + 1), np.array(shape))
+        for each, shape in zip(lists, ([0, -1, 4], [0, -1], [0, -1]), strict=True)
+    ]
+
+
+def _padded(site: Site, tensor: str, axis: int, count: int, rank: int) -> str:
+    """The tensor with zeros after the end of one axis."""
+    return site.op("Pad", tensor, count * (np.arange(2 * rank) == rank + axis)) if count else tensor
 
 
 def _decoded_boxes(site: Site) -> str:

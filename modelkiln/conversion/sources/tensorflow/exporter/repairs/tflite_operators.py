@@ -1,1 +1,0 @@
-"""TFLite's fused and custom operators, which tf2onnx lacks."""
