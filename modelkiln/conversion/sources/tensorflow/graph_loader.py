@@ -17,6 +17,9 @@ from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints, SignatureDef, find_endpoints
 from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import drop_side_effects, freeze, inference_part
 from modelkiln.conversion.sources.tensorflow.graph.plan import make_plan
+from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn.decisions import about_cudnn_layers
+from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn.keras_layers import adapt_keras_layers
+from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn.parameters import replace_parameter_operators
 from modelkiln.conversion.sources.tensorflow.graph.reading.files import GraphFiles
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import mend_references
 from modelkiln.conversion.sources.tensorflow.graph.reading.inlining import inline_calls
@@ -47,11 +50,13 @@ class Annotations:
 
 def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, context: Context) -> Source:
     findings, seconds = context.findings, context.limits.trial_seconds
+    adapt_keras_layers(graph)
     uploaded = graph.copy()
     inline_calls(graph)
     findings.operators = dict(Counter(node.op for node in graph.pruned(graph.nodes).all_nodes()).most_common())
     mend_references(graph)
     weights = Weights(graph, annotations.restore_op, found.checkpoint, context.scratch)
+    replace_parameter_operators(graph, weights)
     endpoints = find_endpoints(graph, annotations.signature, annotations.marked, context)
     outputs = list(endpoints.outputs.values())
     weights = choose_checkpoint(endpoints.graph, outputs, weights, found, context)
@@ -62,6 +67,8 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
     if assertions := [node.name for node in plan.edited.pruned(outputs) if node.op == "Assert"]:
         summary = f"Left out the assertions {listed(assertions, limit=3)}, so the result does not check its inputs."
         findings.record(Edit.checked("assertion", summary, "ONNX has no assertions.", assertions))
+    for edit in about_cudnn_layers(inference, context.options.inference_mode):
+        findings.record(edit)
     _keep_declared_inputs(inference, endpoints, plan.settings.values, context)
     inputs = _inputs(inference, endpoints, context)
     refuse_unknown(inference, inputs.values(), outputs)

@@ -10,6 +10,7 @@ from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.graph.reading.files import GraphFiles
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refuse_unsafe
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import filler_of
+from modelkiln.conversion.sources.tensorflow.graph.running.cudnn import use_stand_ins
 from modelkiln.conversion.sources.tensorflow.graph.running.inference_mode import to_inference_mode
 from modelkiln.conversion.sources.tensorflow.graph.running.restoring import add_restorers
 from modelkiln.conversion.sources.tensorflow.graph.running.session import Session
@@ -51,6 +52,7 @@ class RestoredGraph:
         first = [saver.name] if saver else []
         graph = graph.pruned([*outputs, *inputs, *first, *setup])
         refuse_unsafe(graph, vetted=[*fillers, *reading])
+        use_stand_ins(graph)
         self._session = Session(graph, seconds)
         self._session.execute(first)
         self._session.execute(setup)
