@@ -8,6 +8,7 @@ from modelkiln.conversion.core.operators import LAYERS
 from modelkiln.conversion.passes.node_rewrite import NodeRewritePass
 
 _NOISE = 2**-19  # Sixteen steps of float32. The order of a long sum moves it by a few.
+_SIGMOID_FLOOR = np.array(2**-4, np.float32)  # Times the noise, it is ONNX Runtime's error, however small the result.
 _SUMS = {
     *LAYERS,
     *("AveragePool", "BatchNormalization", "CumSum", "GlobalAveragePool", "GridSample", "GroupNormalization"),
@@ -41,7 +42,10 @@ class RoundingNoisePass(NodeRewritePass):
             typical = editor.before(noisy, "ReduceMean", editor.before(noisy, "Abs", exact), keepdims=0)
             signed = editor.before(noisy, "Mul", editor.before(noisy, "Sign", exact), typical)
             scale = editor.before(noisy, "Add", exact, signed)
+        elif node.op_type == "Sigmoid":
+            scale = editor.before(noisy, "Add", exact, _SIGMOID_FLOOR)
         self._seed += 1
         share = editor.before(noisy, "RandomUniformLike", exact, low=-_NOISE, high=_NOISE, seed=float(self._seed))
-        noisy.replace_input_with(0, editor.before(noisy, "Add", exact, editor.before(noisy, "Mul", scale, share)))
+        result = editor.before(noisy, "Add", exact, editor.before(noisy, "Mul", scale, share))
+        noisy.replace_input_with(0, editor.before(noisy, "Abs", result) if node.op_type == "Sigmoid" else result)
         return True
