@@ -26,6 +26,10 @@ class Input:
     make: Callable | None = None
 
     @property
+    def numpy_type(self):
+        return object if self.dtype == "string" else self.dtype
+
+    @property
     def declared(self):
         return [size if size > 0 else None for size in self.shape]
 
@@ -33,7 +37,7 @@ class Input:
         """`growth` is added to each free size but the first."""
         shape = [size if size > 0 else growth * (axis > 0) - size for axis, size in enumerate(self.shape)]
         if self.make:
-            return np.asarray(self.make(random, shape), self.dtype)
+            return np.asarray(self.make(random, shape), self.numpy_type)
         if self.dtype == "bool":
             return np.asarray(random.random(shape) < 0.5)
         if np.dtype(self.dtype).kind in "iu":
@@ -57,7 +61,11 @@ def whole(*shape, within=None, dtype="int32"):
 
 def among(values, *shape, dtype="float32"):
     """An input that holds only these values, each as often as the others."""
-    return Input(shape, dtype, make=lambda random, sizes: random.permuted(np.resize(np.array(values, dtype), sizes)))
+
+    def make(random, sizes):
+        return random.permuted(np.resize(np.array(values, object), sizes)) if sizes else values[0]
+
+    return Input(shape, dtype, make=make)
 
 
 def weights(*shape):
@@ -70,6 +78,7 @@ class Case:
     build: Callable  # Tensors to tensors; for Keras, with the Keras module as a first argument.
     inputs: tuple
     keras: str | None = None
+    saved_as: str | None = None  # "keras", "h5" or "saved_model", in place of its usual file.
     old_control_flow: bool = False
     options: dict = field(default_factory=dict)
     refused: str | None = None  # The operator that the refusal must name.
@@ -112,6 +121,8 @@ class Case:
         if wanted.dtype.kind == "f":
             floor = 1e-36 if self.is_relative else self.tolerance
             np.testing.assert_allclose(actual, wanted, rtol=self.tolerance, atol=floor, strict=True)
+        elif wanted.dtype.kind in "OS":
+            np.testing.assert_array_equal(actual, np.char.decode(wanted.astype(bytes)).astype(object), strict=True)
         else:
             np.testing.assert_array_equal(actual, wanted, strict=True)
 
@@ -129,6 +140,7 @@ class Case:
                     for number, spec in enumerate(self.inputs)
                 ]
                 outputs = [tf.identity(tensor, "y") for tensor in tf.nest.flatten(self.build(*inputs))]
+                setup = [tf.compat.v1.global_variables_initializer(), tf.compat.v1.tables_initializer()]
         finally:
             tf.compat.v1.enable_control_flow_v2()
         (folder / "model.pb").write_bytes(graph.as_graph_def().SerializeToString())
@@ -136,7 +148,12 @@ class Case:
         # With oneDNN, TensorFlow's own fusions change results: max(x, 1.5x) becomes a leaky ReLU.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         with tf.compat.v1.Session(graph=graph, config=config) as session:
+            session.run(setup)
             expected = [session.run(outputs, dict(zip(inputs, arrays, strict=True))) for arrays in feeds]
+            if self.saved_as == "saved_model":
+                ends = ({tensor.op.name: tensor for tensor in tensors} for tensors in (inputs, outputs))
+                tf.compat.v1.saved_model.simple_save(session, str(folder / "saved"), *ends, setup[1])
+                return folder / "saved", None, expected
         return folder / "model.pb", [tensor.name for tensor in outputs], expected
 
     def _keras_model(self):
@@ -145,15 +162,19 @@ class Case:
         model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, self.build(keras, *inputs))
         random = np.random.default_rng(0)
         for weight in model.weights:
-            if tf.as_dtype(weight.dtype).is_floating:
+            if hasattr(weight, "assign") and tf.as_dtype(weight.dtype).is_floating:
                 values = random.standard_normal(tuple(weight.shape)) * 0.4
                 weight.assign((np.abs(values) + 0.3 if "variance" in weight.name else values).astype(np.float32))
         return model
 
     def _save_keras(self, folder, feeds):
         model = self._keras_model()
-        path = folder / ("model.keras" if self.keras == "keras" else "model.h5")
-        model.save(path)
+        kind = self.saved_as or ("keras" if self.keras == "keras" else "h5")
+        path = folder / f"model.{kind}"
+        if kind == "saved_model" and self.keras == "keras":
+            model.export(path, verbose=False)
+        else:
+            model.save(path)
         calls = [[tf.constant(array) for array in arrays] for arrays in feeds]
         return path, None, [tf.nest.flatten(model(x[0] if len(x) == 1 else x, training=False)) for x in calls]
 

@@ -17,6 +17,7 @@ from modelkiln.conversion.passes.channels_first import ChannelsFirstIoPass
 from modelkiln.conversion.passes.constant_folding import CastLikeToCastPass, ConstantFoldingPass
 from modelkiln.conversion.passes.cut import CutPass
 from modelkiln.conversion.passes.fixed_inputs import FixInputsPass
+from modelkiln.conversion.passes.float_weights import DequantiseByCastPass
 from modelkiln.conversion.passes.free_batch import FreeBatchPass
 from modelkiln.conversion.passes.global_pooling import MeanToGlobalPoolPass
 from modelkiln.conversion.passes.image_cast import CastImagesFirstPass
@@ -36,6 +37,7 @@ from modelkiln.conversion.passes.shape_inference import (
     ResetShapesPass,
 )
 from modelkiln.conversion.passes.single_precision import SinglePrecisionPass
+from modelkiln.conversion.passes.string_gather import GatherStringsSinglyPass
 from modelkiln.conversion.passes.trip_count import LoopTripCountPass
 from modelkiln.conversion.passes.unsigned_weights import UnsignedWeightsPass
 from modelkiln.conversion.passes.weight_transpose import FuseTransposeIntoWeightsPass
@@ -50,6 +52,8 @@ __all__ = [  # noqa: RUF022  They are in the order of use.
     "CutPass",
     "AddProbesPass",
     "UnsignedWeightsPass",
+    "DequantiseByCastPass",
+    "GatherStringsSinglyPass",
     "ChannelsFirstIoPass",
     "RenameIoPass",
     "ChangeOpsetPass",

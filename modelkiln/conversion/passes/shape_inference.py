@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from modelkiln.conversion.core.data_flow import DataFlow
 from modelkiln.conversion.core.shape_walk import ShapeWalk
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.core.trial import Call
@@ -46,6 +47,9 @@ class CompleteRanksPass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         lacking = [value for node in model.graph for value in node.outputs if value.name and value.shape is None]
+        # Behind a Squeeze of whichever axes are 1, the rank changes with the sizes.
+        varying = DataFlow(model).downstream(node.outputs[0] for node in model.graph if _squeezes_free_axes(node))
+        lacking = [value for value in lacking if value not in varying]
         if lacking:
             walk = ShapeWalk(model, self._sizes)
             for node in model.graph:
@@ -54,6 +58,12 @@ class CompleteRanksPass(ir.passes.InPlacePass):
                 if (found := walk.sizes(value)) is not None:
                     value.shape = ir.Shape([None] * len(found))
         return ir.passes.PassResult(model, modified=bool(lacking))
+
+
+def _squeezes_free_axes(node: ir.Node) -> bool:
+    if node.op_type != "Squeeze" or any(node.inputs[1:]) or "axes" in node.attributes:
+        return False
+    return any(value is not None and value.shape is not None and not value.shape.is_static() for value in node.inputs)
 
 
 class DeclareOutputShapesPass(ir.passes.InPlacePass):

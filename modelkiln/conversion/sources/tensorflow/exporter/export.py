@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -14,11 +15,13 @@ from modelkiln.contract.errors import gist, listed
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.operators import RECURRENT, bodies_of
 from modelkiln.conversion.core.tensors import Shapes, probe_name
-from modelkiln.conversion.passes import ChangeOpsetPass, FixInputsPass, RenameIoPass
+from modelkiln.conversion.passes import ChangeOpsetPass, FixInputsPass, GatherStringsSinglyPass, RenameIoPass
 from modelkiln.conversion.sources.interface import Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
-from modelkiln.conversion.sources.tensorflow.exporter import repairs, signals
+from modelkiln.conversion.sources.tensorflow.exporter import repairs
+from modelkiln.conversion.sources.tensorflow.exporter.lowering import lower, with_hashes_spelled_out
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfloat16, control_flow
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.array_order import are_written_in_order
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET, CutName, choose_opset
 from modelkiln.conversion.sources.tensorflow.exporter.weights import set_aside
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
@@ -44,11 +47,15 @@ class FrozenGraphExporter(Exporter):
     def __init__(self, frozen: Frozen, cut_name: CutName, *, offers_frozen_graph: bool) -> None:
         self._frozen, self._cut_name, self._offers_frozen_graph = frozen, cut_name, offers_frozen_graph
 
+    @cached_property
+    def _exportable(self) -> Frozen:
+        return with_hashes_spelled_out(self._frozen)
+
     def choose_opset(self, asked: int | None) -> int:
-        return choose_opset(self._frozen, asked, self._cut_name)
+        return choose_opset(self._exportable, asked, self._cut_name)
 
     def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
-        return _export(self._frozen, shapes, opset, steps, exposed)
+        return _export(self._exportable, shapes, opset, steps, exposed)
 
     def frozen_graph(self) -> bytes | None:
         if not self._offers_frozen_graph or not self._frozen.fits_one_message:
@@ -67,7 +74,7 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
         end = make_node(graph.unused_name(f"result_{number}"), "Identity", [tensor], T=graph.dtype(tensor) or 0)
         graph.put(end)
         results[f"{end.name}:0"] = name
-    graph = signals.as_real(graph)
+    lower(graph, frozen.tables)
     # Only the optimiser folds the transposes that are then left on the weights.
     weights = set_aside(graph) if OPTIMISER in steps or not frozen.fits_one_message else {}
     inputs = [*(f"{node}:0" for node in frozen.inputs.values()), *weights]
@@ -88,6 +95,7 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
     def finish(model: ir.Model) -> ir.Model:
         FixInputsPass(weights)(model)
         refuse_leftovers(model, CUT_IT_OFF)
+        GatherStringsSinglyPass()(model)
         RenameIoPass(list(frozen.inputs), list(results.values()))(model)
         return ChangeOpsetPass(opset)(model).model
 
@@ -107,7 +115,7 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
         except ExportError as error:
             _log.info("Trying again with TensorArrays as plain tensors: %s", error)
         else:
-            if _stacks_in_a_loop(export.model) and arrays.may_be_filled_in_part(simplified, frozen.inputs.values()):
+            if _stacks_in_a_loop(export.model) and not are_written_in_order(simplified):
                 with contextlib.suppress(ExportError):
                     return convert(plain_arrays=True)
             return export

@@ -14,6 +14,7 @@ from modelkiln.conversion.core.tensors import Array, Tensors
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import FILL_TABLES
 from modelkiln.conversion.sources.tensorflow.graph.running.session import Session, as_array
+from modelkiln.conversion.sources.tensorflow.graph.running.transform_lengths import has_computed_lengths
 from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall
 from modelkiln.conversion.sources.tensorflow.original import TensorFlowOriginal
 
@@ -34,6 +35,8 @@ class KerasRunner:
         inputs, outputs = [f"{node}:0" for node in self._frozen.inputs.values()], list(self._frozen.outputs.values())
         if self._call is None or feed.keys() != set(inputs) or not set(tensors) <= set(outputs):
             return self._session.run(tensors, feed)
+        if has_computed_lengths(self._frozen.graph):  # The session refuses what would abort an eager call.
+            self._session.run(tensors, feed)
         results = _run_eagerly(self._call, [feed[name] for name in inputs])
         return [results[outputs.index(tensor)] for tensor in tensors]
 

@@ -10,6 +10,7 @@ from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.recognise.found import natural_order
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import freeze, inference_part
+from modelkiln.conversion.sources.tensorflow.graph.edits.table_handles import localise_tables
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import graph_from_proto
 from modelkiln.conversion.sources.tensorflow.graph.reading.inlining import inline_calls
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refuse_unsafe
@@ -20,7 +21,6 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     make_node,
     make_placeholder,
     make_variable,
-    node_name,
 )
 
 ModelCall = Callable[[list[Any]], list[Any]]
@@ -92,12 +92,9 @@ def _with_functions_renumbered(proto: Any) -> Any:
 
 def _tables(graph: Graph, resources: dict[str, Any]) -> dict[str, Table]:
     tables = {}
-    for node in graph:
-        name = node_name(graph.origin(node.input[0])) if node.op == "LookupTableFindV2" else None
-        if name in resources:
-            key_type, value_type = node.attr["Tin"].type, node.attr["Tout"].type
-            tables[name] = _content(resources[name], key_type, value_type, node.name)
-            graph.put(make_node(name, "HashTableV2", key_dtype=key_type, value_dtype=value_type))
+    for name, (key_type, value_type) in localise_tables(graph.copy(), resources.keys() & graph.nodes.keys()).items():
+        tables[name] = _content(resources[name], key_type, value_type, name.removesuffix("/table_handle"))
+        graph.put(make_node(name, "HashTableV2", key_dtype=key_type, value_dtype=value_type))
     return tables
 
 

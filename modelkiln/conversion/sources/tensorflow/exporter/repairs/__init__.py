@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-from tf2onnx import graph, handler, shape_inference, tfonnx, utils
+from tf2onnx import graph, handler, shape_inference, tf_loader, tf_utils, tfonnx, utils
 from tf2onnx.optimizer import TransposeOptimizer
 from tf2onnx.tflite_handlers import tfl_math, tfl_nn
 
 from modelkiln.contract.errors import gist
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: F401  Importing them registers their handlers.
+    broadcasting,
+    complex_numbers,
     convolution,
+    counting,
     cropping,
     cudnn,
     division,
@@ -25,16 +28,22 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs import (  # noqa: 
     nearest,
     pooling,
     quantisation,
+    quantised_tensors,
+    ranks,
     resizing,
     segments,
     selection,
     slicing,
+    sparse,
+    speech_features,
+    strings,
     suppression,
     tails,
     tflite,
     tflite_operators,
 )
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.bias import only_along_channels
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.branch_shapes import without_conditions
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.control_flow import cautious_about_merges, innermost_first
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import HANDLERS, Site
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
@@ -45,6 +54,9 @@ _LOOP_REWRITERS = ("rewrite_custom_rnn_cell", "rewrite_generic_loop")
 _HARMFUL = (
     "rewrite_dropout",  # Dropout that is still in the graph is meant, and this would quietly switch it off.
     "rewrite_biasadd_with_conv2d",  # It gives a convolution two biases. The optimiser folds biases anyway.
+    "rewrite_tfl_rfft",  # It drops an axis, which only its own form of the transform makes up for.
+    "rewrite_quantize_and_dequantize",  # It takes any number of bits for eight.
+    "rewrite_transpose",  # It takes any order that is computed from a range for the reverse.
 )
 # Each replaces a pattern of operators with one. The graph is complete without them.
 _FUSIONS = (
@@ -84,6 +96,8 @@ def applied(tables: Mapping[str, Table], *, with_fusion: bool) -> Iterator[None]
         *((module, "separate_fused_activation_function", separate_activation) for module in (tfl_math, tfl_nn)),
         (graph.Node, "__hash__", stable_hash),
         (utils, "INTERNAL_NAME", 1),
+        (tf_loader, "tflist_to_onnx", without_conditions(tf_loader.tflist_to_onnx)),
+        (tf_utils, "TF_TO_ONNX_DTYPE", tf_utils.TF_TO_ONNX_DTYPE | quantised_tensors.ONNX_TYPES),
         (TransposeOptimizer, "_add_handler", only_along_channels(TransposeOptimizer._add_handler)),
         (shape_inference, "infer_shape_for_op", infer_shape),
         *((tfonnx, name, innermost_first(getattr(tfonnx, name))) for name in _LOOP_REWRITERS),
@@ -111,7 +125,8 @@ def _handler(operator: str, stock: Mapping[str, Any], tables: Mapping[str, Table
     def convert(context: Any, node: Any, **_settings: Any) -> None:
         place = f"{operator} at {node.name}"
         try:
-            HANDLERS.get(operator, Site.as_stock)(Site(context, node, operator, stock, tables))
+            site = Site(context, node, operator, stock, tables)
+            (complex_numbers.repair_for(site) or HANDLERS.get(operator, Site.as_stock))(site)
         except NodeError:
             raise
         except Exception as error:

@@ -53,7 +53,7 @@ def patches(site: Site) -> None:
     )
 
 
-@repairs("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+@repairs("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
 def transposed_convolution(site: Site) -> None:
     """Convert a transposed convolution.
 
@@ -72,11 +72,9 @@ def transposed_convolution(site: Site) -> None:
     given, asked = (np.array(site.shape(name) or [-1] * (count + 2))[axes] for name in (image, site.node.output[0]))
 
     def convolved(**padding: list[int]) -> str:
-        order = [count + 1, count, *range(count)]
-        known = site.constant(kernel)
-        weights = site.op("Transpose", kernel, perm=order) if known is None else known.transpose(order)
+        weights, groups = _transposing_weights(site, count)
         settings = {"kernel_shape": window.tolist(), "strides": strides.tolist(), "dilations": dilations.tolist()}
-        return site.op("ConvTranspose", site.to_channels_first(image, count), weights, **settings, **padding)
+        return site.op("ConvTranspose", site.to_channels_first(image, count), weights, **settings, **padding, **groups)
 
     is_same = site.attribute("padding") == "SAME"
     explicit = np.array(site.attribute("explicit_paddings") or [0, 0] * (count + 2))[2 * axes]
@@ -90,7 +88,10 @@ def transposed_convolution(site: Site) -> None:
     else:
         # Make the largest result that any size could need, then cut out the one that is asked for.
         largest = convolved(output_padding=(strides - 1).tolist())
-        size = site.op("Gather", site.cast(wanted, np.int64), axes)
+        # The batch and the channels may be left out of the sizes.
+        size = site.op(
+            "Gather", site.cast(wanted, np.int64), np.arange(count) if site.shape(wanted) == [count] else axes
+        )
         start: Operand = explicit
         if is_same:
             made = site.op("Gather", site.op("Shape", largest), np.arange(count) + 2)
@@ -99,3 +100,14 @@ def transposed_convolution(site: Site) -> None:
         result = site.op("Slice", largest, start, site.op("Add", start, size), np.arange(count) + 2)
     result = site.to_own_layout(result, count)
     site.becomes(site.op("Add", result, *bias) if bias else result)
+
+
+def _transposing_weights(site: Site, count: int) -> tuple[Operand, dict[str, int]]:
+    """The kernel as ConvTranspose takes it, and the attribute for its groups if it has any."""
+    kernel, order = site.inputs[1], [count + 1, count, *range(count)]
+    known = site.constant(kernel)
+    if not site.operator.startswith("Depthwise"):
+        return site.op("Transpose", kernel, perm=order) if known is None else known.transpose(order), {}
+    *window, channels, _ = site.sizes(kernel)
+    folded = site.op("Reshape", kernel, np.array([*window, 1, -1]))
+    return site.op("Transpose", folded, perm=order), {"group": channels}

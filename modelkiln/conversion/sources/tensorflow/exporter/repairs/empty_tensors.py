@@ -3,10 +3,9 @@
 import numpy as np
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.integers import exact_sum, may_exceed_float64
-from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import ALLOW_ZERO_SINCE, Site, repairs
 
 _SELECTIONS = {"Compress", "NonMaxSuppression", "NonZero"}
-_ALLOW_ZERO_SINCE = 14
 
 
 @repairs("Reshape")
@@ -15,7 +14,7 @@ def reshape(site: Site) -> None:
     sizes = site.constant(site.inputs[1])
     has_zero = may_be_empty(site) if sizes is None else 0 in sizes
     site.as_stock()
-    if has_zero and site.opset >= _ALLOW_ZERO_SINCE and site.node.type == "Reshape":
+    if has_zero and site.opset >= ALLOW_ZERO_SINCE and site.node.type == "Reshape":
         site.node.set_attr("allowzero", 1)
 
 

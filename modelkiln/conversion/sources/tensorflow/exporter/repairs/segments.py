@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import SCATTER_SUMS_SINCE, Operand, Site, repairs
 
 
 @repairs("UnsortedSegmentSum", "UnsortedSegmentProd", "UnsortedSegmentMax", "UnsortedSegmentMin")
@@ -43,8 +43,33 @@ def _with_a_row_of_zeros(site: Site, values: str) -> str:
     return longer
 
 
-@repairs("SegmentProd", "SegmentSum", "SparseSegmentSum")
-def sorted_sum_or_product(site: Site) -> None:
+@repairs("SegmentMean", "SegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN", "SparseSegmentSum")
+def sorted_sum(site: Site) -> None:
+    """Convert a sorted sum or mean to a scatter. tf2onnx's form needs Unique, which TensorRT lacks."""
+    op, (values, *indices, ids), dtype = site.op, site.inputs, site.dtype(site.inputs[0])
+    if site.opset < SCATTER_SUMS_SINCE or dtype not in (np.float32, np.float64, np.int32, np.int64):
+        (sorted_without_gaps if site.operator.endswith("Sum") else sorted_with_gaps)(site)
+        return
+    rows, ids = op("Gather", values, *indices) if indices else values, site.cast(ids, np.int64)
+    count = op("Add", op("Gather", op("Concat", np.array([-1]), ids, axis=0), np.array([-1])), np.int64(1))
+    others = op("Slice", op("Shape", values), np.array([1]), np.array([2**31 - 1]))
+    if site.shape(values) is not None:
+        as_a_column: Operand = np.array([-1] + [1] * (site.rank(values) - 1))
+    else:
+        as_a_column = op("Concat", np.array([-1]), op("Expand", np.int64(1), op("Shape", others)), axis=0)
+    zeros = op("Expand", site.number(0), op("Concat", count, others, axis=0))
+    places = op("Expand", op("Reshape", ids, as_a_column), op("Shape", rows))
+    result = op("ScatterElements", zeros, places, rows, reduction="add")
+    if not site.operator.endswith("Sum"):
+        ones = op("Expand", site.number(1), op("Shape", ids))
+        sizes = op("ScatterElements", op("Expand", site.number(0), count), ids, ones, reduction="add")
+        sizes = op("Reshape", op("Max", sizes, site.number(1)), as_a_column)
+        result = op("Div", result, op("Sqrt", sizes) if site.operator.endswith("SqrtN") else sizes)
+    site.becomes(result)
+
+
+@repairs("SegmentProd")
+def sorted_without_gaps(site: Site) -> None:
     """Convert a sorted reduction that is right for an id that is skipped."""
     site.becomes(_sorted(site))
 
@@ -68,7 +93,7 @@ def _sorted(site: Site) -> str:
     return op("Slice", result, np.array([0]), np.array([-1]), np.array([0]))
 
 
-@repairs("SegmentMax", "SegmentMin", "SegmentMean", "SparseSegmentMean", "SparseSegmentSqrtN")
+@repairs("SegmentMax", "SegmentMin")
 def sorted_with_gaps(site: Site) -> None:
     """Convert a sorted reduction, whose result is 0 for an id that is skipped."""
     values, ids = site.inputs[0], site.cast(site.inputs[-1], np.int64)

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Operand, Site, repairs
-
-_SCATTER_SUMS_SINCE = 16
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import SCATTER_SUMS_SINCE, Operand, Site, repairs
 
 
 @repairs("Select", "SelectV2")
@@ -39,10 +37,10 @@ def one_hot(site: Site) -> None:
 def scatter(site: Site) -> None:
     """Convert ScatterNd. TensorFlow sums the updates for an index that repeats; tf2onnx keeps the last."""
     indices, updates, shape = site.inputs
-    if site.opset < _SCATTER_SUMS_SINCE:
+    if site.opset < SCATTER_SUMS_SINCE:
         known = site.constant(indices)
         if known is None or len(np.unique(known.reshape(-1, known.shape[-1]), axis=0)) < known[..., 0].size:
-            raise ValueError(f"summing the updates for a repeated index needs opset {_SCATTER_SUMS_SINCE}")
+            raise ValueError(f"summing the updates for a repeated index needs opset {SCATTER_SUMS_SINCE}")
         site.as_stock()
         return
     zeros = site.op("Expand", np.zeros((), site.dtype(updates)), site.cast(shape, np.int64))

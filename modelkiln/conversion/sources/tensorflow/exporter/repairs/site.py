@@ -14,6 +14,7 @@ Repair = Callable[["Site"], None]
 HANDLERS: dict[str, Repair] = {}
 
 Operand = str | Array | np.generic
+ALLOW_ZERO_SINCE, SCATTER_SUMS_SINCE = 14, 16
 
 
 def repairs(*operators: str) -> Callable[[Repair], Repair]:
@@ -113,6 +114,10 @@ class Site:
         if self.opset >= moved_at:
             return self.op(operator, tensor, np.array(axes, np.int64), **attributes)
         return self.op(operator, tensor, axes=list(axes), **attributes)
+
+    def reshaped(self, tensor: str, sizes: Operand) -> str:
+        """Add a Reshape to which a size of 0 means none, as far as the opset can say that."""
+        return self.op("Reshape", tensor, sizes, **({"allowzero": 1} if self.opset >= ALLOW_ZERO_SINCE else {}))
 
     def _make_constant(self, value: Array | np.generic) -> str:
         return str(self.graph.make_const(utils.make_name(f"{self.node.name}/constant"), np.asarray(value)).output[0])
