@@ -47,7 +47,7 @@ def transforms():
     for kind, sound in LENGTHS.items():
         yield case(f"fft-convolution-{kind}", _fft_convolution, sound, tolerance=1e-3)
         yield case(f"hilbert-{kind}", _envelope, sound)
-    for kind, shape in (("fixed", real(3, 5, 6)), ("free", FREE_BLOCK)):
+    for kind, shape in (("fixed", real(3, 5, 6)), ("free", real(3, -5, -6))):
         yield on_complex(f"fftshift-{kind}", lambda z: fft.fftshift(z) + fft.fftshift(z, 1) * 2, shape)
         yield on_complex(f"ifftshift-{kind}", lambda z: fft.ifftshift(z) + fft.ifftshift(z, 1) * 2, shape)
     yield on_complex("fft-decomposed", lambda z: fft.irfft2(fft.rfft2(fft.ifft(z, 8).real)), is_decomposed=True)

@@ -25,9 +25,8 @@ def script_as_real(module: Any, arguments: Sequence[Any]) -> None:
     for call in list(flow.graph.all_calls()):
         node = call.node
         with graph.insert_point_guard(node):
-            if call.operator in ("Constant", "GetAttr") and node.output() in types:
-                content = node.output().toIValue() if call.operator == "Constant" else flow.stored[call.results[0]]
-                _replace(node, _constant(graph, content), types)
+            if call.operator == "GetAttr" and node.output() in types:
+                _replace(node, _constant(graph, flow.stored[call.arguments["self"]]), types)
             elif call.operator == "is_complex":
                 _replace(node, graph.insertConstant(node.input() in types), types)
             elif node.kind().startswith("aten::"):

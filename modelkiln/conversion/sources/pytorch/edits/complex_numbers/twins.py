@@ -13,7 +13,7 @@ from modelkiln.conversion.sources.pytorch.translations.builder import FOR_EXPORT
 from modelkiln.conversion.sources.pytorch.translations.fourier.parts import TWINS
 
 OPERATORS = {key.removeprefix(f"{TWINS}::") for key in FOR_EXPORT if key.startswith(f"{TWINS}::")}
-_TAKES_ONLY_COMPLEX = {"_fft_c2c", "_fft_c2r", "imag", "istft", "view_as_real", "view_as_real_copy"}
+_TAKES_ONLY_COMPLEX = {"_conj", "_fft_c2c", "_fft_c2r", "imag", "istft", "view_as_real", "view_as_real_copy"}
 _CASTS = {"_to_copy", "convert_element_type", "to", "type_as"}
 _NORMS = {"frobenius_norm", "linalg_norm", "linalg_vector_norm", "norm"}
 # Their translations for real numbers would run, and leave out a conjugate or an imaginary part.
@@ -67,8 +67,9 @@ def twin_of(overload: Any) -> Any:
         result = overload(torch.complex(first, first) if name in _TAKES_ONLY_COMPLEX else first, *args, **kwargs)
         return torch.clone(result.real)
 
-    # A twin's result is never a view.
-    full_name = _library.define(re.sub(r"^aten::|(?<=Tensor)\(a\)", "", str(overload._schema)))  # type: ignore[no-untyped-call]
+    schema = re.sub(r"^aten::|(?<=Tensor)\(a\)", "", str(overload._schema))  # A twin's result is never a view.
+    # As if it were random, so that no optimiser folds a call on constants into those values.
+    full_name = _library.define(schema, tags=[torch.Tag.nondeterministic_seeded])  # type: ignore[no-untyped-call]
     _library.impl(full_name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"{TWINS}::{full_name}", run, lib=_library)
     return getattr(getattr(getattr(torch.ops, TWINS), name), overload._overloadname)

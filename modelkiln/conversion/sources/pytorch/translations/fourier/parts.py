@@ -55,6 +55,11 @@ def adjoint(op: Builder, z: Tensor) -> Tensor:
     return swap_last_axes(complex_op("Conj", op, z), z.rank)
 
 
+@translates("sgn", only_torchscript=True)
+def sgn(op: Builder, z: Tensor) -> Tensor:
+    return op("Sign", z)
+
+
 def swap_last_axes(x: Tensor, rank: int) -> Tensor:
     return x.op("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
