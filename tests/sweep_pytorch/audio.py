@@ -112,9 +112,11 @@ def arithmetic():
     for name, function in functions.items():
         yield on_complex(f"complex-{name}", function)
     yield on_complex("complex-written-decomposed", _written, is_decomposed=True)
+    yield case("complex-from-a-number", lambda x: (torch.exp(1j * x) + x).abs(), BLOCK)
     yield on_complex("complex-variance", lambda z: z.var(1))
     yield layer("complex-linear", partial(nn.Linear, 4, 3, dtype=torch.cfloat), BLOCK, call=_on_spectra)
     yield layer("complex-conv", partial(nn.Conv1d, 4, 3, 2, dtype=torch.cfloat), BLOCK, call=_on_spectra)
+    yield layer("transform-of-weights", partial(nn.Linear, 6, 4), BLOCK, call=_filtered)
     yield layer("rotary-embedding", Rotary, real(-3, -5, 2, 8))
     for is_scripted in (False, True):
         yield layer(f"spectral-layer{'-scripted' * is_scripted}", Spectral, real(-3, 2, 8, 8), is_scripted=is_scripted)
@@ -122,6 +124,11 @@ def arithmetic():
 
 def _on_spectra(module, x):
     return parts(module(fft.rfft(x)))
+
+
+def _filtered(module, x):
+    filters = fft.rfft(module.weight) * torch.view_as_complex(module.weight[:, :2].contiguous())
+    return fft.irfft(fft.rfft(x) * filters)
 
 
 class Rotary(nn.Module):

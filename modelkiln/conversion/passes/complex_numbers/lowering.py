@@ -15,6 +15,7 @@ from modelkiln.conversion.passes.complex_numbers.finding import (
     is_complex_constant,
     stated_type,
 )
+from modelkiln.conversion.passes.complex_numbers.lengths import fix_lengths
 from modelkiln.conversion.passes.complex_numbers.operators import RULES, repeated
 from modelkiln.conversion.passes.complex_numbers.pairs import Pair, Writer
 from modelkiln.conversion.passes.opset import opset_of
@@ -26,6 +27,7 @@ class ComplexToRealPass(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         is_needed = any(node.domain == DOMAIN for node in model.graph.all_nodes())
         if is_needed:
+            fix_lengths(model)
             _Lowering(model).run()
         model.opset_imports.pop(DOMAIN, None)
         return ir.passes.PassResult(model, modified=is_needed)

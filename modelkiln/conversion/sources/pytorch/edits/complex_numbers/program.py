@@ -15,16 +15,19 @@ _aten = torch.ops.aten
 def program_as_real(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """The program with real tensors only. It may be the same one, changed."""
     calls = [node for node in _nodes(program) if isinstance(node.target, torch._ops.OpOverload)]
-    if not any(node.target.namespace == "aten" and operator_of(node) in OPERATORS for node in calls):
+    if not any(_is_complex(node) or _has_a_twin(node) for node in calls):
         return program
     if any(node.target._schema.is_mutable for node in calls):  # A write through `.real` would not reach a twin's input.
         program = program.run_decompositions({})
     nodes = _nodes(program)
-    complex_nodes = {node for node in nodes if _is_tensor(node) and node.meta["val"].is_complex()}
+    complex_nodes = {node for node in nodes if _is_complex(node)}
     for node in nodes:
         if isinstance(node.target, torch._ops.OpOverload):
             _hide_in_call(node, complex_nodes)
     _store_as_pairs(program, complex_nodes)
+    for node in _nodes(program):  # A later export must find nothing left to do.
+        if _is_complex(node):
+            node.meta["val"] = node.meta["val"].real
     for module in _modules(program):
         module.recompile()
     return program
@@ -40,6 +43,14 @@ def _nodes(program: torch.export.ExportedProgram) -> list[Any]:
 
 def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _is_complex(node: Node) -> bool:
+    return _is_tensor(node) and node.meta["val"].is_complex()
+
+
+def _has_a_twin(node: Any) -> bool:
+    return node.target.namespace == "aten" and operator_of(node) in OPERATORS
 
 
 def _hide_in_call(node: Any, complex_nodes: set[Node]) -> None:
@@ -59,7 +70,7 @@ def _hide_in_call(node: Any, complex_nodes: set[Node]) -> None:
         node.args, node.kwargs = map_aggregate((node.args, node.kwargs), as_real)
         if changes.first_input:
             node.update_arg(0, _call(node, changes.first_input, node.args[0]))
-    if changes.has_a_twin:
+    if changes.has_a_twin and _has_a_twin(node):
         node.target = twin_of(node.target)
     if changes.arguments:
         node.args, node.kwargs = tuple((arguments | dict(changes.arguments)).values()), {}

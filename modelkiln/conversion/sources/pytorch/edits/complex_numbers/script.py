@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call
-from modelkiln.conversion.sources.pytorch.analysis.script_reader import read_script
-from modelkiln.conversion.sources.pytorch.edits.complex_numbers.twins import OPERATORS, changes_to, twin_of
+from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
+from modelkiln.conversion.sources.pytorch.analysis.script_reader import read_script, schema_of
+from modelkiln.conversion.sources.pytorch.edits.building import insert, insert_node, replace
+from modelkiln.conversion.sources.pytorch.edits.complex_numbers.twins import OPAQUE, OPERATORS, changes_to, twin_of
 from modelkiln.conversion.sources.pytorch.edits.probe import observe
 
 _aten = torch.ops.aten
@@ -17,77 +18,94 @@ _PART_TYPES = {9: _FLOAT32, 10: _FLOAT64}
 
 def script_as_real(module: Any, arguments: Sequence[Any]) -> None:
     """Rewrite a TorchScript module's graph. `arguments` are those of one call that runs."""
-    graph = module.forward.graph
-    if not any(graph.findNode(f"aten::{name}") for name in OPERATORS):
-        return
-    types = _complex_types(module, arguments)
     flow = read_script(module)
-    for call in list(flow.graph.all_calls()):
+    if not _may_be_complex(flow):
+        return
+    calls = list(flow.graph.all_calls())
+    results = [value for call in calls for value in call.node.outputs() if _is_tensor(value)]
+    codes = _ask(module, arguments, "prim::dtype", results)
+    types = {value: _PART_TYPES[code] for value, code in codes.items() if code in _PART_TYPES}
+    signals = [call.node.inputsAt(0) for call in calls if call.operator in OPERATORS]
+    ranks = _ask(module, arguments, "aten::dim", [value for value in signals if value in codes])
+    rewriter = _Rewriter(module.forward.graph, flow, types, ranks)
+    for call in calls:
+        rewriter.rewrite(call)
+    torch._C._jit_pass_constant_propagation_immutable_types(module.forward.graph)  # type: ignore[attr-defined]
+
+
+def _may_be_complex(flow: Dataflow) -> bool:
+    return any(isinstance(content, torch.Tensor) and content.is_complex() for content in flow.stored.values()) or any(
+        call.operator in OPERATORS
+        or call.arguments.get("dtype") in tuple(_PART_TYPES)
+        or any(isinstance(argument, complex) for argument in call.arguments.values())
+        for call in flow.graph.all_calls()
+    )
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value.type(), torch.TensorType)
+
+
+def _ask(module: Any, arguments: Sequence[Any], question: str, values: Sequence[Any]) -> dict[Any, int]:
+    """A number about each tensor that has one such number throughout a run. A loaded graph states no types."""
+    graph = module.forward.graph
+    nodes = {value: graph.create(question, [value]).insertAfter(value.node()) for value in dict.fromkeys(values)}
+    asked = [node.output().setType(torch.IntType.get()) for node in nodes.values()]
+    answers = observe(module, arguments, asked) if asked else []
+    for node in nodes.values():
+        node.destroy()
+    return {value: seen[0] for value, seen in zip(nodes, answers, strict=True) if len(set(seen)) == 1}
+
+
+class _Rewriter:
+    """The rewrite of one graph. `types` has the type of each complex tensor's parts."""
+
+    def __init__(self, graph: Any, flow: Dataflow, types: dict[Any, int], ranks: dict[Any, int]) -> None:
+        self._graph, self._stored, self._types, self._ranks = graph, flow.stored, types, ranks
+
+    def rewrite(self, call: Call) -> None:
         node = call.node
-        with graph.insert_point_guard(node):
-            if call.operator == "GetAttr" and node.output() in types:
-                _replace(node, _constant(graph, flow.stored[call.arguments["self"]]), types)
+        with self._graph.insert_point_guard(node):
+            if call.operator == "GetAttr" and node.output() in self._types:
+                self._replace(node, self._constant(self._stored[call.arguments["self"]]))
             elif call.operator == "is_complex":
-                _replace(node, graph.insertConstant(node.input() in types), types)
-            elif node.kind().startswith("aten::"):
-                _hide_in_call(graph, call, types)
-    torch._C._jit_pass_constant_propagation_immutable_types(graph)  # type: ignore[attr-defined]
+                self._replace(node, self._graph.insertConstant(node.input() in self._types))
+            elif node.kind().startswith("aten::") and node.outputsSize():
+                self._hide_in_call(call)
 
+    def _hide_in_call(self, call: Call) -> None:
+        graph, node, schema = self._graph, call.node, schema_of(call.node)
+        part_type = self._types.get(node.outputsAt(0))
+        takes_complex = [value in self._types for value in node.inputs() if _is_tensor(value)]
+        changes = changes_to(call.operator, call.arguments, takes_complex, part_type is not None)
+        for position, (name, argument) in enumerate(call.arguments.items()):
+            if name in changes.arguments:
+                node.replaceInput(position, graph.insertConstant(changes.arguments[name]))
+            elif name == "dtype" and argument in _PART_TYPES:
+                node.replaceInput(position, graph.insertConstant(_PART_TYPES[argument]))
+            elif isinstance(argument, complex) and takes_complex:
+                dtype = torch.complex128 if part_type == _FLOAT64 else torch.complex64
+                node.replaceInput(position, self._constant(torch.tensor(argument, dtype=dtype)))
+        if changes.first_input:
+            node.replaceInput(0, self._call(changes.first_input, node.inputsAt(0)))
+        if changes.has_a_twin and schema and takes_complex:
+            overload = getattr(getattr(_aten, call.operator), schema.overload_name or "default")
+            self._replace(node, self._call(twin_of(overload), *node.inputs()))
+        elif changes.makes_complex:
+            (real,) = insert_node(graph, node.kind(), list(node.inputs()), 1)
+            self._replace(node, self._call(twin_of(_aten.complex.default), real, insert(graph, "zeros_like", real)))
 
-def _complex_types(module: Any, arguments: Sequence[Any]) -> dict[Any, int]:
-    """The type of the parts of each tensor that is complex in a run, since a loaded graph states no types."""
-    graph, questions = module.forward.graph, {}
-    results = (value for call in read_script(module).graph.all_calls() for value in call.node.outputs())
-    for value in [value for value in results if isinstance(value.type(), torch.TensorType)]:
-        question = graph.create("prim::dtype", [value])
-        question.output().setType(torch.IntType.get())
-        questions[value] = question.insertAfter(value.node()).output()
-    answers = observe(module, arguments, list(questions.values()))
-    for question in questions.values():
-        question.node().destroy()
-    return {
-        value: _PART_TYPES[code]
-        for value, codes in zip(questions, answers, strict=True)
-        for code in _PART_TYPES.keys() & codes
-    }
+    def _constant(self, content: torch.Tensor) -> Any:
+        parts = (self._graph.insertConstant(part.detach().clone()) for part in (content.real, content.imag))
+        return self._call(twin_of(_aten.complex.default), *parts)
 
+    def _call(self, overload: Any, first: Any, *others: Any) -> Any:
+        graph = self._graph
+        (hidden,) = insert_node(graph, OPAQUE.name(), [first, self._ranks.get(first), insert(graph, "rand", [1])], 1)
+        return insert_node(graph, overload._schema.name, [hidden, *others], 1)[0]
 
-def _hide_in_call(graph: Any, call: Call, types: dict[Any, int]) -> None:
-    node, result = call.node, next(iter(call.node.outputs()), None)
-    takes_complex = [value in types for value in node.inputs() if isinstance(value.type(), torch.TensorType)]
-    changes = changes_to(call.operator, call.arguments, takes_complex, result in types)
-    schema = torch._C.parse_schema(node.schema()) if changes.has_a_twin else None
-    for position, (name, value) in enumerate(zip(call.arguments, list(node.inputs()), strict=False)):
-        if name in changes.arguments:
-            node.replaceInput(position, graph.insertConstant(changes.arguments[name]))
-        elif name == "dtype" and value.toIValue() in _PART_TYPES:
-            node.replaceInput(position, graph.insertConstant(_PART_TYPES[value.toIValue()]))
-        elif isinstance(value.type(), torch.ComplexType) and value.toIValue() is not None:
-            dtype = torch.complex128 if types.get(result) == _FLOAT64 else torch.complex64
-            node.replaceInput(position, _constant(graph, torch.tensor(value.toIValue(), dtype=dtype)))
-    if changes.first_input:
-        node.replaceInput(0, _insert(graph, changes.first_input, node.inputsAt(0)))
-    if schema:
-        twin = twin_of(getattr(getattr(_aten, call.operator), schema.overload_name or "default"))
-        _replace(node, _insert(graph, twin, *node.inputs()), types)
-    elif changes.makes_complex:
-        real = _insert(graph, node.kind(), *node.inputs())
-        zeros = graph.insert("aten::zeros_like", [real])
-        _replace(node, _insert(graph, twin_of(_aten.complex.default), real, zeros), types)
-
-
-def _constant(graph: Any, content: torch.Tensor) -> Any:
-    parts = (graph.insertConstant(part.detach().clone()) for part in (content.real, content.imag))
-    return _insert(graph, twin_of(_aten.complex.default), *parts)
-
-
-def _insert(graph: Any, operator: Any, *inputs: Any) -> Any:
-    kind = operator if isinstance(operator, str) else operator._schema.name
-    return graph.insertNode(graph.create(kind, list(inputs))).output()
-
-
-def _replace(node: Any, new: Any, types: dict[Any, int]) -> None:
-    if node.output() in types:
-        types[new] = types.pop(node.output())
-    node.output().replaceAllUsesWith(new)
-    node.destroy()
+    def _replace(self, node: Any, new: Any) -> None:
+        for facts in (self._types, self._ranks):
+            if node.output() in facts:
+                facts[new] = facts.pop(node.output())
+        replace(node, new)

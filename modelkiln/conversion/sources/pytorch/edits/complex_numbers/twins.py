@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,9 +67,18 @@ def twin_of(overload: Any) -> Any:
         result = overload(torch.complex(first, first) if name in _TAKES_ONLY_COMPLEX else first, *args, **kwargs)
         return torch.clone(result.real)
 
-    schema = re.sub(r"^aten::|(?<=Tensor)\(a\)", "", str(overload._schema))  # A twin's result is never a view.
-    # As if it were random, so that no optimiser folds a call on constants into those values.
+    return _define(re.sub(r"^aten::|(?<=Tensor)\(a\)", "", str(overload._schema)), run)  # Its result is never a view.
+
+
+def _define(schema: str, run: Callable[..., torch.Tensor]) -> Any:
+    # As if it were random, so that no optimiser folds a call on constants into its meaningless values.
     full_name = _library.define(schema, tags=[torch.Tag.nondeterministic_seeded])  # type: ignore[no-untyped-call]
     _library.impl(full_name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"{TWINS}::{full_name}", run, lib=_library)
-    return getattr(getattr(getattr(torch.ops, TWINS), name), overload._overloadname)
+    name, _, overload = full_name.partition(".")
+    return getattr(getattr(getattr(torch.ops, TWINS), name), overload or "default")
+
+
+# In TorchScript, a twin's first input goes through this. It states the rank, which the exporter may have lost. And
+# since the tag counts only within aten there, it takes random numbers, which it ignores, so as to be no constant.
+OPAQUE = _define("opaque(Tensor self, int? rank, Tensor noise) -> Tensor", lambda x, *_: x.clone())

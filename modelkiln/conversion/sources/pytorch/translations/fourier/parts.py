@@ -28,6 +28,13 @@ def complex_op(
     return op.custom(DOMAIN, operator, inputs, attributes | {"dtype": part_type}, sizes)
 
 
+@translates_twins("opaque")
+def opaque(op: Builder, given: Any, rank: int | None, _noise: Tensor) -> Tensor:
+    """The exporter's copy of a constant without axes is only a number."""
+    x = given if isinstance(given, Tensor) else op.real(given)
+    return x if rank is None else op.with_rank(x, rank)
+
+
 @translates_twins("complex")
 def from_parts(op: Builder, real: Any, imaginary: Any) -> Tensor:
     real, imaginary = op.real(real), op.real(imaginary)

@@ -14,7 +14,7 @@ from modelkiln.conversion.sources.pytorch.translations.fourier.parts import (
     to_last_axis,
     translates_twins,
 )
-from modelkiln.conversion.sources.pytorch.translations.fourier.transforms import fourier, resolved
+from modelkiln.conversion.sources.pytorch.translations.fourier.transforms import fourier
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
@@ -66,10 +66,9 @@ def unfold(op: Builder, x: Tensor, axis: Any, length: Any, hop: Any) -> Any:
     return op("Transpose", frames, perm=[*range(axis), last, *range(axis, last), x.rank])
 
 
-def _frame_sizes(op: Builder, *given: Any) -> tuple[int, int, int]:
+def _frame_sizes(op: Builder, length: Any, hop: Any, width: Any) -> tuple[int, int, int]:
     """The length of the transform, the hop, and the width of the window."""
-    length, hop, width = (None if each is None else resolved(each) for each in given)
-    if not isinstance(length, int) or isinstance(hop, Tensor) or isinstance(width, Tensor):
+    if any(isinstance(each, Tensor) for each in (length, hop, width)):
         op.refuse("its n_fft, hop_length or win_length depends on the input")
     return length, hop or length // 4, width or length
 
@@ -98,7 +97,7 @@ def _frames(x: Tensor, rank: int, length: int, hop: int) -> Tensor:
     total = padded.size(-1) / hop
     blocks = op("Reshape", padded.sliced(-1, 0, total * hop), [*leading, -1, hop])
     places = op.count_to(total - (count - 1)).unsqueezed(1) + list(range(count))
-    frames = op("Reshape", op("Gather", blocks, places, axis=rank - 1), [*leading, 0, count * hop])
+    frames = op("Reshape", op("Gather", blocks, places, axis=rank - 1), [*leading, -1, count * hop])
     return frames if count * hop == length else frames.sliced(-1, 0, length)
 
 
@@ -106,7 +105,7 @@ def _overlapped(frames: Tensor, rank: int, length: int, hop: int) -> Tensor:
     """The sum of [..., frames, length], each a hop later than the last, as [..., samples]."""
     op, count, leading = frames.op, math.ceil(length / hop), [0] * (rank - 2)
     surplus = count * hop - length
-    blocks = op("Reshape", _padded(frames, rank, -1, surplus), [*leading, 0, count, hop])
+    blocks = op("Reshape", _padded(frames, rank, -1, surplus), [*leading, -1, count, hop])
     rows = _padded(op("Transpose", blocks, perm=[*range(rank - 2), rank - 1, rank - 2, rank]), rank + 1, -2, count)
     # Read again with rows that are one block shorter, each row is a block later than the one above it.
     skewed = op("Reshape", op("Reshape", rows, [*leading, -1]).sliced(-1, 0, -count * hop), [*leading, count, -1])

@@ -25,7 +25,7 @@ def fourier(
 
 def _along(x: Tensor, axis: int, length: Length, power: float, is_inverse: bool, is_onesided: bool) -> Tensor:
     op, sizes = x.op, list(x.sizes)
-    length = sizes[axis] if length is None else resolved(length)
+    length = sizes[axis] if length is None else length
     fixed = {"size": sizes[axis], "length": length}
     sizes[axis] = (length // 2 + 1 if is_onesided and not is_inverse else length) if isinstance(length, int) else None
     return complex_op(
@@ -41,14 +41,6 @@ def _along(x: Tensor, axis: int, length: Length, power: float, is_inverse: bool,
         onesided=int(is_onesided),
         power=float(power),
     )
-
-
-def resolved(length: int | Tensor) -> int | Tensor:
-    """A computed size as a number, if it is fixed. The exporter tells that only as the size of a tensor."""
-    if isinstance(length, int):
-        return length
-    sizes = length.op.inferred(length.op("ConstantOfShape", length.to(torch.int64).unsqueezed(0))).known_sizes
-    return sizes[0] if sizes and sizes[0] else length
 
 
 def _named(name: str, op: Builder, given: Tensor, lengths: Any, axes: Any, norm: str | None) -> Tensor:

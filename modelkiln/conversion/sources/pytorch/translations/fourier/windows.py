@@ -9,7 +9,6 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.conversion.sources.pytorch.translations.builder import DTYPES, Builder, Tensor, translates
-from modelkiln.conversion.sources.pytorch.translations.fourier.transforms import resolved
 
 _OPTIONS = 4  # Each ends with dtype, layout, device and pin_memory.
 _SCRIPT_TYPES = {5: torch.float16, 7: torch.float64}
@@ -19,7 +18,7 @@ _SPARE_TERMS = 20  # The terms of the Bessel function's series peak at half of i
 
 
 def _made(name: str, op: Builder, length: int | Tensor, *rest: Any) -> Tensor:
-    length, settings, code = resolved(length), rest[:-_OPTIONS], rest[-_OPTIONS]
+    settings, code = rest[:-_OPTIONS], rest[-_OPTIONS]
     dtype = DTYPES[code] if isinstance(code, ir.DataType) else _SCRIPT_TYPES.get(code, torch.float32)
     if not any(isinstance(each, Tensor) for each in (length, *settings)):
         return op.constant(getattr(torch.ops.aten, name)(length, *settings, dtype=dtype).tolist(), dtype)
