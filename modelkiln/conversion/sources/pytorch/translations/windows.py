@@ -38,37 +38,13 @@ def average_pool(rank: int, op: Builder, x: Tensor, kernel: Any, strides: Any, p
     return mean * (math.prod(kernel) / divisor)
 
 
-def adaptive_average_pool(rank: int, op: Builder, x: Tensor, sizes: Any) -> Tensor:
-    """Windows that overlap or follow a free size are a product with a matrix. One exporter fixes them, one refuses."""
-    sizes = _entries(op, sizes, rank)
-    if all(size == 1 for size in sizes):
-        return op("GlobalAveragePool", x) if _is_a_batch(x, rank) else x.reduced("ReduceMean", range(-rank, 0), True)
-    pairs = list(zip(x.sizes[-rank:], sizes, strict=True))
-    if _is_a_batch(x, rank) and all(own and isinstance(size, int) and own % size == 0 for own, size in pairs):
-        kernel = [(own or 0) // size for own, size in pairs]
-        return op("AveragePool", x, kernel_shape=kernel, strides=kernel)
-    result, turn = x, [*range(x.rank - rank), *range(x.rank - rank + 1, x.rank), x.rank - rank]
-    for axis, size in enumerate(sizes, -rank):
-        own, size = x.size(axis), op.typed(size, torch.int64)
-        sources, targets = op.count_to(own).unsqueezed(1), op.count_to(size)
-        is_inside = ~(sources < targets * own / size) & (sources * size < (targets + 1) * own)
-        weights = is_inside.to(x.dtype)
-        result = op("MatMul", op("Transpose", result, perm=turn), weights / weights.reduced("ReduceSum", [0], True))
-    return op.with_rank(result, x.rank)
-
-
-def _is_a_batch(x: Tensor, rank: int) -> bool:
-    """Whether ONNX Runtime's pooling takes it."""
-    return x.known_dtype != torch.float64 and (x.known_sizes is None or x.rank == rank + 2)
-
-
 def nearest(rank: int, offset: float, op: Builder, x: Tensor, sizes: Any, *scales: Any) -> Tensor:
     """Gather the pixels that PyTorch's float32 arithmetic picks. Resize divides where it multiplies, and differs."""
     factors: Any = scales[0] if isinstance(scales[0], list) else scales if len(scales) == rank else [None] * rank
     if any(isinstance(factor, Tensor) for factor in factors):
         op.refuse("its scale is computed by the model")
     known = x.known_sizes[-rank:] if x.known_sizes else [None] * rank
-    targets = [None] * rank if sizes is None else _entries(op, sizes, rank)
+    targets = [None] * rank if sizes is None else size_entries(op, sizes, rank)
     whole = [_whole_factor(*entry) for entry in zip(known, targets, factors, strict=True)]
     if all(whole):
         steps = op.constant([1, 1, *whole], torch.float32)
@@ -110,7 +86,8 @@ def _for_each(sizes: Any, rank: int) -> list[Any]:
     return entries * rank if len(entries) == 1 else entries
 
 
-def _entries(op: Builder, sizes: Any, rank: int) -> list[Any]:
+def size_entries(op: Builder, sizes: Any, rank: int) -> list[Any]:
+    """An output size as one number or tensor for each axis."""
     if isinstance(sizes, Tensor):  # A script's list, which may have been built as it ran.
         return [op("SequenceAt" if sizes.known_dtype is None else "Gather", _as_int64(sizes), at) for at in range(rank)]
     return _for_each(sizes, rank)
@@ -123,7 +100,5 @@ def _as_int64(sizes: Tensor) -> Tensor:
 for _rank in (1, 2, 3):
     translates(f"upsample_nearest{_rank}d")(functools.partial(nearest, _rank, 0.0))
     translates(f"_upsample_nearest_exact{_rank}d")(functools.partial(nearest, _rank, 0.5))
-    _names = (f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")
-    translates(*_names)(functools.partial(adaptive_average_pool, _rank))
 for _rank in (2, 3):
     translates(f"avg_pool{_rank}d")(functools.partial(average_pool, _rank))
