@@ -4,7 +4,6 @@ import logging
 import re
 import subprocess
 import sys
-from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -20,15 +19,12 @@ from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.sources.interface import Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
+from modelkiln.conversion.sources.paddle import export_script
+from modelkiln.conversion.sources.paddle.adaptive_pooling import AdaptivePoolingPass
 from modelkiln.conversion.sources.paddle.repairs import REPAIRS
 
 REPLACE_IT = "Replace those operators in the model's code, and save it again."
-_STRUCTURAL = {"combine", "conditional_block", "data", "feed", "fetch", "if", "select_input", "while", "yield"}
-# The `polygraphy` optimiser would install packages, and `onnxoptimizer` does less than ours.
-_EXPORT = (
-    "import sys, paddle2onnx; "
-    "paddle2onnx.export(*sys.argv[1:4], int(sys.argv[4]), external_file=sys.argv[5], optimize_tool='None')"
-)
+_REFUSED = re.compile(r"\[ERROR\].*\[OP: ([\w.]+)\](.*)")
 
 _log = logging.getLogger(__name__)
 
@@ -38,10 +34,8 @@ class PaddleExporter(Exporter):
 
     fusions = tuple(REPAIRS)
 
-    def __init__(
-        self, program: Path, weights: Path, results: list[str], operators: Counter[str], options: Options
-    ) -> None:
-        model = self.model = _exported(program, weights, options.opset or DEFAULT_OPSET, operators)
+    def __init__(self, program: Path, weights: Path, results: list[str], options: Options) -> None:
+        model = self.model = _exported(program, weights, options.opset or DEFAULT_OPSET)
         RenameIoPass([str(value.name) for value in model.graph.inputs], results)(model)
         # paddle2onnx gives each free size a symbol of its own, even the batch.
         for value in (*model.graph.inputs, *model.graph.outputs):
@@ -62,12 +56,12 @@ class PaddleExporter(Exporter):
         return Export(model)
 
 
-def _exported(program: Path, weights: Path, opset: int, operators: Counter[str]) -> ir.Model:
+def _exported(program: Path, weights: Path, opset: int) -> ir.Model:
     """Run paddle2onnx in a process of its own, since it ends its process on an operator that it lacks."""
     path = onnx_files.new_path()
-    arguments = map(str, (program, weights, path, opset, "weights"))
+    arguments = map(str, (program, weights, path, opset))
     result = subprocess.run(
-        [sys.executable, "-P", "-c", _EXPORT, *arguments],
+        [sys.executable, "-P", export_script.__file__, *arguments],
         cwd=path.parent,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -78,22 +72,23 @@ def _exported(program: Path, weights: Path, opset: int, operators: Counter[str])
     )
     _log.info("paddle2onnx says:\n%s", result.stdout)
     if result.returncode or not path.exists() or not path.stat().st_size:
-        raise _refusal(operators, result.stdout)
+        raise _refusal(result.stdout)
     model = onnx_files.load(path)
     refuse_leftovers(model, REPLACE_IT)
+    AdaptivePoolingPass(opset_of(model))(model)
     return model
 
 
-def _refusal(operators: Counter[str], log: str) -> ModelkilnError:
-    """The error for a failed export. The log says that an operator is not supported, but not which."""
-    from paddle2onnx import paddle2onnx_cpp2py_export as exporter
-
-    known = {*exporter.get_all_supported_operators(), *exporter.get_all_supported_operators_pir(), *_STRUCTURAL}
-    lacking = [kind for kind in operators if kind not in known and f"{kind}_" not in known]
+def _refusal(log: str) -> ModelkilnError:
+    """The error for a failed export. paddle2onnx names the operators that it refuses, but none that it lacks."""
+    lacking = re.findall(f"{export_script.LACKING}(.*)", log) if "unsupported operators" in log else []
+    faults = {kind.rpartition(".")[2]: why.strip(" .") for kind, why in _REFUSED.findall(log)}
+    faults |= dict.fromkeys(lacking, "")
+    told = listed((f"{kind} ({why})" if why else kind for kind, why in faults.items()), limit=len(faults))
     said = " ".join(re.findall(r"\[ERROR\](.*)", log)) or log[-300:]
     message = (
-        f"paddle2onnx cannot convert {listed(lacking, limit=len(lacking))}."
-        if lacking
+        f"paddle2onnx cannot convert {told}."
+        if told
         else f"paddle2onnx cannot convert this model: {gist(Exception(said))}"
     )
-    return ModelkilnError("unsupported_op", message, REPLACE_IT, operators={kind: [] for kind in lacking})
+    return ModelkilnError("unsupported_op", message, REPLACE_IT, operators={kind: [] for kind in faults})

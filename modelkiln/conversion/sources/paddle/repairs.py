@@ -1,5 +1,7 @@
 """Mend the patterns that paddle2onnx writes for operators that it gets wrong on some values."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from modelkiln.conversion.core.graph_editor import GraphEditor
@@ -41,4 +43,7 @@ class IntegerFloorDivisionPass(NodeRewritePass):
 
 
 # An author may have written the same pattern out and meant it, so each is a step that the check can leave out.
-REPAIRS = {"the repair of log-sigmoid": LogSigmoidPass, "the repair of integer division": IntegerFloorDivisionPass}
+REPAIRS: dict[str, Callable[[], NodeRewritePass]] = {
+    "the repair of log-sigmoid": LogSigmoidPass,
+    "the repair of integer division": IntegerFloorDivisionPass,
+}

@@ -42,7 +42,7 @@ def load(found: FoundModel, context: Context) -> Source:
     if found.weights:
         weights.symlink_to(found.weights.path.resolve())
     predictor = open_predictor(found, program, weights)
-    exporter = PaddleExporter(program, weights, list(predictor.get_output_names()), operators, context.options)
+    exporter = PaddleExporter(program, weights, list(predictor.get_output_names()), context.options)
     # The predictor does not tell its tensors' types and shapes, so they are read from the export.
     relaxed = RelaxedShapes(input_specs(exporter.model), context.options)
     signature = Signature(relaxed.inputs, output_specs(exporter.model), saved_shapes=relaxed.saved_shapes)
