@@ -23,7 +23,7 @@ export async function showJob(main, id, signal) {
 function heading(job, afterEnding) {
   const failure = h(".stack");
   const seconds = job.finished_at && job.started_at && (new Date(job.finished_at) - new Date(job.started_at)) / 1000;
-  const facts = [job.report?.format, moment(job.created_at), job.cached ? "from the cache" : seconds && `${seconds.toFixed(1)} s`];
+  const facts = [job.report?.format, job.report?.library, moment(job.created_at), job.cached ? "from the cache" : seconds && `${seconds.toFixed(1)} s`];
   document.title = `${title(job)} · ${job.status} · Modelkiln`;
   return h(".plot", null,
     h("h1", null, title(job)),

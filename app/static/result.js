@@ -70,7 +70,8 @@ async function again(job, options) {
 
 function choices(job, failure) {
   const suggested = (job.error ?? job.inspection?.obstacle)?.details.suggested_options ?? [];
-  const said = (options) => Object.entries(options).map(([key, value]) => `${key}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
+  const isNew = ([key, value]) => JSON.stringify(job.options?.[key]) !== JSON.stringify(value);
+  const said = (options) => Object.entries(options).filter(isNew).map(([key, value]) => `${key}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
   return suggested.length > 0 && h(".row", { role: "group", "aria-label": "Convert it with" }, suggested.map((options) =>
     h("button.primary", { onclick: showingFailure(failure, () => again(job, JSON.stringify({ ...job.options, ...options }))) }, said(options).join(", "))));
 }

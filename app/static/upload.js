@@ -4,7 +4,7 @@ import { bytes, count } from "./format.js";
 import { jobList } from "./jobs.js";
 
 const EXAMPLE = "digits.pb";
-const FORMATS = "TensorFlow checkpoint, frozen .pb, SavedModel, Keras, TFLite, PyTorch, Paddle or ONNX; loose or zipped";
+const FORMATS = "TensorFlow checkpoint, frozen .pb, SavedModel, Keras, TFLite, TensorFlow.js, PyTorch, Paddle or ONNX; loose or zipped";
 
 export async function showUpload(main, signal) {
   const [status, recent, options] = [h(".stack"), h(".stack"), optionsForm()];

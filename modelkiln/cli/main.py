@@ -74,6 +74,7 @@ def convert(
         Path | None, _flag("--saved-model", "the model.", "--graphdef", "--input", "--keras", "--tflite")
     ] = None,
     checkpoint: Annotated[Path | None, _flag("--checkpoint", "a checkpoint's .meta file.")] = None,
+    tfjs: Annotated[Path | None, _flag("--tfjs", "a TensorFlow.js model.json, whose shards come along.")] = None,
     inputs: Annotated[str | None, _flag("--inputs", "x:0[1,224,224,3],y:0")] = None,
     outputs: Annotated[str | None, _flag("--outputs", "tensor names.")] = None,
     opset: Annotated[int | None, _flag("--opset", "the ONNX opset.")] = None,
@@ -85,14 +86,14 @@ def convert(
     outputs_as_nchw: Annotated[str | None, _flag("--outputs-as-nchw", "outputs to give channels first.")] = None,
 ) -> None:
     """Convert one model. Exits with 1 if the model or the options fail, and 3 if the service cannot be used."""
-    if not (paths or source or checkpoint):
+    if not (paths or source or checkpoint or tfjs):
         raise typer.BadParameter("Name the model's files, folder or archive.")
     from modelkiln.cli import conversion
 
     named = {"inputs": inputs, "outputs": outputs, "opset": opset, "signature": signature, "tag": tag}
     named |= {"rename_inputs": rename_inputs, "rename_outputs": rename_outputs}
     named |= {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw}
-    flags = Tf2onnxFlags(source, checkpoint, {key: value for key, value in named.items() if value})
+    flags = Tf2onnxFlags(source, checkpoint, tfjs, {key: value for key, value in named.items() if value})
     raise typer.Exit(conversion.convert(paths or [], flags, output, options, samples, server, as_json=as_json))
 
 

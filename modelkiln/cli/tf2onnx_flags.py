@@ -1,6 +1,7 @@
 """tf2onnx's flags, so that a script can change its command and keep the rest."""
 
 import glob
+import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,6 @@ _REFUSED = {
     "--ignore_default": "Name the placeholder in --inputs.",
     "--output_frozen_graph": "With a folder for --output, it is written there as frozen.pb.",
     "--target": "The result is standard ONNX. For TensorRT, add --options '{\"tensorrt\": true}'.",
-    "--tfjs": "TensorFlow.js models are not read. Convert the SavedModel or Keras file that it was made from.",
     "--use-graph-names": "Choose the names with --rename-inputs and --rename-outputs.",
     **dict.fromkeys(
         ("--custom-ops", "--extra_opset", "--load_op_libraries"),
@@ -57,6 +57,7 @@ class Tf2onnxFlags:
 
     source: Path | None
     checkpoint: Path | None
+    tfjs: Path | None
     options: dict[str, Any]
 
     def paths(self) -> list[Path]:
@@ -64,7 +65,7 @@ class Tf2onnxFlags:
 
         A checkpoint is named by its .meta file or its prefix, and its other files lie beside that.
         """
-        paths = [self.source] if self.source else []
+        paths = [*filter(None, [self.source, self.tfjs]), *(_shards_of(self.tfjs) if self.tfjs else ())]
         if self.checkpoint is None or self.checkpoint.is_dir():
             return [*paths, *filter(None, [self.checkpoint])]
         prefix = self.checkpoint.with_name(self.checkpoint.name.removesuffix(".meta"))
@@ -76,3 +77,13 @@ class Tf2onnxFlags:
         ):  # As for tf2onnx, the `checkpoint` file then names the weights.
             parts += [path for pattern in ("checkpoint", "*.index", "*.data-*") for path in prefix.parent.glob(pattern)]
         return [*paths, *(parts or [self.checkpoint])]
+
+
+def _shards_of(model: Path) -> list[Path]:
+    """The weight files that a TensorFlow.js model names, but for any outside its folder."""
+    try:
+        named = [Path(path) for group in json.loads(model.read_bytes())["weightsManifest"] for path in group["paths"]]
+        inside = [model.parent / path for path in named if not path.is_absolute() and ".." not in path.parts]
+        return [path for path in inside if path.is_file()]
+    except (OSError, ValueError, KeyError, TypeError):  # The conversion says what is wrong with it.
+        return []

@@ -147,6 +147,7 @@ class Findings(BaseModel):
     """What reading a model shows. It is filled in as the work goes, so a failure keeps what was learnt."""
 
     format: Format | None = None
+    library: str | None = Field(None, description="Where `format` does not say enough, such as `tfjs`.")
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
     candidate_outputs: list[str] = []

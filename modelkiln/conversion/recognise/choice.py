@@ -27,6 +27,7 @@ _PREFERENCE = (
     (Kind.TORCH_EXPORT, Kind.TORCHSCRIPT),
     (Kind.TFLITE,),
     (Kind.PADDLE,),
+    (Kind.TFJS_GRAPH, Kind.TFJS_LAYERS, Kind.TFJS_OLD_GRAPH),
 )
 _CHECKPOINT_GRAPHS = (Kind.META_GRAPH, Kind.BARE_GRAPH)
 
@@ -85,8 +86,10 @@ def _gather(contenders: list[File], files: list[File], options: Options, finding
     match main.kind:
         case Kind.SAVED_MODEL:
             return FoundModel("tf_saved_model", main, _variables_of(main, files))
-        case Kind.FROZEN_GRAPH:
+        case Kind.FROZEN_GRAPH | Kind.TFJS_GRAPH:
             return FoundModel("tf_graph", main)
+        case Kind.TFJS_OLD_GRAPH:
+            return FoundModel("tf_graph", main, weights=_manifest_for(main, files, options, findings))
         case Kind.KERAS_JSON:
             return FoundModel("keras", main, weights=_weights_for(main, files, options, findings))
         case Kind.ONNX:
@@ -165,6 +168,13 @@ def _paddle_weights_for(program: File, files: list[File], options: Options, find
     if not weights:
         refuse_pointers(files)
     return _belonging_to(program, weights, options, findings) if weights or options.weights else None
+
+
+def _manifest_for(graph: File, files: list[File], options: Options, findings: Findings) -> File:
+    if manifests := [file for file in files if file.kind is Kind.TFJS_MANIFEST]:
+        return _belonging_to(graph, manifests, options, findings)
+    message = f"{graph.name} is a graph whose constants have no values, as TensorFlow.js wrote them before 1.0."
+    raise ModelkilnError("missing_files", message, "Add its weights_manifest.json, and the shards that it names.")
 
 
 def _belonging_to(architecture: File, weights: list[File], options: Options, findings: Findings) -> File:

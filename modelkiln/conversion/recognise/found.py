@@ -35,6 +35,10 @@ class Kind(Enum):
     TORCH_PICKLE = "a pickle from torch.save()"
     PADDLE = "a Paddle inference model"
     PADDLE_WEIGHTS = "a Paddle model's weights"
+    TFJS_GRAPH = "a TensorFlow.js graph model"
+    TFJS_LAYERS = "a TensorFlow.js layers model"
+    TFJS_OLD_GRAPH = "the graph of a TensorFlow.js model, without its weights"
+    TFJS_MANIFEST = "a TensorFlow.js weights manifest"
     PICKLE = "a Python pickle"
     OTHER = "not a model"
 

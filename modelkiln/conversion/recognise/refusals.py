@@ -3,16 +3,22 @@
 from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.recognise.checkpoints import find_checkpoints
 from modelkiln.conversion.recognise.found import File, Kind
+from modelkiln.conversion.recognise.other_frameworks import of_another_framework
 from modelkiln.conversion.recognise.pickles import refuse_torch_file
 
 _FORMATS = (
     "Upload a TensorFlow checkpoint (.meta, .index and .data), a frozen .pb, a SavedModel, a Keras .h5 or .keras, "
-    "or a TFLite, ONNX, TorchScript, torch.export or Paddle inference model: loose, or in a .zip, .tar or .tar.gz."
+    "or a TFLite, TensorFlow.js, ONNX, TorchScript, torch.export or Paddle inference model: loose, or in a .zip, .tar "
+    "or .tar.gz."
 )
 _HINTS = {
     Kind.LFS_POINTER: "Run `git lfs pull` in the repository, and upload the file that replaces it.",
     Kind.WEB_PAGE: "The download saved the page about the file. Use its raw or direct link (curl needs -L).",
     Kind.UTF16_TEXT: "If it is a graph or a Keras architecture, save it as UTF-8 and upload it again.",
+    Kind.TFJS_MANIFEST: (
+        "It lists weights and holds no network. Add the tensorflowjs_model.pb if there is one. Where the network is "
+        "JavaScript code, as in face-api.js, upload the model that the weights were taken from."
+    ),
     Kind.PICKLE: "Pickles are never opened, since that runs code. Save the model with its framework's own function.",
 }
 
@@ -34,7 +40,7 @@ def no_model(files: list[File]) -> ModelkilnError:
             "missing_files",
             f"The checkpoint {checkpoints[-1].prefix} holds only weights; its graph (.meta) is missing.",
             "Add the .meta file or the graph's .pb. TensorFlow 2 checkpoints have neither: restore the model in "
-            "Python and upload what tf.saved_model.save() writes.",
+            "Python and upload what tf.saved_model.save(model, 'saved') writes.",
         )
     if pickled := by_kind.get(Kind.TORCH_PICKLE) or next((f for f in files if f.name.endswith(".safetensors")), None):
         return refuse_torch_file(pickled)
@@ -44,6 +50,8 @@ def no_model(files: list[File]) -> ModelkilnError:
             f"{weights.name} holds only a Paddle model's weights; its program (.json or .pdmodel) is missing.",
             "Upload both files that paddle.jit.save(model, 'inference', input_spec=[…]) writes.",
         )
+    if error := of_another_framework(files):
+        return error
     if known := next((by_kind[kind] for kind in _HINTS if kind in by_kind), None):
         return _not_a_model(known)
     contents = listed(f"{file.name} ({file.kind.value})" for file in files) or "nothing"

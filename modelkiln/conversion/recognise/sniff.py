@@ -1,5 +1,6 @@
 """What one file holds, by its content."""
 
+import json
 import mmap
 import re
 import tarfile
@@ -30,9 +31,11 @@ _TEXT_GRAPH = re.compile(_TEXT + rb"node\s*:?\s*\{")
 _TEXT_VARIABLE = re.compile(rb'\bop\s*:\s*"(?:' + b"|".join(VARIABLE_OPERATORS) + rb')"')
 _JSON_OBJECT = re.compile(_TEXT + rb"\{")
 _KERAS_LAYER = re.compile(rb'"class_name"\s*:\s*"(?:Sequential|Functional|Model|InputLayer)"')
+_TFJS = re.compile(rb'"(?:modelTopology|weightsManifest)"\s*:')
+_TFJS_MANIFEST = re.compile(_TEXT + rb'\[\s*\{\s*"(?:paths"\s*:\s*\[|weights"\s*:\s*\[\s*\{\s*"(?:name|shape|dtype)")')
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 # Raw weights can begin with any bytes, so these alone go by name.
-_RAW_DATA = re.compile(r".*\.(data-\d+-of-\d+|onnx[._]data)", re.IGNORECASE)
+_RAW_DATA = re.compile(r".*(\.data-\d+-of-\d+|\.onnx[._]data|-shard\d+(of\d+)?(\.bin)?|\.weights\.bin)", re.IGNORECASE)
 
 
 def sniff(path: Path, name: str) -> Kind:
@@ -56,6 +59,10 @@ def sniff(path: Path, name: str) -> Kind:
         return _tar_kind(path)
     if _TEXT_GRAPH.match(head):
         return Kind.BARE_GRAPH if _TEXT_VARIABLE.search(data) else Kind.FROZEN_GRAPH
+    if _TFJS_MANIFEST.match(head):
+        return Kind.TFJS_MANIFEST
+    if _JSON_OBJECT.match(head) and _TFJS.search(data):
+        return _tfjs_kind(bytes(data))
     if _JSON_OBJECT.match(head) and _KERAS_LAYER.search(data):
         return Kind.KERAS_JSON
     return protobuf_kind(data)
@@ -66,6 +73,16 @@ def is_text_message(content: bytes) -> bool:
     return any(
         re.match(pattern, content) for pattern in (_TEXT_GRAPH, _HEADS[Kind.META_GRAPH], _HEADS[Kind.SAVED_MODEL])
     )
+
+
+def _tfjs_kind(content: bytes) -> Kind:
+    try:
+        model = json.loads(content)
+    except (ValueError, RecursionError):
+        return Kind.DAMAGED
+    if isinstance(topology := model.get("modelTopology"), dict):
+        return Kind.TFJS_GRAPH if "node" in topology else Kind.TFJS_LAYERS
+    return Kind.TFJS_MANIFEST if "weightsManifest" in model else Kind.OTHER
 
 
 def _hdf5_kind(path: Path) -> Kind:

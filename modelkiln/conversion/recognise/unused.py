@@ -15,7 +15,8 @@ _GOES_BY_NAME = {Kind.OTHER, Kind.EMPTY, Kind.WEB_PAGE, Kind.UTF16_TEXT, Kind.LF
 # Nothing here reads these, so their endings are all that there is to go by.
 _WEIGHTS_ENDING = re.compile(r".*\.(safetensors|pdparams|pth?|ckpt|h5|hdf5|keras|weights|msgpack)", re.I | re.S)
 _MODEL_ENDING = re.compile(
-    r".*\.(np[yz]|bin|pb|onnx|(onnx[._])?data|tflite|pt2|caffemodel|params|gguf|joblib|engine|plan|mlmodel|t7|mat)",
+    r".*\.(np[yz]|bin|pb|onnx|(onnx[._])?data|tflite|pt2|caffemodel|params|gguf|joblib|engine|plan|mlmodel|t7|mat)"
+    r"|.*-shard\d+of\d+",
     re.I | re.S,
 )
 _PARTS_OF_A_SAVED_MODEL = {"fingerprint.pb", "keras_metadata.pb"}

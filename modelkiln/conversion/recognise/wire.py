@@ -10,6 +10,8 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _OPERATOR = re.compile(rb"[A-Za-z_][\w>]*")
 _MAX_IR_VERSION = 64
 _ONNX_GRAPH, _ONNX_FIELDS = 7, {1, 2, 3, 4, 5, 6, 7, 8, 14, 20, 25, 26}
+_CONSTANTS_TENSOR = (5, 2, 8)  # A node's attributes, their values, and the tensor in one.
+_TENSORS_SIZES, _LAST_FIELD_BEFORE_VALUES = (2, 2), 3
 VARIABLE_OPERATORS = (b"Variable", b"VariableV2", b"VarHandleOp")
 
 _Field = tuple[int, int | memoryview]
@@ -27,12 +29,31 @@ def protobuf_kind(data: memoryview) -> Kind:
             return Kind.SAVED_MODEL
         if isinstance(head.get(_ONNX_GRAPH), memoryview) and head.keys() <= _ONNX_FIELDS:
             return Kind.ONNX
+        return Kind.OTHER
     if _is_meta_graph(data):
         return Kind.META_GRAPH
     if _is_graph(data):
         has_variables = any(_operator(node) in VARIABLE_OPERATORS for number, node in _fields(data) if number == 1)
-        return Kind.BARE_GRAPH if has_variables else Kind.FROZEN_GRAPH
+        return Kind.BARE_GRAPH if has_variables else Kind.TFJS_OLD_GRAPH if _is_emptied(data) else Kind.FROZEN_GRAPH
     return Kind.PADDLE if _is_paddle_block(first) else Kind.OTHER
+
+
+def _is_emptied(graph: memoryview) -> bool:
+    """Whether every constant has lost its values, as before TensorFlow.js 1.0. TensorFlow would read them as zeros."""
+    has_elements = False
+    for node in (node for node in _messages(graph, 1) if _operator(node) == b"Const"):
+        for tensor in _messages(node, *_CONSTANTS_TENSOR):
+            if any(number > _LAST_FIELD_BEFORE_VALUES for number, _ in _fields(tensor)):
+                return False
+            has_elements |= all(dict(_fields(size)).get(1) for size in _messages(tensor, *_TENSORS_SIZES))
+    return has_elements
+
+
+def _messages(message: memoryview, number: int, *deeper: int) -> Iterator[memoryview]:
+    """The messages that these field numbers lead to."""
+    for own, value in _fields(message):
+        if own == number and isinstance(value, memoryview):
+            yield from _messages(value, *deeper) if deeper else [value]
 
 
 def _is_paddle_block(message: int | memoryview | None) -> bool:

@@ -14,6 +14,15 @@ _KERAS_MODULES = re.compile(
 _NESTED = ("layers", "layer", "backward_layer", "cell", "cells", "activation")
 
 
+def normalise(model: Config) -> None:
+    """Give every model in it the same form. Raises `ValueError` if it is no model."""
+    if "class_name" not in model:
+        raise ValueError("its architecture does not begin with a model")
+    for entry in list(dictionaries_in(model)):
+        if entry.get("class_name") == "Sequential" and isinstance(entry["config"], list):  # Before Keras 2.2.3.
+            entry["config"] = {"name": entry.get("name"), "layers": entry["config"]}
+
+
 def layers_in(layer: Config) -> Iterator[Config]:
     """The layer or model itself, and all that it holds. Each is `{"class_name": …, "config": {…}}`."""
     yield layer
@@ -33,6 +42,10 @@ def activations_of(layer: Config) -> list[str]:
     given = (value for key, value in layer["config"].items() if key.endswith("activation") and value)
     names = (value.get("config") if isinstance(value, dict) else value for value in given)
     return [name for name in names if isinstance(name, str)]
+
+
+def makes_a_mask(layer: Config) -> bool:
+    return layer["class_name"] == "Masking" or bool(layer["config"].get("mask_zero"))
 
 
 def name_of(layer: Config) -> str:

@@ -15,6 +15,7 @@ from modelkiln.conversion.sources.tensorflow.keras.architecture import (
     become,
     is_from_keras,
     layers_in,
+    makes_a_mask,
     name_of,
 )
 from modelkiln.conversion.sources.tensorflow.keras.files import Writer
@@ -41,7 +42,7 @@ def make_compatible(model: Config, writer: Writer, findings: Findings) -> None:
         changes["The Keras 1 architecture is restated in Keras 2's layers."] = []
     if writer.backend == "theano":
         changes["Convolution kernels are flipped, as Theano flips them."] = []
-    evidence = f"The architecture says so, as Keras {writer.version} wrote it."
+    evidence = f"The architecture says so, as {writer} wrote it."
     for summary, layers in changes.items():
         findings.record(Edit.inferred("compatibility", summary, evidence, layers).on_both_sides())
 
@@ -68,9 +69,13 @@ def _restate(layer: Config, model: Config, writer: Writer) -> str | None:
     if writer.backend == "theano":
         _refuse_theano_padding(layer)
 
-    if kind == "UpSampling2D" and config.get("interpolation") == "bilinear" and writer.is_standalone:
+    if (
+        kind == "UpSampling2D"
+        and config.get("interpolation") == "bilinear"
+        and (writer.is_standalone or writer.is_tfjs)
+    ):
         stand_ins.become_formula(layer, "old_bilinear", size=config["size"], data_format=config["data_format"])
-        return f"Bilinear upsampling has no half-pixel centres, as in Keras {writer.version}"
+        return f"Bilinear upsampling has no half-pixel centres, as in {writer}"
     if kind == "RandomCrop" and writer.release < (3,) and is_from_keras(layer) and not is_wired_in(layer, model):
         # Keras 2 keeps the random branch in the graph, though inference never takes it.
         become(layer, "Resizing", height=config["height"], width=config["width"], crop_to_aspect_ratio=True)
@@ -87,16 +92,16 @@ def _restate(layer: Config, model: Config, writer: Writer) -> str | None:
     if any(name.startswith("Addons>") for name in (kind, *activations_of(layer))):
         return "Modelkiln's own code stands in for tensorflow-addons"
     if _repeats_masked_steps(layer, model, writer):
-        return f"Bidirectional layers repeat their last output at masked steps, as in Keras {writer.version}"
+        return f"Bidirectional layers repeat their last output at masked steps, as in {writer}"
     return None
 
 
 def _repeats_masked_steps(layer: Config, model: Config, writer: Writer) -> bool:
     """Whether this is a Bidirectional layer from before such layers gave zeros at masked steps."""
-    if layer["class_name"] != "Bidirectional" or not (writer.is_standalone or writer.release < (2, 2)):
+    is_early = writer.is_standalone or writer.release < (2, 2) or writer.is_tfjs
+    if layer["class_name"] != "Bidirectional" or not is_early:
         return False
-    has_masks = any(each["class_name"] == "Masking" or each["config"].get("mask_zero") for each in layers_in(model))
-    return has_masks and bool(layer["config"]["layer"]["config"].get("return_sequences"))
+    return any(map(makes_a_mask, layers_in(model))) and bool(layer["config"]["layer"]["config"].get("return_sequences"))
 
 
 def _refuse_theano_padding(layer: Config) -> None:

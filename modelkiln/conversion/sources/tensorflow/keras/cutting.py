@@ -1,5 +1,6 @@
 """A Keras model's inputs and outputs, which go by the names of layers."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -92,5 +93,5 @@ def layer_ending_in(tensor: str, model: Any, graph: Graph) -> str | None:
         return None
     names = {layer.name for layer in model.layers}
     is_keras_3 = type(model).__module__.startswith("keras.")  # It numbers the scope of a layer that it calls again.
-    spellings = (scope.rpartition("_")[0], scope) if is_keras_3 else (scope,)
+    spellings = (re.sub(r"_\d+$", "", scope), scope) if is_keras_3 else (scope,)
     return next((name for name in spellings if name in names), None)

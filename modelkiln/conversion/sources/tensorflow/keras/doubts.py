@@ -13,6 +13,8 @@ _HAS_TWO_FORMS = {"gelu": ("the exact form", "the tanh form"), "hard_sigmoid": (
 
 
 def assumptions(model: Config, writer: Writer) -> list[Edit]:
+    if writer.is_tfjs:  # It has one function of each name.
+        return []
     evidence = f"The file, from Keras {writer.version}, does not say."
     doubts = (doubt for layer in layers_in(model) for doubt in _doubts(layer, writer))
     return [Edit.assumed("compatibility", doubt, evidence) for doubt in doubts]

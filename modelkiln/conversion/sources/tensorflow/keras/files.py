@@ -17,7 +17,7 @@ from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.found import File, Kind
 from modelkiln.conversion.sources.interface import Context
-from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, dictionaries_in, layers_in
+from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, dictionaries_in, layers_in, normalise
 
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, zipfile.BadZipFile, zlib.error)
 _MODEL_CLASSES: dict[str, Config] = {
@@ -34,6 +34,10 @@ class Writer:
 
     version: str  # Only the major number, if the file states none.
     backend: str | None  # None if the file does not show it.
+    is_tfjs: bool = False  # Whether it is TensorFlow.js's own port of Keras 2.
+
+    def __str__(self) -> str:
+        return "TensorFlow.js" if self.is_tfjs else f"Keras {self.version}"
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -149,11 +153,7 @@ def read_files(found: FoundModel, context: Context) -> KerasFiles:
             _refuse_links(file, main)
             version = version or _version_of(architecture, _text(file.attrs.get("keras_version")), found)
             writer = Writer(version, _backend(file, version))
-        if "class_name" not in architecture:
-            raise ValueError("its architecture does not begin with a model")
-        for entry in list(dictionaries_in(architecture)):
-            if entry.get("class_name") == "Sequential" and isinstance(entry["config"], list):  # Before Keras 2.2.3.
-                entry["config"] = {"name": entry.get("name"), "layers": entry["config"]}
+        normalise(architecture)
     except _DAMAGE as error:
         raise main.damaged(gist(error, limit=200)) from error
     return KerasFiles(architecture, writer, weights, main)

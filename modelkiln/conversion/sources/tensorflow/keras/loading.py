@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.tensorflow.keras import compatibility, doubts, namesakes, stand_ins
 from modelkiln.conversion.sources.tensorflow.keras.architecture import Config, layers_in
-from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, as_h5_config
+from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, Writer, as_h5_config
 from modelkiln.conversion.sources.tensorflow.keras.safety import refuse_unsafe_layers
 from modelkiln.conversion.sources.tensorflow.keras.weight_order import in_the_models_order
 from modelkiln.conversion.sources.tensorflow.keras.wired_training import settle_training
@@ -55,15 +56,9 @@ def load_model(
     files: KerasFiles, keras: Any, found: FoundModel, context: Context, *, with_weights: bool = True
 ) -> Loaded:
     """The model with its weights as they were saved. `compatibility.adjust_loaded` has yet to be applied."""
-    architecture, supplied = copy.deepcopy(files.architecture), stand_ins.custom_objects(keras)
-    findings, writer = context.findings, files.writer
+    supplied, writer = stand_ins.custom_objects(keras), files.writer
     try:
-        findings.record(*doubts.assumptions(architecture, writer))
-        findings.record(*settle_training(architecture, writer, context.options.inference_mode))
-        compatibility.make_compatible(architecture, writer, findings)
-        kinds = Counter(layer["class_name"] for layer in layers_in(architecture))
-        findings.operators = dict(kinds.most_common())
-        refuse_unsafe_layers(architecture, keras, supplied)
+        architecture = for_inference(files.architecture, writer, keras, supplied, context)
         namesakes.refuse_namesakes(namesakes.find_namesakes(files, keras))
         if not with_weights:
             return Loaded(keras.models.model_from_json(as_h5_config(architecture, writer), supplied), architecture)
@@ -81,6 +76,17 @@ def load_model(
         raise ModelkilnError("corrupt_model", f"Keras cannot load {names}: {gist(error)}", hint) from error
     apply_statistics(model, keras)
     return Loaded(model, architecture)
+
+
+def for_inference(saved: Config, writer: Writer, keras: Any, supplied: Collection[str], context: Context) -> Config:
+    """A copy of the architecture that today's Keras can load safely, and that computes what its writer's did."""
+    architecture, findings = copy.deepcopy(saved), context.findings
+    findings.record(*doubts.assumptions(architecture, writer))
+    findings.record(*settle_training(architecture, writer, context.options.inference_mode))
+    compatibility.make_compatible(architecture, writer, findings)
+    findings.operators = dict(Counter(layer["class_name"] for layer in layers_in(architecture)).most_common())
+    refuse_unsafe_layers(architecture, keras, supplied)
+    return architecture
 
 
 def apply_statistics(model: Any, keras: Any) -> None:

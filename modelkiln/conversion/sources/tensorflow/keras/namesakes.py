@@ -36,9 +36,11 @@ Evidence = tuple[Config, str]  # A layer, and why it is not Keras's.
 def find_namesakes(files: KerasFiles, keras: Any) -> list[Evidence]:
     with h5py.File(files.weights) as file:
         names = weight_names(file) if files.writer.release >= (2,) else {}
-    layers = layers_in(files.architecture)
-    by_config = [(layer, why) for layer in layers if (why := _config_evidence(layer, files.writer, keras))]
-    return by_config or _weights_evidence(files.architecture, names)
+    return by_settings(files.architecture, files.writer, keras) or _weights_evidence(files.architecture, names)
+
+
+def by_settings(model: Config, writer: Writer, keras: Any) -> list[Evidence]:
+    return [(layer, why) for layer in layers_in(model) if (why := _config_evidence(layer, writer, keras))]
 
 
 def refuse_unknown_settings(model: Config, keras: Any, complaint: str) -> None:

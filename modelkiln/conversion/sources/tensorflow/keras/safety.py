@@ -21,8 +21,8 @@ from modelkiln.conversion.sources.tensorflow.keras.architecture import (
 
 EXPORT_A_SAVED_MODEL = (
     "Export a SavedModel where that code is available, and upload its folder: "
-    'model = keras.models.load_model(path, custom_objects=…); model.export("saved") '
-    '(before Keras 2.12: tf.saved_model.save(model, "saved")).'
+    'model = keras.models.load_model(path, custom_objects=…, compile=False, safe_mode=False); model.export("saved") '
+    '(before Keras 2.12, without safe_mode: tf.saved_model.save(model, "saved")).'
 )
 _RUNS_CODE = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 _OPERATOR_LAYERS = {"TFOpLambda", "SlicingOpLambda"}

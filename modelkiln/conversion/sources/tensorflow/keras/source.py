@@ -3,7 +3,7 @@
 The original is the loaded model. The exporter gets a frozen copy of its graph and weights, and never the model itself.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
@@ -33,13 +33,28 @@ _NO_CHANNELS_FIRST = "Keras 2 cannot run a channels-first model on a CPU."
 
 
 def load(found: FoundModel, context: Context) -> Source:
-    files, findings = read_files(found, context), context.findings
-    # Both read each other's files without complaint, and give some names, such as hard_sigmoid, another meaning.
-    keras = import_module("keras" if files.writer.release >= (3,) else "tf_keras")
-    findings.record(_version_edit(files.writer))
+    files = read_files(found, context)
+    keras = keras_for(files.writer, context.findings)
     files = with_chosen_weights(files, keras, found, context)
     files, loaded = load_in_order(files, keras, found, context)
-    compatibility.adjust_loaded(loaded.model, loaded.architecture, files.writer)
+    return source_of(loaded, files.writer, keras, context, lambda: load_untouched(files, loaded, keras, context))
+
+
+def keras_for(writer: Writer, findings: Findings) -> Any:
+    """The module of Keras 2 or 3. Each reads the other's files, and gives names like hard_sigmoid its own meaning."""
+    evidence = (
+        "The file says so." if writer.is_stated or writer.is_tfjs else "Only that Keras saves settings of these names."
+    )
+    findings.record(Edit.inferred("compatibility", f"Read the model as {writer} meant it.", evidence))
+    return import_module("keras" if writer.release >= (3,) else "tf_keras")
+
+
+def source_of(
+    loaded: Loaded, writer: Writer, keras: Any, context: Context, load_whole: Callable[[], Any | None] = lambda: None
+) -> Source:
+    """Both halves for a loaded model. `load_whole` gives the upload without our edits, if that proves anything."""
+    findings = context.findings
+    compatibility.adjust_loaded(loaded.model, loaded.architecture, writer)
     model, inputs, output_names = cutting.cut(loaded.model, keras, context.options, findings)
 
     relaxed = RelaxedShapes(inputs, context.options)
@@ -62,7 +77,7 @@ def load(found: FoundModel, context: Context) -> Source:
     def untouched_call() -> ModelCall | None:
         if not runs_on_cpu:
             raise RunError(_NO_CHANNELS_FIRST)
-        if (whole := load_untouched(files, loaded, keras, context)) is None:
+        if (whole := load_whole()) is None:
             return None
         try:
             part = cutting.cut(whole, keras, context.options, Findings())[0]
@@ -71,11 +86,6 @@ def load(found: FoundModel, context: Context) -> Source:
         return call_of(part, takes_any_size=bool(relaxed.saved_shapes))
 
     return replace(source, original=KerasOriginal(source.original, untouched_call))
-
-
-def _version_edit(writer: Writer) -> Edit:
-    evidence = "The file states that version." if writer.is_stated else "Only that Keras saves settings of these names."
-    return Edit.inferred("compatibility", f"Read the model as Keras {writer.version} meant it.", evidence)
 
 
 @contextmanager

@@ -62,6 +62,7 @@ def _adaptive_pooling(x: Tensor, output_size: list[int], data_format: str, is_ma
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "arithmetic": lambda x, expression: bytecode.evaluate(expression, x),
     "old_bilinear": _old_bilinear,
+    "mean_over_time": lambda x: tf.reduce_mean(x, 1),
     "gelu": tf.nn.gelu,
     "maxout": _maxout,
     "adaptive_pooling": _adaptive_pooling,

@@ -1,1 +1,1 @@
-"""TensorFlow.js models, which are read as a frozen graph or as a Keras model."""
+"""A TensorFlow.js model: its JSON and weight shards, restated as a TensorFlow graph or a Keras model."""
