@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf import text_format
 
 from tests.sweep.case import Input, among, case, real, weights
 
@@ -16,11 +17,30 @@ LOWS, HIGHS = np.float32([-1, -3, -0.25, 0, -2]), np.float32([2, 1, 0.25, 4, 2])
 
 def _round_trip(version, low=-3.0, high=2.0, **settings):
     def build(x):
-        bounds = {"input_min": low, "input_max": high}
-        if version > 1:
-            bounds = {name: tf.cast(bound, x.dtype) for name, bound in bounds.items()}
-        operator = getattr(tf.raw_ops, "QuantizeAndDequantize" + (f"V{version}" if version > 1 else ""))
+        bounds = {"input_min": tf.cast(low, x.dtype), "input_max": tf.cast(high, x.dtype)}
+        operator = getattr(tf.raw_ops, f"QuantizeAndDequantizeV{version}")
         return operator(input=x, **bounds, **{"num_bits": 8, "range_given": True} | settings)
+
+    return build
+
+
+def _first_version(bits, given):
+    """The operator as TensorFlow 1.1 wrote it. It can only be imported now."""
+
+    def build(x):
+        text = f"""
+            node {{ name: "x" op: "Placeholder" attr {{ key: "dtype" value {{ type: DT_FLOAT }} }} }}
+            node {{
+                name: "rounded" op: "QuantizeAndDequantize" input: "x"
+                attr {{ key: "T" value {{ type: DT_FLOAT }} }}
+                attr {{ key: "num_bits" value {{ i: {bits} }} }}
+                attr {{ key: "range_given" value {{ b: {given} }} }}
+                attr {{ key: "input_min" value {{ f: -3 }} }}
+                attr {{ key: "input_max" value {{ f: 2 }} }}
+            }}
+            versions {{ producer: 21 }}
+        """
+        return tf.graph_util.import_graph_def(text_format.Parse(text, tf.compat.v1.GraphDef()), {"x": x}, ["rounded:0"])
 
     return build
 
@@ -34,7 +54,9 @@ def _round_trips():
         if signed or not narrow:
             is_a_pair = (bits, signed, given, mode) == (8, True, True, "HALF_TO_EVEN")
             yield case(name, _round_trip(2, num_bits=bits, **settings), OFF_TIES if is_a_pair else X)
-    for version, given, bits in itertools.product((1, 3, 4), (True, False), (4, 8)):
+    for given, bits in itertools.product((True, False), (4, 8)):
+        yield case(f"qdq-v1-{bits}{'-given' * given}", _first_version(bits, given), OFF_TIES)
+    for version, given, bits in itertools.product((3, 4), (True, False), (4, 8)):
         yield case(
             f"qdq-v{version}-{bits}{'-given' * given}", _round_trip(version, range_given=given, num_bits=bits), OFF_TIES
         )

@@ -61,6 +61,8 @@ def _write(array: TensorArray, content: Any, index: Any, element: Any) -> Any:
 
 def _fill(array: TensorArray, content: Any, _indices: Any, elements: Any) -> Any:
     """Write the first rows."""
+    if array.shape is None:  # The content then has no axes for the elements, and is only a length.
+        return _lengthened(array, elements, tf.shape(content)[0])
     return tf.concat([elements, _widened(array, content[tf.shape(elements)[0] :], tf.shape(elements)[1:])], 0)
 
 

@@ -108,9 +108,9 @@ class _Survey:
         array.grows |= "resize_if_index_out_of_bounds" in node.attr and node.attr["resize_if_index_out_of_bounds"].b
         if (stated := _stated_element_shape(scope, node)) is not None:
             array.element_shape = stated
-        elif array.element_shape is None and node.op == "TensorArrayWriteV3" and not scope.in_function:
+        elif array.element_shape is None and action in WRITES and node.op.endswith("V3") and not scope.in_function:
             rank = self._imported.get_tensor_by_name(data_inputs(node)[2]).shape.rank
-            array.element_shape = None if rank is None else [None] * rank
+            array.element_shape = None if rank is None else [None] * (rank - (action == "scatter"))
         return [0] if action in WRITES else []
 
 
