@@ -4,8 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from modelkiln.conversion.sources.pytorch.translations.builder import Builder, Tensor, translates
 from modelkiln.conversion.sources.pytorch.translations.fourier.parts import complex_op, translates_twins
 
