@@ -33,11 +33,12 @@ def test_the_setting_is_right(name):
 
 @pytest.mark.parametrize(("steps", "operator"), [(1, "LSTM"), (10, "LSTM"), (24, "Scan")])
 def test_an_lstm_starts_from_the_zero_state_and_is_a_scan_only_if_its_clip_can_be_reached(tmp_path, steps, operator):
-    path = saved(tmp_path, CASES["float-lstm-clipped-to-10"].build, 1, steps, 5)
+    path = saved(tmp_path, CASES["float-lstm-clipped-to-10"].build, -1, steps, 5)
 
     result = convert(path).passed()
 
     assert_close(result.only_output(noise(3, steps, 5)), row_by_row(path, noise(3, steps, 5)))
+    assert max(result.report.validation.batch_sizes) > 1  # The state has one row, whatever the input declares.
     assert (operator in result.operators, "zero state" in result.said) == (True, True)
     assert any("one time step" in warning for warning in result.report.warnings) == (steps == 1)
 

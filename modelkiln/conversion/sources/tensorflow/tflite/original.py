@@ -56,13 +56,31 @@ class TfliteOriginal(Original):
         self.new_names = [name for name in inputs | outputs if name != self._own_names[name]]
         self.input_tensors = {name: int(detail["index"]) for name, detail in inputs.items()}
         self.output_tensors = {name: int(detail["index"]) for name, detail in outputs.items()}
-        relaxed = RelaxedShapes([_spec(*entry) for entry in inputs.items()], options)
+        input_specs = [_spec(*entry) for entry in inputs.items()]
+        if has_state and self._state_fixes_the_batch(inputs):
+            for spec in (spec for spec in input_specs if spec.shape):
+                spec.shape = [int(inputs[spec.name]["shape"][0]), *(spec.shape or ())[1:]]
+        relaxed = RelaxedShapes(input_specs, options)
         output_specs = [_spec(*entry) for entry in outputs.items()]
         self.signature = Signature(relaxed.inputs, output_specs, saved_shapes=relaxed.saved_shapes)
 
     def _open_interpreter(self) -> None:
         self._interpreter, key = open_interpreter(self._path), self._signature_def and self._signature_def.signatureKey
         self._by_signature = self._signature_def and self._interpreter.get_signature_runner(key.decode())
+
+    def _state_fixes_the_batch(self, inputs: dict[str, dict[str, Any]]) -> bool:
+        """Whether a batch that is declared free cannot grow. LiteRT does not resize state tensors with the inputs."""
+        saved = {name: np.zeros(detail["shape"], detail["dtype"]) for name, detail in inputs.items()}
+        free = [name for name, detail in inputs.items() if list(detail["shape_signature"][:1]) == [-1]]
+
+        def runs(feed: Tensors) -> bool:
+            try:
+                self.run(feed, [])
+            except RunError:
+                return False
+            return True
+
+        return bool(free) and runs(saved) and not runs(saved | {name: saved[name].repeat(2, 0) for name in free})
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         try:

@@ -7,6 +7,7 @@ state cannot grow that far, and the others become a Scan.
 import numpy as np
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.recurrence import (
+    Step,
     part,
     recurrent_op,
     scan,
@@ -21,11 +22,12 @@ _NORM_EPSILON = np.float32(1e-8)
 
 
 class _Pass:
-    """The operands of one direction, with time as the first axis and the weights of all gates stacked."""
+    """The operands of one direction, with the weights of all gates stacked."""
 
     def __init__(self, site: Site, gates: str) -> None:
         self.site, self.operands = site, dict(zip(site.attribute("roles").split(), site.inputs, strict=True))
-        self.is_backward, self._rank = bool(site.attribute("is_backward")), site.rank(self.operands["x"])
+        self._is_backward, self._rank = bool(site.attribute("is_backward")), site.rank(self.operands["x"])
+        self._gate_count = len(gates)
         self.units, self.width = site.sizes(self.operands["r_c"])[0], site.sizes(self.operands["r_c"])[-1]
         self.steps = 1 if self._rank == 2 else site.sizes(self.operands["x"])[not site.attribute("is_time_major")]
         if "i" in gates and "w_i" not in self.operands:
@@ -36,10 +38,6 @@ class _Pass:
         if "a_c" in self.operands:
             self.x = site.op("Concat", self.x, self.operands["auxiliary"], axis=2)
             self.w = site.op("Concat", self.w, self._stacked("a", gates), axis=1)
-        if self._rank == 2:
-            self.x = site.with_axes("Unsqueeze", self.x, [0])
-        elif not site.attribute("is_time_major"):
-            self.x = swap_time_and_batch(site, self.x)
 
     def _couple_input_gate(self) -> None:
         """Make the input gate one less the forget gate, which is the sigmoid of the opposite sum."""
@@ -50,27 +48,36 @@ class _Pass:
     def _stacked(self, kind: str, gates: str) -> str:
         return self.site.op("Concat", *(self.operands[f"{kind}_{gate}"] for gate in gates), axis=0)
 
-    def first_state(self, role: str, width: int) -> tuple[str, int]:
-        op = self.site.op
-        shape = op("Concat", op("Gather", op("Shape", self.x), np.array([1])), np.array([width]), axis=0)
-        return self.operands.get(role) or op("Expand", np.float32(0), shape), width
+    def _time_first(self, sequence: str) -> str:
+        if self._rank == 2:
+            return self.site.with_axes("Unsqueeze", sequence, [0])
+        return sequence if self.site.attribute("is_time_major") else swap_time_and_batch(self.site, sequence)
 
     def input_sums(self, *, with_bias: bool = True) -> str:
-        """What the input adds to the gates, for all steps at once."""
+        """What the input adds to the gates, step by step."""
+        # The product comes first, since ONNX Runtime can crash on fusing a float16 Transpose into a MatMul.
         sums = self.site.op("MatMul", self.x, self.site.op("Transpose", self.w, perm=[1, 0]))
-        return self.site.op("Add", sums, self.b) if with_bias else sums
+        return self._time_first(self.site.op("Add", sums, self.b) if with_bias else sums)
+
+    def as_scan(self, step: Step, sums: str, widths: dict[str, int]) -> list[str]:
+        """Scan over the input's `sums`. `widths` has the states by role."""
+        op, states = self.site.op, []
+        for role, width in widths.items():
+            shape = op("Concat", op("Gather", op("Shape", sums), np.array([1])), np.array([width]), axis=0)
+            states.append((self.operands.get(role) or op("Expand", np.float32(0), shape), width))
+        return scan(self.site, step, states, [(sums, self._gate_count * self.units)], is_backward=self._is_backward)
 
     def as_operator(self, operator: str, states: str, **attributes: list[str]) -> list[str]:
         site = self.site
-        biases = site.op("Concat", self.b, np.zeros(self.units * (4 if operator == "LSTM" else 1), np.float32), axis=0)
+        biases = site.op("Concat", self.b, np.zeros(self.units * self._gate_count, np.float32), axis=0)
         operands = (self.w, self.r, biases, "", *(self.operands.get(role, "") for role in states))
         sequence, *last = recurrent_op(
             site,
             operator,
-            self.x,
+            self._time_first(self.x),
             *(each and site.with_axes("Unsqueeze", each, [0]) for each in operands),
             hidden_size=self.units,
-            direction="reverse" if self.is_backward else "forward",
+            direction="reverse" if self._is_backward else "forward",
             **attributes,
         )
         return [site.with_axes("Squeeze", sequence, [1]), *(site.with_axes("Squeeze", each, [0]) for each in last)]
@@ -94,8 +101,7 @@ def rnn(site: Site) -> None:
     def step(body: Site, last: str, sums: str) -> list[str]:
         return [_activated(body, body.op("Add", sums, body.op("MatMul", last, recurrent)))] * 2
 
-    states, sequences = [layer.first_state("h", layer.units)], [(layer.input_sums(), layer.units)]
-    layer.finish(*scan(site, step, states, sequences, is_backward=layer.is_backward))
+    layer.finish(*layer.as_scan(step, layer.input_sums(), {"h": layer.units}))
 
 
 @repairs("TFL_LstmPass")
@@ -142,8 +148,7 @@ def _lstm_as_scan(layer: _Pass) -> list[str]:
             result = _rounded(body, _clipped(body, result, site.attribute("projection_clip")), "result")
         return [result, cell, result]
 
-    states = [layer.first_state("h", layer.width), layer.first_state("c", units)]
-    return scan(site, step, states, [(input_sums, 4 * units)], is_backward=layer.is_backward)
+    return layer.as_scan(step, input_sums, {"h": layer.width, "c": units})
 
 
 def _limit(site: Site, gate: str) -> float:
