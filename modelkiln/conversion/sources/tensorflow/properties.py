@@ -22,12 +22,10 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
 
 _RESOLUTIONS = {tf.float16.as_datatype_enum: 2**-10, tf.bfloat16.as_datatype_enum: 2**-7}
 _QUANTISERS = {
-    "FakeQuantWithMinMaxArgs",
-    "FakeQuantWithMinMaxVars",
-    "FakeQuantWithMinMaxVarsPerChannel",
-    "QuantizeAndDequantizeV2",
-    "QuantizeAndDequantizeV4",
+    *("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"),
+    *("QuantizeAndDequantize", "QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4"),
 }
+_TRANSPOSED_CONVOLUTIONS = {"Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput"}
 _DECISIONS = {
     *("ArgMax", "ArgMin", "Ceil", "CombinedNonMaxSuppression", "Floor", "Greater", "GreaterEqual", "Less", "LessEqual"),
     *("NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4", "NonMaxSuppressionV5", "Rint", "Round"),
@@ -43,6 +41,7 @@ _COMPARISONS = {
     *("ClipByValue", "Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "LowerBound", "Maximum", "Minimum"),
     *("NotEqual", "UpperBound"),
 }
+_ANY_BITS = 32  # Where the number is not known, so that it widens no tolerance.
 _MAX_COMPARED = 8  # Distinct values in one operand. One with more is a weight.
 _MAX_DECISIONS = 32
 _MAX_SQUASHES = 4
@@ -53,7 +52,10 @@ def rounding_of(frozen: Frozen) -> Rounding:
     from_inputs = graph.descendants(frozen.inputs.values(), by_value=True)
     computing = [inner for node in graph if node.name in from_inputs for inner in graph.within(node)]
     steps = {name: _step(graph, tensor) for name, tensor in frozen.outputs.items()}
-    return Rounding(max(map(_resolution, computing), default=0), {name: step for name, step in steps.items() if step})
+    return Rounding(
+        max((_resolution(graph, node) for node in computing), default=0),
+        {name: step for name, step in steps.items() if step},
+    )
 
 
 def compared_constants(frozen: Frozen) -> list[float]:
@@ -76,7 +78,7 @@ def compared_constants(frozen: Frozen) -> list[float]:
 def output_shape_inputs(frozen: Frozen) -> dict[str, Upsampling]:
     """The inputs that give a transposed convolution its output shape, and how that follows from the image's."""
     graph, names, found = frozen.graph, {node: name for name, node in frozen.inputs.items()}, {}
-    for node in (node for node in graph if node.op in ("Conv2DBackpropInput", "Conv3DBackpropInputV2")):
+    for node in (node for node in graph if node.op in _TRANSPOSED_CONVOLUTIONS):
         shape, kernel = (graph.producer(graph.origin(tensor, {"Cast"})) for tensor in data_inputs(node)[:2])
         if shape.name not in names or kernel.op not in ("Const", *PLACEHOLDERS):
             continue
@@ -110,9 +112,18 @@ def _is_real(graph: Graph, tensor: str, *, or_whole: bool = False) -> bool:
     return bool(dtype.is_floating or (or_whole and (dtype.is_integer or dtype.is_bool)))
 
 
-def _resolution(node: Node) -> float:
-    if node.op in _QUANTISERS:
-        return float(2.0 ** -(node.attr["num_bits"].i + 1))  # Half a step of its range.
+def _bits(graph: Graph, quantiser: Node) -> int:
+    if quantiser.op == "QuantizeV2":
+        return 8 * int(tf.as_dtype(quantiser.attr["T"].type).size)
+    if quantiser.op != "QuantizeAndDequantizeV3":
+        return int(quantiser.attr["num_bits"].i)
+    bits = graph.constant(quantiser.input[3]) if graph.nodes.get(quantiser.name) is quantiser else None
+    return _ANY_BITS if bits is None else int(bits)
+
+
+def _resolution(graph: Graph, node: Node) -> float:
+    if node.op in _QUANTISERS or node.op == "QuantizeV2":
+        return 2.0 ** -(_bits(graph, node) + 1)  # Half a step of its range.
     return _RESOLUTIONS.get(node.attr["T"].type, 0) if "T" in node.attr and node.op not in PASS_THROUGH else 0
 
 
@@ -120,9 +131,9 @@ def _step(graph: Graph, output: str) -> float | None:
     node = graph.producer(graph.origin(output, {"Reshape", "Squeeze", "Transpose"}))
     if node.op not in _QUANTISERS:
         return None
-    bounds = [graph.constant(name) for name in data_inputs(node)[1:3]] or [node.attr["min"].f, node.attr["max"].f]
-    low, high = bounds
-    return None if low is None or high is None else float(np.max(high - low) / (2 ** node.attr["num_bits"].i - 2))
+    stated = [node.attr[name].f for name in ("min", "max", "input_min", "input_max") if name in node.attr]
+    low, high = [graph.constant(name) for name in data_inputs(node)[1:3]] or stated or (None, None)
+    return None if low is None or high is None else float(np.max(high - low) / max(2 ** _bits(graph, node) - 2, 1))
 
 
 def upstream_tensors(graph: Graph, output: str, exposable: dict[str, str]) -> list[Intermediate]:

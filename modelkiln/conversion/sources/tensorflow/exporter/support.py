@@ -30,7 +30,7 @@ _CAUSES = {
         "The model holds a tokenizer of TensorFlow Text, and has to be given token ids."
     ),
     r"StringToHashBucket\w*|(Sparse|Ragged)Cross\w*": (
-        "The model hashes its features, as Keras's Hashing layers do, and ONNX lacks that hash function."
+        "The model hashes strings, as Keras's Hashing layers do, which ONNX cannot."
     ),
     _RANDOM: "The model has random layers switched on, such as augmentation or dropout.",
     r"Addons>\w+": "Operators that begin with Addons> are TensorFlow Addons' own.",
