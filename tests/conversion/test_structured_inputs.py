@@ -1,9 +1,10 @@
-"""Inputs that describe other inputs need no samples."""
+"""Integer inputs need no samples, whether they describe other inputs or are pictures."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests import onnx_models
 from tests.conversion.graphs import constant, new_graph, placeholder, save_frozen
 from tests.support import assert_close, convert, noise
 
@@ -47,3 +48,16 @@ def test_the_model_is_checked_on_generated_inputs_and_is_right_on_real_ones(tmp_
 
     assert converted.report.validation.inputs == "generated"
     assert_close(converted.only_output(**{tensor.name: array for tensor, array in feed.items()}), expected)
+
+
+def test_integers_that_are_shifted_and_then_scaled_as_pixels_are_tried_as_pictures(tmp_path, exported_as):
+    graph = """g (int32[1, 8, 8, 3] x) => (float[1, 8, 8, 3] y)
+    <float mean = {{1}}, float range = {{255}}, float top = {{{}}}> {{
+        real = Cast<to = 1>(x)
+        centred = Sub(real, mean)
+        scaled = Div(centred, range)
+        y = Min(scaled, top)
+    }}"""
+    exported_as(graph.format(0.7))
+
+    convert(onnx_models.saved(tmp_path, graph.format(2))).failed("validation_failed")

@@ -80,6 +80,7 @@ def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
 def _usage(value: ir.Value) -> Usage:
     direct = list(_uses(value, _MOVES))
     in_any_order = _uses(value, _MOVES | {"TopK"})  # Sequences are sorted by their lengths to be packed.
+    shifted = _uses(value, _MOVES | {"Add", "Sub"})
     rows = _table_rows(direct)
     if rows:
         limit: int | None = min(rows)
@@ -94,7 +95,7 @@ def _usage(value: ir.Value) -> Usage:
         keys=tuple(key for node, _ in direct for key in _keys(node)),
         is_length=is_integer
         and any(_LENGTH_INPUT.get(node.op_type) == at or node.op_type in _LENGTH_TESTS for node, at in in_any_order),
-        is_pixels=any(_scales_pixels(node, at) for node, at in direct),
+        is_pixels=any(_scales_pixels(node, at) for node, at in (shifted if is_integer else direct)),
         divides=next(filter(None, (_dividend(node) for node, at in direct if (node.op_type, at) == ("Div", 1))), None),
         is_index=bool(rows and limit),
         compared=tuple(dict.fromkeys(each for node, _ in direct for each in compared_with(node))),
