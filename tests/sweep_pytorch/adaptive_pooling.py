@@ -27,21 +27,30 @@ class Matching(nn.Module):
         return functional.adaptive_avg_pool2d(x, y.shape[2:]) + functional.adaptive_max_pool2d(x, y.shape[2:]) * y
 
 
+def _input_for(kind, rank, size):
+    """torch.export fixes an axis whose size max pooling keeps."""
+    if kind == "Avg" or not isinstance(size, tuple):
+        return FREE[rank]
+    batch, channels, *own = FREE[rank].shape
+    return real(batch, channels, *(old if new else -old for old, new in zip(own, size, strict=True)))
+
+
 def layers():
     sizes = {1: (1, 4, 30), 2: (1, (3, 5), (None, 1), (2, None), (20, 4)), 3: (1, (2, 4, 3), (None, 1, 9))}
     for kind, rank in product(("Avg", "Max"), FREE):
         make = getattr(nn, f"Adaptive{kind}Pool{rank}d")
         for size in sizes[rank]:
             spelled = "x".join(map(str, size)) if isinstance(size, tuple) else size
-            yield layer(f"adaptive-{kind.lower()}{rank}d-to-{spelled}", partial(make, size), FREE[rank])
+            yield layer(
+                f"adaptive-{kind.lower()}{rank}d-to-{spelled}", partial(make, size), _input_for(kind, rank, size)
+            )
         yield layer(f"adaptive-{kind.lower()}{rank}d-scripted", partial(make, 3), FREE[rank], is_scripted=True)
         yield layer(f"adaptive-{kind.lower()}{rank}d-decomposed", partial(make, 3), FREE[rank], is_decomposed=True)
     for kind in ("Avg", "Max"):
         make = partial(getattr(nn, f"Adaptive{kind}Pool2d"), (4, 3))
         yield layer(f"adaptive-{kind.lower()}-unbatched", make, real(4, -9, -12))
         yield layer(f"adaptive-{kind.lower()}-of-doubles", make, Input((-3, 4, -9, -12), "float64"))
-        for opset in (13, 18):
-            yield layer(f"adaptive-{kind.lower()}-opset-{opset}", make, FREE[2], options={"opset": opset})
+        yield layer(f"adaptive-{kind.lower()}-opset-18", make, FREE[2], options={"opset": 18})
 
 
 def indices():

@@ -4,6 +4,7 @@ Each axis is pooled on its own: its windows are gathered along a new axis, which
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,7 +46,8 @@ def _plain_pool(kind: str, reduction: str, x: Tensor, sizes: list[Any]) -> Tenso
     if not pairs or not all(own and isinstance(size, int) and own % size == 0 for own, size in pairs):
         return None
     kernel = [(own or 0) // size for own, size in pairs]
-    return op(f"{kind}Pool", x, kernel_shape=kernel, strides=kernel)
+    made = op.node(f"{kind}Pool", [x.raw], {"kernel_shape": kernel, "strides": kernel})
+    return Tensor(op, made[0] if isinstance(made, Sequence) else made, x.dtype)  # One exporter adds MaxPool's indices.
 
 
 def _windows(x: Tensor, axis: int, size: Any) -> tuple[Tensor, Tensor]:
