@@ -108,7 +108,7 @@ def arithmetic():
         "chosen": lambda z: tf.where(tf.abs(z) > 1, z, 1j * tf.ones_like(z)),
         "filled": lambda z: z + tf.zeros(tf.shape(z), z.dtype) + tf.fill(tf.shape(z), tf.constant(2j, z.dtype)),
         "reduced": lambda z: tf.reduce_sum(z, 1) + tf.reduce_mean(z, 1) + tf.cumsum(z, 1)[:, 2],
-        "compared": lambda z: tf.cast(z == tf.math.conj(z), tf.float32) + tf.cast(z != z[:, ::-1], tf.float32),
+        "compared": lambda z: tf.where(tf.equal(z, tf.math.conj(z)) | ~tf.not_equal(z, z[:, ::-1]), z, 2 * z),
         "norm": lambda z: tf.norm(z, axis=-1),
         "matmul": lambda z: z @ _turns(6, 3),
         "matmul-adjoint": lambda z: tf.matmul(z, z, adjoint_b=True),

@@ -175,7 +175,7 @@ def short_time():
         "uncentred": {"center": False, "hop_length": 10},
         "narrow-window": {"win_length": 21, "hop_length": 7, "normalized": True},
         "no-window": {"window": None, "win_length": 20},
-        "two-sided": {"onesided": False, "length": 15, "hop_length": 4},
+        "two-sided": {"onesided": False, "length": 16, "hop_length": 5},
         "long": {"length": 1536, "hop_length": 441, "pad_mode": "constant"},
     }
     for (name, own), (kind, sound) in product(settings.items(), LENGTHS.items()):
@@ -192,6 +192,7 @@ def short_time():
         yield layer(f"denoiser-scripted-{kind}", Denoiser, sound, is_scripted=True)
     for mode in ("replicate", "circular"):
         yield case(f"stft-{mode}", lambda x, mode=mode: _spectra(x, pad_mode=mode).abs(), FIXED)
+    yield case("istft-of-an-odd-length", partial(_restored, length=15, hop_length=4), FIXED)
     yield case("stft-as-real", partial(_spectra, return_complex=False), FREE)
     yield case("stft-with-gaps", lambda x: _spectra(x, 16, hop_length=25).abs(), FREE)
     yield case("stft-aligned", lambda x: _spectra(x, win_length=20, center=False, align_to_window=True).abs(), FIXED)
@@ -236,7 +237,7 @@ class Cepstrum(nn.Module):
 
 
 class Denoiser(nn.Module):
-    """A complex mask, refined in a loop and applied in a branch."""
+    """A complex mask on a spectrum, with a window that is made at run time."""
 
     def __init__(self):
         super().__init__()

@@ -8,6 +8,7 @@ from modelkiln.conversion.core.operators import bodies_of
 
 DOMAIN = "modelkiln.complex"
 PART_TYPES = {ir.DataType.COMPLEX64: ir.DataType.FLOAT, ir.DataType.COMPLEX128: ir.DataType.DOUBLE}
+_MARKERS = {"Angle", "Complex", "Conj", "Fourier", "Imag", "Real"}
 _REAL_RESULTS = {
     *("Abs", "Angle", "Equal", "Imag", "IsInf", "IsNaN", "Real", "ReduceL1", "ReduceL2"),
     *("SequenceLength", "Shape", "Size"),
@@ -29,6 +30,11 @@ def complex_values(model: ir.Model) -> set[ir.Value]:
     return found
 
 
+def is_marker(node: ir.Node) -> bool:
+    """Whether it is one of the operators of `DOMAIN`. tf2onnx drops the domain when it moves a node into a branch."""
+    return node.domain == DOMAIN or (not node.domain and node.op_type in _MARKERS)
+
+
 def is_complex_constant(value: ir.Value) -> bool:
     return value.const_value is not None and value.const_value.dtype in PART_TYPES
 
@@ -44,7 +50,7 @@ def stated_type(node: ir.Node) -> ir.DataType | None:
 
 
 def _makes_complex_numbers(node: ir.Node) -> bool:
-    return node.op_type in ("Complex", "Fourier") if node.domain == DOMAIN else stated_type(node) in PART_TYPES
+    return node.op_type in ("Complex", "Fourier") if is_marker(node) else stated_type(node) in PART_TYPES
 
 
 def _links(node: ir.Node) -> Iterator[tuple[ir.Value | None, ir.Value]]:

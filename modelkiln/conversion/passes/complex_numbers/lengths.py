@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from modelkiln.conversion.core.graph_editor import GraphEditor, set_inputs
 from modelkiln.conversion.core.operators import input_at
-from modelkiln.conversion.passes.complex_numbers.finding import DOMAIN
+from modelkiln.conversion.passes.complex_numbers.finding import is_marker
 from modelkiln.conversion.passes.shape_inference import InferShapesPass
 
 
@@ -16,7 +16,7 @@ def fix_lengths(model: ir.Model) -> None:
 
 
 def _markers(model: ir.Model) -> list[ir.Node]:
-    return [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
+    return [node for node in model.graph.all_nodes() if is_marker(node)]
 
 
 def _is_open(node: ir.Node) -> bool:

@@ -13,6 +13,7 @@ from modelkiln.conversion.passes.complex_numbers.finding import (
     PART_TYPES,
     complex_values,
     is_complex_constant,
+    is_marker,
     stated_type,
 )
 from modelkiln.conversion.passes.complex_numbers.lengths import fix_lengths
@@ -25,7 +26,7 @@ class ComplexToRealPass(ir.passes.InPlacePass):
     """Leave only real tensors and standard operators. Raises `ExportError` for an operator that has no such form."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        is_needed = any(node.domain == DOMAIN for node in model.graph.all_nodes())
+        is_needed = any(map(is_marker, model.graph.all_nodes()))
         if is_needed:
             fix_lengths(model)
             _Lowering(model).run()
@@ -54,7 +55,7 @@ class _Lowering:
 
     def _lower_graph(self, graph: ir.Graph) -> None:
         for node in list(graph):
-            is_complex = node.domain == DOMAIN or not self._complex.isdisjoint([*node.inputs, *node.outputs])
+            is_complex = is_marker(node) or not self._complex.isdisjoint([*node.inputs, *node.outputs])
             if not is_complex:
                 for body in bodies_of(node):
                     self._lower_graph(body)
