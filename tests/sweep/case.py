@@ -75,7 +75,7 @@ def weights(*shape):
 @dataclass(frozen=True)
 class Case:
     name: str
-    build: Callable  # Tensors to tensors; for Keras, with the Keras module as a first argument.
+    build: Callable  # Tensors to tensors; for Keras, with the Keras module as a first argument, or to a model.
     inputs: tuple
     keras: str | None = None
     saved_as: str | None = None  # "keras", "h5" or "saved_model", in place of its usual file.
@@ -159,10 +159,13 @@ class Case:
     def _keras_model(self):
         keras = import_module(self.keras)
         inputs = [keras.Input(spec.declared[1:], dtype=spec.dtype, name=f"x{n}") for n, spec in enumerate(self.inputs)]
-        model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, self.build(keras, *inputs))
+        model = self.build(keras, *inputs)
+        if not isinstance(model, keras.Model):
+            model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, model)
         random = np.random.default_rng(0)
+        adapted = {id(weight) for layer in model.layers if hasattr(layer, "adapt") for weight in layer.weights}
         for weight in model.weights:
-            if hasattr(weight, "assign") and tf.as_dtype(weight.dtype).is_floating:
+            if id(weight) not in adapted and tf.as_dtype(weight.dtype).is_floating:
                 values = random.standard_normal(tuple(weight.shape)) * 0.4
                 weight.assign((np.abs(values) + 0.3 if "variance" in weight.name else values).astype(np.float32))
         return model

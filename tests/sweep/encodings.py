@@ -98,7 +98,7 @@ def _others():
 def _adapted():
     rows = np.random.default_rng(0).choice(VOCABULARY, (20, 3))
     for mode in ("int", "multi_hot", "tf_idf"):
-        lookup = _layer("IntegerLookup", adapted_to=rows, output_mode=mode)
+        lookup = _layer("IntegerLookup", adapted_to=rows[:, :1], output_mode=mode)
         yield f"adapted-integers-{mode}", lookup, [integers(NUMBERS, -6, 3)], None
     yield "adapted-strings", _layer("StringLookup", adapted_to=WORDS, output_mode="count"), [strings(-6, 3)], None
     buckets = _layer("Discretization", adapted_to=rows.astype(np.float32), num_bins=4)
@@ -107,7 +107,7 @@ def _adapted():
 
 
 def _feature_space(output_mode):
-    def build(keras, *columns):
+    def build(keras, *_):
         space = keras.utils.FeatureSpace
         features = {
             "x0": space.integer_categorical(num_oov_indices=2),
@@ -119,7 +119,7 @@ def _feature_space(output_mode):
         layer = space(features, crosses=[("x0", "x1"), ("x3", "x4")], crossing_dim=8, output_mode=output_mode)
         examples = [VOCABULARY, BOUNDARIES, BOUNDARIES, VOCABULARY, WORDS]
         layer.adapt(tf.data.Dataset.from_tensor_slices(dict(zip(features, examples, strict=True))))
-        return layer(dict(zip(features, columns, strict=True)))
+        return keras.Model(list(layer.get_inputs().values()), layer.get_encoded_features())
 
     return build
 
@@ -135,9 +135,12 @@ SETTINGS = [
     *itertools.chain(*map(_lookups, MODES), _others(), _adapted()),
     ("feature-space", _feature_space("concat"), COLUMNS, None),
 ]
+# Neither Keras can save an adapted vocabulary in an .h5 file.
+NOT_IN_H5 = ("adapted-integers", "adapted-strings", "feature-space")
 
 CASES = [
     case(f"{label}-{name}-as-{kind}", build, *inputs, keras=module, saved_as=kind, refused=refusal)
     for label, module, kind in FILES
     for name, build, inputs, refusal in SETTINGS
+    if kind != "h5" or not name.startswith(NOT_IN_H5)
 ]

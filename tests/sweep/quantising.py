@@ -9,8 +9,6 @@ from google.protobuf import text_format
 from tests.sweep.case import Input, among, case, real, weights
 
 X = real(-3, 5, 4)
-# Values that are seldom half way between two steps, where a division may round otherwise than a product does.
-OFF_TIES = real(-3, 5, 4, within=(-5, 5))
 HALVES = among(np.arange(-40, 40) / 2, -4, 5, 4)
 LOWS, HIGHS = np.float32([-1, -3, -0.25, 0, -2]), np.float32([2, 1, 0.25, 4, 2])
 
@@ -52,33 +50,33 @@ def _round_trips():
         name = f"qdq-{bits}-{'signed' if signed else 'unsigned'}{'-narrow' * narrow}{'-given' * given}-{mode}"
         settings = {"signed_input": signed, "narrow_range": narrow, "range_given": given, "round_mode": mode}
         if signed or not narrow:
-            is_a_pair = (bits, signed, given, mode) == (8, True, True, "HALF_TO_EVEN")
-            yield case(name, _round_trip(2, num_bits=bits, **settings), OFF_TIES if is_a_pair else X)
+            yield case(name, _round_trip(2, num_bits=bits, **settings), X)
     for given, bits in itertools.product((True, False), (4, 8)):
-        yield case(f"qdq-v1-{bits}{'-given' * given}", _first_version(bits, given), OFF_TIES)
+        yield case(f"qdq-v1-{bits}{'-given' * given}", _first_version(bits, given), X)
     for version, given, bits in itertools.product((3, 4), (True, False), (4, 8)):
         yield case(
-            f"qdq-v{version}-{bits}{'-given' * given}", _round_trip(version, range_given=given, num_bits=bits), OFF_TIES
+            f"qdq-v{version}-{bits}{'-given' * given}", _round_trip(version, range_given=given, num_bits=bits), X
         )
-    for version, given, narrow, bits in itertools.product((2, 3), (True, False), (True, False), (4, 8)):
+    # TensorFlow itself now runs given ranges for each channel only in V3.
+    for (version, given), narrow, bits in itertools.product(((2, False), (3, False), (3, True)), (True, False), (4, 8)):
         build = _round_trip(version, LOWS, HIGHS, axis=1, range_given=given, narrow_range=narrow, num_bits=bits)
-        yield case(f"qdq-v{version}-{bits}-by-axis{'-given' * given}{'-narrow' * narrow}", build, OFF_TIES)
+        yield case(f"qdq-v{version}-{bits}-by-axis{'-given' * given}{'-narrow' * narrow}", build, X)
     for mode in ("HALF_TO_EVEN", "HALF_UP"):
         yield case(f"qdq-halves-{mode}", _round_trip(2, -128.0, 127.0, round_mode=mode), HALVES)
-    yield case("qdq-by-axis-opset11", _round_trip(2, LOWS, HIGHS, axis=1), X, options={"opset": 11})
+    yield case("qdq-by-axis-opset11", _round_trip(3, LOWS, HIGHS, axis=1), X, options={"opset": 11})
     yield case("qdq-by-the-only-axis", _round_trip(2, LOWS, HIGHS, axis=0, range_given=False), real(5))
     yield case("qdq-of-zeros", _round_trip(2, range_given=False), among([0], -3, 4))
     yield case("qdq-without-a-range", _round_trip(2, 0.0, 0.0), X)
     yield case("qdq-of-doubles", _round_trip(2), Input((-3, 4), "float64"))
     yield case("qdq-of-a-computed-range", lambda x: _round_trip(4, -1.0, tf.reduce_max(tf.abs(x)))(x), X)
-    yield case("qdq-in-a-loop", lambda x: tf.map_fn(_round_trip(2, narrow_range=True), x), OFF_TIES)
+    yield case("qdq-in-a-loop", lambda x: tf.map_fn(_round_trip(2, narrow_range=True), x), X)
 
 
 def _convolution(x):
     """As TensorRT's toolkit quantises a layer: the input as a whole, and the kernel by output channel."""
     kernel = weights(3, 3, 2, 4)
     limits = np.abs(kernel).max((0, 1, 2))
-    kernel = _round_trip(4, -limits, limits, axis=3, narrow_range=True)(tf.constant(kernel))
+    kernel = _round_trip(3, -limits, limits, axis=3, narrow_range=True)(tf.constant(kernel))
     return tf.nn.relu(tf.nn.conv2d(_round_trip(4, -3.0, 3.0, narrow_range=True)(x), kernel, 1, "SAME") + weights(4))
 
 
@@ -87,7 +85,7 @@ def _fakes():
     for (low, high), bits, narrow in itertools.product(((1, 3), (-4, -1), (-2, 3.3)), (3, 8), (True, False)):
         settings = {"min": float(low), "max": float(high), "num_bits": bits, "narrow_range": narrow}
         name = f"fake-range-{low}-to-{high}-{bits}{'-narrow' * narrow}"
-        yield case(name, lambda x, settings=settings: fake.fake_quant_with_min_max_vars(x, **settings), OFF_TIES)
+        yield case(name, lambda x, settings=settings: fake.fake_quant_with_min_max_vars(x, **settings), X)
     yield case("fake-range-of-nothing", lambda x: x + fake.fake_quant_with_min_max_vars(x, 0.0, 0.0), X)
     yield case(
         "fake-range-computed", lambda x: fake.fake_quant_with_min_max_vars(x, tf.reduce_min(x), tf.reduce_max(x)), X
@@ -110,10 +108,10 @@ def _through(dtype, mode, low=-3.0, high=2.0, round_mode="HALF_AWAY_FROM_ZERO", 
 def _pairs():
     modes = ("MIN_COMBINED", "MIN_FIRST", "SCALED")
     for dtype, mode in itertools.product((tf.quint8, tf.qint8, tf.quint16, tf.qint16), modes):
-        yield case(f"quantise-{dtype.name}-{mode}", _through(dtype, mode), OFF_TIES)
+        yield case(f"quantise-{dtype.name}-{mode}", _through(dtype, mode), X)
     for mode in modes:
-        yield case(f"quantise-above-zero-{mode}", _through(tf.quint8, mode, 1.0, 4.0), OFF_TIES)
-        yield case(f"quantise-tiny-range-{mode}", _through(tf.qint8, mode, 0.0, 1e-4), OFF_TIES)
+        yield case(f"quantise-above-zero-{mode}", _through(tf.quint8, mode, 1.0, 4.0), X)
+        yield case(f"quantise-tiny-range-{mode}", _through(tf.qint8, mode, 0.0, 1e-4), X)
         yield case(f"quantise-halves-{mode}", _through(tf.qint8, mode, -128.0, 127.0), HALVES)
         stored = np.arange(-128, 128, 13).reshape(5, 4)
         yield case(
@@ -124,17 +122,17 @@ def _pairs():
             X,
         )
     for mode in ("MIN_COMBINED", "SCALED"):
-        yield case(f"quantise-by-axis-{mode}", _through(tf.qint8, mode, LOWS, HIGHS, axis=1), OFF_TIES)
-    yield case("quantise-narrow", _through(tf.qint8, "SCALED", narrow_range=True), OFF_TIES)
+        yield case(f"quantise-by-axis-{mode}", _through(tf.qint8, mode, LOWS, HIGHS, axis=1), X)
+    yield case("quantise-narrow", _through(tf.qint8, "SCALED", narrow_range=True), X)
     yield case("quantise-to-even", _through(tf.qint8, "SCALED", -128.0, 127.0, "HALF_TO_EVEN"), HALVES)
     yield case(
-        "quantise-computed", lambda x: _through(tf.quint8, "MIN_FIRST", tf.reduce_min(x), tf.reduce_max(x))(x), OFF_TIES
+        "quantise-computed", lambda x: _through(tf.quint8, "MIN_FIRST", tf.reduce_min(x), tf.reduce_max(x))(x), X
     )
 
 
 CASES = [
     *_round_trips(),
-    case("qdq-convolution", _convolution, real(-2, 6, 6, 2, within=(-5, 5))),
+    case("qdq-convolution", _convolution, real(-2, 6, 6, 2)),
     *_fakes(),
     *_pairs(),
 ]

@@ -13,6 +13,7 @@ from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.graph.reading.files import GraphFiles
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refuse_unsafe
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table, filler_of
+from modelkiln.conversion.sources.tensorflow.graph.running.channel_ranges import as_third_version
 from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import to_channels_last
 from modelkiln.conversion.sources.tensorflow.graph.running.transform_lengths import guard_lengths
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
@@ -33,6 +34,7 @@ class Session:
         """Import the graph. Raises `RunError` if TensorFlow refuses it."""
         graph = graph.copy()
         to_channels_last(graph)
+        as_third_version(graph)
         guard_lengths(graph)
         config = tf.compat.v1.ConfigProto()
         # Optimising takes longer than the few runs that follow, and would fuse the inner tensors away.
