@@ -19,13 +19,16 @@ def fake_quantisation(site: Site) -> None:
     lowest, highest = np.float32(site.attribute("narrow_range")), np.float32(2 ** site.attribute("num_bits") - 1)
     bounds: list[Operand] = [*site.inputs[1:]] or [np.float32(site.attribute(name)) for name in ("min", "max")]
     width = op("Sub", bounds[1], bounds[0])
-    step, is_a_point = op("Div", width, highest - lowest), op("Equal", width, site.number(0))
-    per_unit = op("Where", is_a_point, site.number(0), op("Div", highest - lowest, width))
+    step = op("Div", width, highest - lowest)
+    # A range of no width gives zeros, whatever the values are divided by.
+    width, divisor = (op("Where", op("Equal", each, site.number(0)), site.number(1), each) for each in (width, step))
     # The range is moved so that zero is one of its steps.
-    zero = op("Sub", lowest, op("Where", is_a_point, site.number(0), op("Div", bounds[0], step)))
+    zero = op("Sub", lowest, op("Div", bounds[0], divisor))
     zero = rounded(site, op("Min", op("Max", zero, lowest), highest), "HALF_UP")
     start, end = (op("Mul", op("Sub", level, zero), step) for level in (lowest, highest))
-    steps = op("Mul", op("Sub", op("Max", op("Min", values, end), start), start), per_unit)
+    above = op("Sub", op("Max", op("Min", values, end), start), start)
+    divides = site.operator == "FakeQuantWithMinMaxVars"
+    steps = op("Div", above, divisor) if divides else op("Mul", above, op("Div", highest - lowest, width))
     steps = op("Floor", op("Add", op("Sub", steps, op("Sub", zero, lowest)), site.number(0.5)))
     site.becomes(op("Mul", steps, step))
 
