@@ -205,6 +205,7 @@ class WritingToAList(nn.Module):
 
 def test_a_write_that_cannot_be_followed_is_refused_by_name(tmp_path):
     convert(save("script", WritingToAList(), tmp_path), inputs=SHAPE).failed("unsupported_op", "aten::masked_fill_")
+    assert_same(convert(save("export", WritingToAList(), tmp_path)).passed(), WritingToAList())  # As the hint says.
 
 
 def test_a_write_that_is_put_back_wrongly_fails_the_check(tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def _without_gradients(module, _):
     return module.requires_grad_(False)
 
 
-def _encoder(is_nested=True, norm=None, **settings):
+def encoder(is_nested=True, norm=None, **settings):
     one = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **settings)
     return nn.TransformerEncoder(one, 2, norm, enable_nested_tensor=is_nested)
 
@@ -60,7 +60,7 @@ class Reading(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.words, self.encoder, self.head = nn.Embedding(9, 8), _encoder(), nn.Linear(8, 2)
+        self.words, self.encoder, self.head = nn.Embedding(9, 8), encoder(), nn.Linear(8, 2)
 
     def forward(self, ids):
         return self.head(self.encoder(self.words(ids), src_key_padding_mask=ids == 1).mean(1))
@@ -106,24 +106,24 @@ forms = partial(in_each_form, finish=_without_gradients)
 
 def encoders():
     for activation, is_norm_first in product(("relu", "gelu"), (False, True)):
-        make = partial(_encoder, activation=activation, norm_first=is_norm_first, layer_norm_eps=0.01)
+        make = partial(encoder, activation=activation, norm_first=is_norm_first, layer_norm_eps=0.01)
         yield from forms(f"fused-{activation}{'-norm-first' * is_norm_first}", make, STEPS)
-    yield from forms("fused-at-opset-13", _encoder, STEPS, forms=[""], options={"opset": 13})
+    yield from forms("fused-at-opset-13", encoder, STEPS, forms=[""], options={"opset": 13})
     yield from forms(
-        "fused-free-length", partial(Padded, _encoder), real(-3, -5, 8), Input((-3, -5), "bool", make=_padding)
+        "fused-free-length", partial(Padded, encoder), real(-3, -5, 8), Input((-3, -5), "bool", make=_padding)
     )
-    yield from forms("fused-nested", partial(Padded, _encoder), STEPS, PADDING)
-    yield from forms("fused-nested-norm", lambda: Padded(_encoder, norm=nn.LayerNorm(8)), STEPS, PADDING)
-    yield from forms("fused-nested-or-not", partial(Padded, _encoder), STEPS, GAPS, forms=["-scripted"])
-    yield from forms("fused-padded", partial(Padded, _encoder, is_nested=False), STEPS, GAPS)
-    yield from forms("fused-masked", partial(Masked, _encoder), real(3, 5, 8), HIDDEN)
-    yield from forms("fused-causal-and-padded", partial(Causal, _encoder), STEPS, PADDING)
+    yield from forms("fused-nested", partial(Padded, encoder), STEPS, PADDING)
+    yield from forms("fused-nested-norm", lambda: Padded(encoder, norm=nn.LayerNorm(8)), STEPS, PADDING)
+    yield from forms("fused-nested-or-not", partial(Padded, encoder), STEPS, GAPS, forms=["-scripted"])
+    yield from forms("fused-padded", partial(Padded, encoder, is_nested=False), STEPS, GAPS)
+    yield from forms("fused-masked", partial(Masked, encoder), real(3, 5, 8), HIDDEN)
+    yield from forms("fused-causal-and-padded", partial(Causal, encoder), STEPS, PADDING)
     ids = Input(
         (-3, 5), "int64", make=lambda random, shape: np.where(_padding(random, shape), 1, random.integers(2, 9, shape))
     )
     yield from forms("fused-classifier", Reading, ids)
     yield from forms("fused-transformer", Translating, STEPS, real(-3, 4, 8), PADDING)
-    yield layer("fused-exported", partial(Padded, _encoder), STEPS, PADDING, routes=("pt2",), finish=_without_gradients)
+    yield layer("fused-exported", partial(Padded, encoder), STEPS, PADDING, routes=("pt2",), finish=_without_gradients)
     yield layer("fused-kernel", partial(nn.MultiheadAttention, 8, 2), STEPS, GAPS, call=_kernel)
 
 

@@ -71,7 +71,7 @@ def recurrence():
         yield layer(f"{kind.lower()}{'-deep' * deep}", make, SEQUENCE, call=lambda m, x: m(x)[0])
     yield layer("lstm-states", partial(nn.LSTM, 4, 3, bias=False, batch_first=True), SEQUENCE)
     yield layer("rnn-relu", partial(nn.RNN, 4, 3, nonlinearity="relu", batch_first=True), SEQUENCE)
-    for kind in ("LSTMCell", "GRUCell"):
+    for kind in ("LSTMCell", "GRUCell", "RNNCell"):
         yield layer(kind.lower(), partial(getattr(nn, kind), 4, 3), real(-3, 4))
 
 

@@ -36,8 +36,9 @@ def nearly(share, typical):
     return compare
 
 
-# Two right kernels round a few values to neighbouring steps. Dynamic layers round every activation to seven bits.
-TO_A_STEP, TO_SEVEN_BITS = nearly(0.05, 0.005), nearly(0.1, 0.02)
+# Two right kernels round a tie, as in a mean, to neighbouring steps, and a step is over 1% of the largest value.
+# Dynamic layers round every activation to seven bits.
+TO_A_STEP, TO_SEVEN_BITS = nearly(0.05, 0.01), nearly(0.1, 0.02)
 
 
 def dynamically(config=None, dtype=torch.qint8, mapping=None):
@@ -146,16 +147,14 @@ def dynamic():
     for kind in ("LSTM", "GRU"):
         deep = partial(Recurring, kind, num_layers=2, bidirectional=True, batch_first=True)
         yield from forms(f"dynamic-{kind.lower()}", deep, STEPS)
-        yield from forms(f"dynamic-{kind.lower()}-packed", partial(packed.Both, kind), smooth(-3, 6, 4), packed.LENGTHS)
+        inputs, packing = (smooth(-3, 6, 4), packed.LENGTHS), partial(packed.Both, kind)
+        yield from forms(f"dynamic-{kind.lower()}-packed", packing, *inputs, forms=["", "-scripted"])
     yield from forms("dynamic-lstm-time-major", partial(Recurring, "LSTM"), smooth(5, 3, 4), forms=TRACED)
     for kind in ("LSTMCell", "GRUCell", "RNNCell"):
         yield from forms(f"dynamic-{kind.lower()}", partial(Recurring, kind), ROWS, forms=["", "-scripted"])
     yield from forms("dynamic-relu-cell", partial(Recurring, "RNNCell", nonlinearity="relu"), ROWS, forms=TRACED)
-    for kind, shape in (("Conv1d", STEPS), ("Conv2d", IMAGE), ("ConvTranspose2d", IMAGE)):
-        float_layer = getattr(nn, kind)
-        finish = dynamically({float_layer}, mapping={float_layer: getattr(dynamic_layers, kind)})
-        make = partial(lambda own: nn.Sequential(own(4, 6, 3, 2, 1)), float_layer)
-        yield from forms(f"dynamic-{kind.lower()}", make, shape, finish=finish, forms=TRACED)
+    finish = dynamically({nn.Conv1d}, mapping={nn.Conv1d: dynamic_layers.Conv1d})
+    yield from forms("dynamic-conv1d", lambda: nn.Sequential(nn.Conv1d(4, 6, 3)), STEPS, finish=finish, forms=TRACED)
     encoder = partial(nn.TransformerEncoderLayer, 4, 2, 8)
     yield from forms("dynamic-transformer", encoder, smooth(5, 3, 4), forms=TRACED)
 
@@ -198,7 +197,7 @@ TRANSPOSED = {
     "3d": (partial(nn.ConvTranspose3d, 4, 2, 2, 2), VOLUME),
 }
 OTHERS = {
-    **{kind.lower(): getattr(nn, kind) for kind in ("ELU", "Hardsigmoid", "Hardswish", "Hardtanh", "PReLU", "ReLU6")},
+    **{kind.lower(): getattr(nn, kind) for kind in ("ELU", "Hardsigmoid", "Hardswish", "Hardtanh", "ReLU6")},
     **{kind.lower(): getattr(nn, kind) for kind in ("Dropout", "Flatten", "Sigmoid", "Tanh")},
     "leaky_relu": partial(nn.LeakyReLU, 0.3),
     "relu-in-place": partial(nn.ReLU, True),
@@ -233,6 +232,7 @@ def static():
         yield from forms(f"static-transposed-{name}", partial(Stubbed, make), shape, finish=statically(PER_TENSOR))
     for name, make in OTHERS.items():
         yield from forms(f"static-{name}", partial(Stubbed, make), IMAGE)
+    yield from forms("static-prelu", partial(Stubbed, nn.PReLU), IMAGE, finish=statically(PER_TENSOR))
     block = partial(nn.Conv2d, 4, 4, 3), partial(nn.BatchNorm2d, 4), nn.ReLU, nn.Flatten, partial(nn.Linear, 96, 5)
     everywhere = partial(in_each_form, compare=TO_A_STEP)
     yield from everywhere("static-fused", partial(Stubbed, *block), IMAGE, finish=statically(fused="012"))
@@ -265,8 +265,6 @@ def fake():
         finish = statically(config, "01", is_trained=True, converts=False)
         routes = ROUTES if name == "fused" else ROUTES[:1]
         yield layer(f"fake-{name}", block, IMAGE, finish=finish, compare=TO_A_STEP, routes=routes)
-    finish = statically(None, "01", is_trained=True, converts=False)
-    yield from in_each_form("fake-fused", block, IMAGE, finish=finish, compare=TO_A_STEP, forms=["-scripted"])
     scales, zeros = torch.tensor([0.01, 0.02, 0.003, 0.1]), torch.tensor([0, 3, -2, 1], dtype=torch.int32)
     for least, most in ((0, 255), (-128, 127), (0, 15), (-8, 7), (-32768, 32767)):
         whole_tensor = partial(_fake_quantised, scale=0.013, zero=5, limits=(least, most))

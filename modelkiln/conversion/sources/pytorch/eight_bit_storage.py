@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import IdentityEliminationPass
 
 from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.operators import constant
@@ -20,6 +21,7 @@ def choose_storage(model: ir.Model) -> None:
     nodes = [node for node in model.graph.all_nodes() if node.op_type in (_QUANTISE, _DEQUANTISE)]
     if not nodes:
         return
+    IdentityEliminationPass()(model)
     editor = GraphEditor(model, "quantisation")
     for node in nodes:
         for position in (1, 2):
@@ -49,7 +51,7 @@ class _FloatLayersPass(DequantiseByCastPass):
 def _meets_quantised_activations(weights: ir.Value) -> bool:
     return any(
         _meets_quantised_activations(user.outputs[0])
-        if user.op_type in ("Identity", "Transpose")
+        if user.op_type == "Transpose"
         else position > 0 and _is_dequantised(user.inputs[0])
         for user, position in weights.uses()
     )
@@ -57,7 +59,7 @@ def _meets_quantised_activations(weights: ir.Value) -> bool:
 
 def _is_dequantised(value: ir.Value | None) -> bool:
     node = value.producer() if value is not None else None
-    if node is not None and node.op_type in ("Flatten", "Identity", "Reshape", "Transpose"):
+    if node is not None and node.op_type in ("Flatten", "Reshape", "Transpose"):
         return _is_dequantised(node.inputs[0])
     return node is not None and node.op_type == _DEQUANTISE
 
@@ -65,11 +67,11 @@ def _is_dequantised(value: ir.Value | None) -> bool:
 def _content(value: ir.Value | None) -> Array | None:
     """A constant, seen through the casts and reshapes that a translation puts after it."""
     node = value.producer() if value is not None else None
-    if node is None or node.op_type not in ("Cast", "Identity", "Reshape"):
+    if node is None or node.op_type not in ("Cast", "Reshape"):
         return constant(value)
     content = _content(node.inputs[0])
-    if content is not None and node.op_type == "Cast":
+    if content is None:
+        return None
+    if node.op_type == "Cast":
         return content.astype(ir.DataType(node.attributes.get_int("to", 0)).numpy())
-    if content is not None and node.op_type == "Reshape":
-        return None if (shape := constant(node.inputs[1])) is None else content.reshape(shape)
-    return content
+    return None if (shape := constant(node.inputs[1])) is None else content.reshape(shape)

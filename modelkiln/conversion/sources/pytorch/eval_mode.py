@@ -10,7 +10,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
+from modelkiln.conversion.sources.pytorch.analysis.observers import OBSERVING_QUANTISER
 from modelkiln.conversion.sources.pytorch.analysis.training import LoweredDropout, Switches
+from modelkiln.conversion.sources.pytorch.guards import guarded
 from modelkiln.conversion.sources.pytorch.operator_mode import Answer, Arguments, OperatorMode, call_with
 
 _SELU_FLOOR = 1.7580993408473766  # Alpha dropout sets what it drops to the negative of this.
@@ -33,6 +35,10 @@ def _without_dropout(operator: Any, arguments: Arguments) -> Any:
     )
 
 
+def _without_observing(operator: Any, arguments: Arguments) -> Any:
+    return call_with(operator, arguments | {"observer_on": torch.zeros_like(arguments["observer_on"])})
+
+
 def _with_running_statistics(operator: Any, arguments: Arguments) -> Any:
     mean, variance = arguments.get("running_mean"), arguments.get("running_var")
     if mean is None:
@@ -43,36 +49,13 @@ def _with_running_statistics(operator: Any, arguments: Arguments) -> Any:
     return result if count == 1 else (result, *[torch.empty(0)] * (count - 3), mean, variance)
 
 
-def _with_valid_offsets(operator: Any, arguments: Arguments) -> Any:
-    """PyTorch does not check them all, and writes outside its memory when they are wrong."""
-    offsets, count = arguments["offsets"], len(arguments["indices"])
-    if offsets is None:
-        return call_with(operator, arguments)
-    if not len(offsets) or offsets[0] != 0 or (offsets.diff() < 0).any() or offsets[-1] > count:
-        raise ValueError("An embedding bag's offsets must start at 0, never fall, and stay within its indices.")
-    if arguments["include_last_offset"] and offsets[-1] != count:
-        raise ValueError("This embedding bag's last offset must be the number of its indices.")
-    return call_with(operator, arguments)
-
-
-def _with_valid_lengths(operator: Any, arguments: Arguments) -> Any:
-    """PyTorch takes memory for the longest before it looks at the sequences."""
-    if (arguments["lengths"] > arguments["input"].size(int(arguments["batch_first"]))).any():
-        raise ValueError("A length to pack is beyond the end of its sequence.")
-    return call_with(operator, arguments)
-
-
-_GUARDS = {
-    **dict.fromkeys(("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"), _with_valid_offsets),
-    **dict.fromkeys(("quantized::embedding_bag_byte", "quantized::embedding_bag_4bit"), _with_valid_offsets),
-    "_pack_padded_sequence": _with_valid_lengths,
-}
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _NOISE: dict[str, Answer] = {
     **dict.fromkeys((*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS), "native_dropout"), _unchanged),
     **dict.fromkeys(("rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_functional"), _with_the_mean_slope),
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention"), _without_dropout),
     "_scaled_dot_product_attention_math": _without_dropout,
+    OBSERVING_QUANTISER: _without_observing,
 }
 _STATISTICS = dict.fromkeys(
     (
@@ -87,7 +70,7 @@ class EvalMode(OperatorMode):  # type: ignore[no-untyped-call]
     """PyTorch's operators as eval mode has them."""
 
     def __init__(self, switches: Switches) -> None:
-        super().__init__(_GUARDS | (_NOISE if switches.noise else {}) | (_STATISTICS if switches.statistics else {}))
+        super().__init__(guarded((_NOISE if switches.noise else {}) | (_STATISTICS if switches.statistics else {})))
 
 
 class EvalInterpreter(torch.fx.Interpreter):

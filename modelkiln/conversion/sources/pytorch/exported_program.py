@@ -28,10 +28,12 @@ from modelkiln.conversion.sources.pytorch.analysis.training import LoweredDropou
 from modelkiln.conversion.sources.pytorch.edits.clamp_bounds import unify_clamp_bounds
 from modelkiln.conversion.sources.pytorch.edits.complex_numbers import program_as_real
 from modelkiln.conversion.sources.pytorch.edits.doubles import restore_doubles
+from modelkiln.conversion.sources.pytorch.edits.observers import drop_observers_in_program
 from modelkiln.conversion.sources.pytorch.edits.training import switch_off_in_program
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalInterpreter, EvalMode
 from modelkiln.conversion.sources.pytorch.libraries import refuse_missing_operators
 from modelkiln.conversion.sources.pytorch.program import Weights, dtype_name
+from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
 from modelkiln.conversion.sources.pytorch.size_limits import SizeLimits
 from modelkiln.conversion.sources.pytorch.translations import translation_table
 
@@ -44,6 +46,7 @@ class ExportedProgram:
     opset = 18
     is_scripted = has_training_flags = False
     has_traced_code = True
+    kernels: QuantisedKernels | None = None  # It cannot hold packed weights.
 
     def __init__(self, file: File) -> None:
         _stand_in_for_containers(file)
@@ -100,6 +103,7 @@ class ExportedProgram:
         """A program has no flags: exporting has resolved them."""
 
     def switch_off(self, switches: Switches) -> None:
+        drop_observers_in_program(self.dataflow(), switches)
         switch_off_in_program(self._program, switches)
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:

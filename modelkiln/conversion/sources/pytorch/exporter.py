@@ -21,7 +21,9 @@ from modelkiln.conversion.sources.leftovers import refuse_leftovers
 from modelkiln.conversion.sources.pytorch.eight_bit_storage import choose_storage
 from modelkiln.conversion.sources.pytorch.program import Program
 
-_REPLACE_IT = "Replace that operator in the model's code and save it again, or try another `opset`."
+_REPLACE_IT = "Replace that operator in the model's code and save it again."
+_NEEDED_OPSET = re.compile(r"(?:needs? opset|was added in version) (\d+)")
+_PYTHON_CLASS = re.compile(r"Unknown type __torch__\.(\S+) .*handling model params")
 _UNSUPPORTED = re.compile(r"operator '?(\w+::\w+)|(?:found for <OpOverload\(op='|target=torch\.ops\.)(\w+\.\w+)")
 
 _log = logging.getLogger(__name__)
@@ -116,11 +118,13 @@ def _refusal(error: BaseException) -> ExportError:
     while error.__cause__:
         error = error.__cause__
         operator = _operator_at(error) or operator
+    if held := _PYTHON_CLASS.search(str(error)):
+        message = f"The script holds an object of the class {held[1]}, which PyTorch's exporter cannot convert."
+        hint = "Save it with torch.jit.trace instead, inside a module that takes and returns only tensors."
+        return ExportError("unsupported_op", message, hint)
+    needed = _NEEDED_OPSET.search(str(error))
+    hint = f"Set `opset` to {needed[1]} or later." if needed else _REPLACE_IT
     if operator:
-        return ExportError(
-            "unsupported_op",
-            f"{operator} cannot be converted to ONNX: {gist(error, 200)}",
-            _REPLACE_IT,
-            operators={operator: []},
-        )
-    return ExportError("unsupported_op", f"PyTorch's exporter cannot convert this model: {gist(error)}", _REPLACE_IT)
+        message = f"{operator} cannot be converted to ONNX: {gist(error, 200)}"
+        return ExportError("unsupported_op", message, hint, operators={operator: []})
+    return ExportError("unsupported_op", f"PyTorch's exporter cannot convert this model: {gist(error)}", hint)

@@ -46,9 +46,12 @@ def provide_operators(file: File) -> Iterator[Edit]:
 
 def refuse_missing_operators(file: File, error: str) -> None:
     """Raise the true cause of a failure to load, if the file is sound and needs operators that are not here."""
-    missing = [
-        (library, name) for library, name in _operators_in(file) if not hasattr(getattr(torch.ops, library), name)
-    ]
+    used = _operators_in(file)
+    if "itemsize" in error and (narrow := [f"quantized::{name}" for _, name in used if name.endswith("_4bit")]):
+        message = f"{file.name} has a four-bit table for {listed(narrow)}, which PyTorch saves and cannot load again."
+        hint = "Upload the model with its embeddings in eight bits or in float."
+        raise ModelkilnError("unsupported_op", message, hint, operators={name: [] for name in narrow})
+    missing = [(library, name) for library, name in used if not hasattr(getattr(torch.ops, library), name)]
     if not (missing := list(dict.fromkeys([*_IN_AN_ERROR.findall(error), *missing]))):
         return
     names = [f"{library}::{name}" for library, name in missing]

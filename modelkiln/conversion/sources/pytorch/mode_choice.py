@@ -3,6 +3,7 @@
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.pytorch.analysis.observers import fake_quantisers
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches, lowered_dropouts, training_calls
 from modelkiln.conversion.sources.pytorch.program import Program
 
@@ -20,7 +21,17 @@ def choose_switches(program: Program, context: Context) -> Switches:
     kept = sorted({each.call.operator for each in calls if not each.is_switched_by(switches)})
     if program.has_training_flags or calls or dropouts:
         context.findings.record(*_edits(program, asked, switched, kept))
+    if switches.noise and any(each.is_observing for each in fake_quantisers(flow)):
+        context.findings.record(_stopped_observers(asked).on_both_sides())
     return switches
+
+
+def _stopped_observers(asked: bool | None) -> Edit:
+    summary = "Stopped the observers of its fake quantisers, so that their ranges stay as they were saved."
+    if asked:
+        return Edit.asked("inference_mode", summary, "inference_mode")
+    summary += " In PyTorch they go on adjusting them at each call. Set `inference_mode` to true to confirm this."
+    return Edit.assumed("inference_mode", summary, "eval() leaves them running, and an ONNX model keeps no state.")
 
 
 def _edits(program: Program, asked: bool | None, switched: list[str], kept: list[str]) -> list[Edit]:

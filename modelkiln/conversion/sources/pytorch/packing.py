@@ -15,7 +15,7 @@ from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.pytorch.first_run import run_program
 from modelkiln.conversion.sources.pytorch.program import Program
 
-_NOTICEABLE = 0.02  # Of an output's largest value. A dynamically quantised model rounds by the range of its batch.
+_NOTICEABLE = 1e-3  # Of an output's largest value.
 
 
 def with_free_batch(

@@ -12,6 +12,7 @@ from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.tensors import Array, Shapes
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches
+from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -24,6 +25,7 @@ class Program(Protocol):
     is_scripted: bool  # It holds its author's code, and not only the path that one call took.
     has_traced_code: bool  # Some of it is the record of one call, as all of it is unless it is scripted.
     has_training_flags: bool  # Some module of it was saved in training mode.
+    kernels: QuantisedKernels | None  # Our answers to its quantised layers, once it is the reference.
     opset: int  # The oldest that its exporter writes well.
 
     def dataflow(self) -> Dataflow: ...
@@ -63,7 +65,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def named_results(results: Any) -> dict[str, Array]:
     """A model's results as arrays: by their keys or fields, else as `output`, or `output_0`, `output_1`, …"""
     arrays: dict[str, Array] = {}
-    for name, tensor in _leaves(results, ""):
+    for name, tensor in result_leaves(results):
         while name in arrays:  # As {"a_b": …, "a": {"b": …}} would have it.
             name += "_"
         tensor = tensor.dequantize() if tensor.is_quantized else tensor
@@ -71,14 +73,14 @@ def named_results(results: Any) -> dict[str, Array]:
     return arrays
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+def result_leaves(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
         for key, inner in value.items():
-            yield from _leaves(inner, f"{name}_{key}" if name else str(key))
+            yield from result_leaves(inner, f"{name}_{key}" if name else str(key))
     elif isinstance(value, list | tuple):
         for number, inner in enumerate(value):
-            yield from _leaves(inner, f"{name or 'output'}_{number}" if len(value) > 1 else name)
+            yield from result_leaves(inner, f"{name or 'output'}_{number}" if len(value) > 1 else name)
     elif value is not None:
         yield name or "output", torch.as_tensor(value)

@@ -6,10 +6,11 @@ only cause of a difference: the kernel must agree with the answer on an input th
 to saturate.
 """
 
+import copy
 import functools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.nn import functional
@@ -19,7 +20,7 @@ from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
 from modelkiln.conversion.sources.pytorch.operator_mode import Answer, Arguments, OperatorMode, call_with
 
-_DYNAMIC = re.compile(r"quantized::(linear(_relu)?|conv\w+)_dynamic")
+_DYNAMIC = re.compile(r"quantized::linear(_relu)?_dynamic")
 _RECURRENT = re.compile(r"quantized_(lstm|gru)|quantized::quantized_\w+_cell_dynamic")
 _STATIC = re.compile(r"quantized::(linear|conv(_transpose)?\dd)(_relu)?")
 _TOLERANCE = 1e-4  # Of a layer's largest result.
@@ -36,13 +37,13 @@ class QuantisedKernels(OperatorMode):  # type: ignore[no-untyped-call]
         super().__init__(self._rounding | self._saturating)
         # By the hash of the packed weights, which are kept so that no others get it.
         self._unpacked: dict[int, tuple[Any, torch.Tensor, torch.Tensor | None]] = {}
+        self._proved: set[int] = set()
 
-    @property
-    def cause(self) -> str:
-        """Why the file's own results differ from these."""
-        causes = ["rounds activations to eight bits"] * bool(self._rounding)
-        causes += ["saturates eight-bit products on this processor"] * bool(self._saturating)
-        return f"PyTorch {' and '.join(causes)}"
+    def with_rounding(self) -> Self | None:
+        """The answers that leave dynamic layers as the file has them, if it has any."""
+        rest = copy.copy(self)
+        rest.forms = self._saturating
+        return rest if self._rounding else None
 
     def edits(self) -> Iterator[Edit]:
         if self._rounding:
@@ -51,7 +52,7 @@ class QuantisedKernels(OperatorMode):  # type: ignore[no-untyped-call]
                 f"doing the same. The file itself also rounds activations, in {listed(self._rounding)}, so its "
                 "results differ a little."
             )
-            evidence = "On activations that need no rounding, each linear or convolution kernel agrees with float32."
+            evidence = "On activations that need no rounding, each linear kernel agrees with float32."
             yield Edit.inferred("quantisation", summary, evidence, self._rounding).on_both_sides()
         if self._saturating:
             summary = (
@@ -63,11 +64,11 @@ class QuantisedKernels(OperatorMode):  # type: ignore[no-untyped-call]
 
     def _in_float(self, operator: Any, arguments: Arguments) -> Any:
         (name, x), (_, packed), *_ = arguments.items()
-        if hash(packed) not in self._unpacked:
+        if hash(packed) not in self._proved:
             flags = torch.randint(2, x.shape, generator=torch.Generator().manual_seed(0)).float()
             own = call_with(operator, arguments | {name: flags, "reduce_range": True})
             ours = self._layer(operator, flags, packed)
-            _require(torch.allclose(own, ours, rtol=0, atol=_TOLERANCE * float(ours.abs().max())), operator)
+            self._prove(packed, torch.allclose(own, ours, rtol=0, atol=_TOLERANCE * float(ours.abs().max())), operator)
         return self._layer(operator, x, packed)
 
     def _exact(self, operator: Any, arguments: Arguments) -> Any:
@@ -76,12 +77,12 @@ class QuantisedKernels(OperatorMode):  # type: ignore[no-untyped-call]
         def answer(given: torch.Tensor) -> torch.Tensor:
             return torch.quantize_per_tensor(self._layer(operator, given.dequantize(), packed), scale, zero, x.dtype)
 
-        if hash(packed) not in self._unpacked:
+        if hash(packed) not in self._proved:
             steps = torch.randint(128, x.shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
             # A quarter of the usual spread keeps most results within their range.
             small = torch._make_per_tensor_quantized_tensor(steps, x.q_scale() / 2, 64)
             own = call_with(operator, arguments | {name: small})
-            _require(bool(((own.int_repr().int() - answer(small).int_repr()).abs() <= 1).all()), operator)
+            self._prove(packed, bool(((own.int_repr().int() - answer(small).int_repr()).abs() <= 1).all()), operator)
         return answer(x)
 
     def _layer(self, operator: Any, x: torch.Tensor, packed: Any) -> torch.Tensor:
@@ -100,7 +101,8 @@ class QuantisedKernels(OperatorMode):  # type: ignore[no-untyped-call]
             (from_input, input_bias), (from_state, state_bias) = map(self._weights, products)
             return [from_input, from_state, input_bias, state_bias]
 
-        function = getattr(torch, operator._opname.removeprefix("quantized_").removesuffix("_dynamic"))
+        packet = getattr(torch.ops.aten, operator._opname.removeprefix("quantized_").removesuffix("_dynamic"))
+        function = getattr(packet, operator._overloadname)
         if "params" not in arguments:
             return function(arguments["input"], arguments["hx"], *parameters([arguments["w_ih"], arguments["w_hh"]]))
         weights = [tensor for cell in arguments["params"] for tensor in parameters(cell.__getstate__()[0][-1])]
@@ -113,16 +115,13 @@ class QuantisedKernels(OperatorMode):  # type: ignore[no-untyped-call]
             self._unpacked[hash(packed)] = packed, weight.dequantize(), bias
         return self._unpacked[hash(packed)][1:]
 
-
-def _require(agrees: bool, operator: Any) -> None:
-    if not agrees:
-        raise ModelkilnError(
-            "unsupported_op",
-            f"PyTorch's results for {operator._schema.name} do not follow from its quantised weights, so a conversion "
-            "cannot be checked.",
-            "Upload the model as it was before it was quantised.",
-            operators={operator._schema.name: []},
-        )
+    def _prove(self, packed: Any, agrees: bool, operator: Any) -> None:
+        if not agrees:
+            name = operator._schema.name
+            message = f"PyTorch's results for {name} do not follow from its weights, so a conversion cannot be checked."
+            hint = "Upload the model as it was before it was quantised."
+            raise ModelkilnError("unsupported_op", message, hint, operators={name: []})
+        self._proved.add(hash(packed))
 
 
 @functools.cache

@@ -28,6 +28,10 @@ class ScriptArguments:
                 message = f"{file.name} takes {entry.name}: {entry.type}, and an ONNX model takes only tensors."
                 hint = f"Wrap it in a module that takes tensors, then: {HOW_TO_SAVE}"
                 raise ModelkilnError("unsupported_op", message, hint)
+            if any(spec and spec.dtype.startswith("q") for spec in specs):
+                message = f"{file.name} takes {entry.name} as a quantised tensor, a type that ONNX lacks."
+                hint = "Wrap the float model in torch.ao.quantization.QuantWrapper, then quantise and save it again."
+                raise ModelkilnError("unsupported_op", message, hint)
             self.inputs_of[entry.name] = [spec for spec in specs if spec]
 
     @property

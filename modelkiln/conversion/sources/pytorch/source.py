@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -20,7 +20,7 @@ from modelkiln.conversion.recognise.found import File, FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.input_facts import compared_constants, offset_inputs
-from modelkiln.conversion.sources.pytorch.analysis.rounding import rounding_of
+from modelkiln.conversion.sources.pytorch.analysis.rounding import rounding_of, rounds_activations
 from modelkiln.conversion.sources.pytorch.analysis.state import find_state, updated_inputs
 from modelkiln.conversion.sources.pytorch.analysis.training import random_operators
 from modelkiln.conversion.sources.pytorch.exported_program import ExportedProgram
@@ -30,8 +30,7 @@ from modelkiln.conversion.sources.pytorch.libraries import provide_operators
 from modelkiln.conversion.sources.pytorch.mode_choice import choose_switches
 from modelkiln.conversion.sources.pytorch.original import TorchOriginal
 from modelkiln.conversion.sources.pytorch.packing import length_inputs, with_free_batch
-from modelkiln.conversion.sources.pytorch.program import Program
-from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
+from modelkiln.conversion.sources.pytorch.program import Program, result_leaves
 from modelkiln.conversion.sources.pytorch.recordings import recording_edits
 from modelkiln.conversion.sources.pytorch.safety import refuse_unsafe_export, refuse_unsafe_torchscript
 from modelkiln.conversion.sources.pytorch.torchscript import TorchScript
@@ -88,9 +87,10 @@ def load(found: FoundModel, context: Context) -> Source:
     if not _are_all_fixed(program, options):
         findings.record(*program.size_limits())
     signature = Signature(relaxed.inputs, outputs, batch_axes, relaxed.saved_shapes)
-    kernels = QuantisedKernels(flow)
-    findings.record(*kernels.edits())
-    original = TorchOriginal(program, signature, names, kernels if kernels.forms else None)
+    findings.record(*program.kernels.edits() if program.kernels else ())
+    if rounds_activations(flow):
+        findings.record(*_real_results(program, examples, names))
+    original = TorchOriginal(program, signature, names)
     original.input_facts = _input_facts(program, inputs, length_inputs(program, signature, examples))
     original.rounding, original.random_operators = rounding_of(flow, signature, names), random_operators(flow)
     return Source(original, exporter)
@@ -111,14 +111,16 @@ def _operators(flow: Dataflow) -> dict[str, int]:
 def _refuse_state(program: Program, examples: list[torch.Tensor], file: File) -> None:
     with torch.no_grad():
         state = find_state(program.dataflow(), lambda: program.after_a_call([each.clone() for each in examples]))
-    if state:
-        raise ModelkilnError(
-            "unsupported_op",
-            f"{file.name} keeps state from one call to the next, in {listed(state)}, and an ONNX model keeps none.",
-            "Make forward() take the state as an input and return its new value. If it is updated only for training, "
-            "call eval() before saving the model.",
-            state=state,
-        )
+    if not state:
+        return
+    hint = (
+        "Make forward() take the state as an input and return its new value. If it is updated only for training, "
+        "call eval() before saving the model."
+    )
+    if any("fake_quant" in name or "activation_post_process" in name for name in state):
+        hint = "These are observers for quantisation. Save what torch.ao.quantization.convert(model.eval()) returns."
+    message = f"{file.name} keeps state from one call to the next, in {listed(state)}, and an ONNX model keeps none."
+    raise ModelkilnError("unsupported_op", message, hint, state=state)
 
 
 def _lost_update(names: list[str]) -> Edit:
@@ -127,6 +129,14 @@ def _lost_update(names: list[str]) -> Edit:
         "the next call needs what was written, make forward() return it."
     )
     return Edit.assumed("output_choice", summary, "What it writes there comes from another input.", names)
+
+
+def _real_results(program: Program, examples: list[torch.Tensor], names: list[str]) -> Iterator[Edit]:
+    with torch.no_grad():
+        results = zip(names, result_leaves(program.call([each.clone() for each in examples])), strict=True)
+    if quantised := [name for name, (_, tensor) in results if tensor.is_quantized]:
+        summary = f"The model returns {listed(quantised)} quantised. The result gives the real numbers that it holds."
+        yield Edit.inferred("quantisation", summary, "ONNX has no quantised type.", quantised).on_both_sides()
 
 
 def _input_facts(program: Program, inputs: list[TensorSpec], lengths: Mapping[str, Lengths]) -> InputFacts:

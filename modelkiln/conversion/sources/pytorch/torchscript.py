@@ -25,11 +25,13 @@ from modelkiln.conversion.sources.pytorch.edits.complex_numbers import script_as
 from modelkiln.conversion.sources.pytorch.edits.hooks import inline_hooks
 from modelkiln.conversion.sources.pytorch.edits.nested_tensors import take_the_nested_path, unnest
 from modelkiln.conversion.sources.pytorch.edits.number_casts import spell_out_number_casts
+from modelkiln.conversion.sources.pytorch.edits.observers import drop_observers_in_script
 from modelkiln.conversion.sources.pytorch.edits.packed_sequences import packed_ranks, unpack_sequences
 from modelkiln.conversion.sources.pytorch.edits.probe import run_graph
 from modelkiln.conversion.sources.pytorch.edits.quantised_tensors import (
     compute_in_float,
     dequantise_results,
+    keep_weights_quantised,
     quantised_contents,
 )
 from modelkiln.conversion.sources.pytorch.edits.ranks import fix_ranks
@@ -40,6 +42,7 @@ from modelkiln.conversion.sources.pytorch.eval_mode import EvalMode
 from modelkiln.conversion.sources.pytorch.exported_program import to_onnx
 from modelkiln.conversion.sources.pytorch.libraries import refuse_missing_operators
 from modelkiln.conversion.sources.pytorch.program import Weights
+from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
 from modelkiln.conversion.sources.pytorch.script_arguments import ScriptArguments, required
 from modelkiln.conversion.sources.pytorch.traced_inputs import read_traced_inputs
 from modelkiln.conversion.sources.pytorch.translations import Untranslatable, symbolics_registered
@@ -54,6 +57,7 @@ class TorchScript:
     """A module from a file that `refuse_unsafe_torchscript` has accepted."""
 
     example: list[torch.Tensor] | None = None
+    kernels: QuantisedKernels | None = None
 
     def __init__(self, file: File, asked_inputs: Collection[str] = ()) -> None:
         """`asked_inputs` may name arguments that have a default, which are otherwise left at it."""
@@ -119,7 +123,8 @@ class TorchScript:
     def as_reference(self, is_eval: bool, switches: Switches) -> None:
         if is_eval:
             self._module.eval()
-        mode = EvalMode(switches)
+        mode, kernels = EvalMode(switches), QuantisedKernels(self.dataflow())
+        self.kernels = kernels if kernels.forms else None
         self._mode = mode if any(call.name in mode.forms for call in self.dataflow().graph.all_calls()) else None
 
     def resolve_flags(self, is_eval: bool) -> None:
@@ -135,6 +140,7 @@ class TorchScript:
         self._flow = None
 
     def switch_off(self, switches: Switches) -> None:
+        drop_observers_in_script(self._module.forward.graph, self.dataflow(), switches)
         switch_off_in_script(self._module, switches)
         self._flow = None
 
@@ -143,7 +149,8 @@ class TorchScript:
             stack.enter_context(torch.jit._fuser.optimized_execution(False))  # Fused runs would round differently.
             if self._mode:
                 stack.enter_context(torch.inference_mode())
-                stack.enter_context(self._mode)
+            for mode in filter(None, (self.kernels, self._mode)):
+                stack.enter_context(mode)
             return self._module(*self._arguments.with_defaults(tensors))
 
     def after_a_call(self, tensors: Sequence[torch.Tensor]) -> Dataflow:
@@ -171,6 +178,7 @@ class TorchScript:
         # The exporter calls the module, which keeps the graph of its first call. Later edits leave none that runs.
         self.call([example.clone() for example in examples])
         compute_in_float(graph, quantised)
+        keep_weights_quantised(graph)
         unpack_sequences(graph, ranks)
         for position, entry in reversed(list(enumerate(arguments.parameters, 1))):
             if entry.name not in arguments.inputs_of:

@@ -30,7 +30,7 @@ def register() -> None:
     ):
         name = f"torchvision::{kernel.__name__}"
         torch.library.define(name, _SCHEMAS[kernel.__name__])
-        torch.library.impl(name, "cpu", kernel)
+        torch.library.impl(name, "cpu", torch.no_grad()(kernel))
         torch.library.register_fake(name, like_its_result)
 
 
@@ -63,9 +63,10 @@ def roi_align(x: Tensor, regions: Tensor, scale: float, rows: int, columns: int,
         return (weights * ((at >= -1) & (at <= size))[..., None]).sum(1) / max(count, 1)
 
     result = _like_pooled(x, regions, scale, rows, columns)
-    for pooled, region in zip(result, regions, strict=True):
+    for number, region in enumerate(regions):
         left, top, right, bottom = region[1:] * scale - 0.5 * aligned
-        pooled[:] = shares(top, bottom, rows, x.size(2)) @ x[int(region[0])] @ shares(left, right, columns, x.size(3)).T
+        down, across = shares(top, bottom, rows, x.size(2)), shares(left, right, columns, x.size(3))
+        result[number] = down @ x[int(region[0])] @ across.T
     return result
 
 
@@ -78,13 +79,13 @@ def roi_pool(x: Tensor, regions: Tensor, scale: float, rows: int, columns: int) 
         return [slice(max(int(low), 0), max(int(high), 0)) for low, high in pairs]
 
     result = _like_pooled(x, regions, scale, rows, columns)
-    for pooled, region in zip(result, regions, strict=True):
+    for number, region in enumerate(regions):
         corners = region[1:] * scale
         left, top, right, bottom = corners.sign() * (corners.abs().double() + 0.5).floor().to(x.dtype)
         for row, down in enumerate(spans(top, bottom, rows)):
             for column, across in enumerate(spans(left, right, columns)):
                 window = x[int(region[0]), :, down, across]
-                pooled[:, row, column] = window.amax((1, 2)) if window.numel() else 0
+                result[number, :, row, column] = window.amax((1, 2)) if window.numel() else 0
     return result, torch.zeros_like(result, dtype=torch.int32)
 
 

@@ -24,10 +24,14 @@ _STORAGE_TYPES = {
     "Byte": torch.uint8,
     "Bool": torch.bool,
     "ComplexFloat": torch.complex64,
+    "QUInt8": torch.quint8,
+    "QInt8": torch.qint8,
 }
 # All that the pickle may name. None of it is imported.
 _GLOBALS: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": lambda dtype, _offset, sizes, *_: torch.empty(sizes, dtype=dtype, device="meta"),
+    "torch._utils._rebuild_qtensor": lambda dtype, *_: torch.quantize_per_tensor(torch.empty(0), 1.0, 0, dtype),
+    "torch.per_tensor_affine": None,
     "torch.jit._pickle.restore_type_tag": lambda content, _tag: content,
     "torch.jit._pickle.build_tensorlist": list,
     "collections.OrderedDict": dict,

@@ -60,6 +60,8 @@ def _version(content: Any) -> int | None:
 def _is_same(one: Any, other: Any) -> bool:
     if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
         return torch.equal(one, other)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
     return isinstance(one, int | float | str) and one == other
 
 
@@ -109,6 +111,8 @@ class _Walk:
                 self._whole.add(result)
 
     def _read_by(self, call: Call) -> list[Value]:
+        if call.operator in ("device", "dtype"):  # These are the same at every call.
+            return []
         arguments = {name: argument for name, argument in call.arguments.items() if name != "momentum"}
         if call.operator in _OVERWRITES or call.operator == "SetAttr":
             arguments.pop("self", None)

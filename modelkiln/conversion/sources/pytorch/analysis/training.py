@@ -22,7 +22,7 @@ _RANDOM = {
 class Switches:
     """Which of the training behaviour that is wired into a graph is switched off."""
 
-    noise: bool  # Dropout of every kind, and rrelu's random slopes.
+    noise: bool  # Dropout of every kind, rrelu's random slopes, and the observers of fake quantisers.
     statistics: bool  # The use of a batch's or an instance's own statistics, where running ones are kept.
 
 

@@ -16,11 +16,11 @@ _HINT = "Build nn.TransformerEncoder with enable_nested_tensor=False, and save t
 def take_the_nested_path(graph: Any) -> None:
     """A script nests a batch only if its padding is all at the end. The nested path is made to cover both cases."""
     for test in graph.findAllNodes(f"{_NEST}_left_aligned"):
+        for nest in [use.user for use in test.inputsAt(0).uses() if use.user.kind() == _NEST]:
+            with graph.insert_point_guard(nest):
+                nest.replaceInput(2, graph.insertConstant(True))
         with graph.insert_point_guard(test):
-            true = graph.insertConstant(True)
-        for nest in (use.user for use in test.inputsAt(0).uses() if use.user.kind() == _NEST):
-            nest.replaceInput(2, true)
-        replace(test, true)
+            replace(test, graph.insertConstant(True))
 
 
 def unnest(graph: Any) -> None:

@@ -11,9 +11,9 @@ from modelkiln.conversion.sources.pytorch.edits.building import insert, insert_l
 _Arguments = dict[str, Any]  # By name. Packed weights are there as themselves, and all else as the graph's values.
 Form = Callable[[Any, str, _Arguments], Any]
 
-# The exporter would fold PyTorch's own dequantisation of a constant. It cannot run this one, which has no kernel.
-_LIBRARY = torch.library.Library("modelkiln", "FRAGMENT")  # type: ignore[no-untyped-call]
-_LIBRARY.define("dequantise(Tensor steps, Tensor scale, Tensor zero, int axis) -> Tensor")  # type: ignore[no-untyped-call]
+# The exporter folds whatever it can run on constants, so these have no kernels.
+torch.library.define("modelkiln::dequantise", "(Tensor steps, Tensor scale, Tensor zero, int axis) -> Tensor")
+torch.library.define("modelkiln::unfolded", "(Tensor weights) -> Tensor")
 
 _FUSED_ACTIVATION = re.compile(r"(?:linear|conv\dd|add|mul|cat|batch_norm).*?_(leaky_relu|relu|tanh)(?:_|$)")
 _RESULT_SETTINGS = {"inplace", "output_scale", "output_zero_point", "scale", "zero_point"}
@@ -87,9 +87,6 @@ def _recurrent(graph: Any, operator: str, arguments: _Arguments) -> Any:
 def _table(graph: Any, packed: Any) -> Any:
     """An embedding's rows. Their zero points are fractions, which DequantizeLinear does not take."""
     table = packed.unpack()
-    if packed.bit_rate() != 8:
-        rows = torch.arange(len(table))
-        return graph.insertConstant(torch.ops.quantized.embedding_bag_4bit(packed, rows, rows))
     scale, zero, _ = quantisation_of(table)
     steps = insert(graph, "modelkiln::dequantise", table.int_repr(), scale, torch.zeros_like(scale).byte(), 0)
     return insert(graph, "sub", steps, (scale * zero).unsqueeze(1))
@@ -109,7 +106,9 @@ def _embedding_bag(graph: Any, _: str, arguments: _Arguments) -> Any:
     rows = insert(graph, "embedding", table, ids)
     if not weights.node().mustBeNone():
         rows = insert(graph, "mul", rows, insert(graph, "unsqueeze", weights, 2))
-    return insert(graph, "sum", rows, [1])
+    sums = insert(graph, "sum", rows, [1])
+    # With that flag, the kernel takes the start of the last row for the end of the last bag.
+    return insert(graph, "slice", sums, 0, 0, -1) if arguments["include_last_offset"].toIValue() else sums
 
 
 def _arithmetic(graph: Any, operator: str, arguments: _Arguments) -> Any:
@@ -138,11 +137,11 @@ def _namesake(graph: Any, operator: str, arguments: _Arguments) -> Any:
 
 _FORMS: dict[str, Form] = {
     r"linear(_relu|_leaky_relu|_tanh)?(_dynamic(_fp16)?)?": _linear,
-    r"conv(_transpose)?\dd(_add)?(_relu|_dynamic)?": _convolution,
+    r"conv(_transpose)?\dd(_add)?(_relu)?": _convolution,
     r"quantized_\w+_cell_dynamic": _cell,
     r"quantized_(lstm|gru)": _recurrent,
     r"embedding_byte": _embedding,
-    r"embedding_bag_(byte|4bit)": _embedding_bag,
+    r"embedding_bag_byte": _embedding_bag,
     r"(add|mul)(_scalar)?(_relu)?": _arithmetic,
     r"(quantized_)?batch_norm(\dd)?(_relu)?": _batch_norm,
     r"instance_norm": _instance_norm,

@@ -16,7 +16,8 @@ from modelkiln.conversion.sources.pytorch.edits.quantised_layers import dequanti
 
 _QUANTISED = re.compile(r"quantized::\w+|aten::((de)?quantize\w*|int_repr|q_scale|q_zero_point)")
 _PREPARES_WEIGHTS = re.compile(r"quantized::(\w+_prepack\w*|make_\w+)")
-_HINT = "Upload the model as it was before it was quantised. `precision` can then quantise the result."
+_EXPANDS_WEIGHTS = re.compile(r"aten::_?fake_quantize|quantized_decomposed::(dequantize|fake)")
+_HINT = "Upload the model as it was before it was quantised."
 
 Contents = Mapping[Any, Any]
 
@@ -61,6 +62,17 @@ def compute_in_float(graph: Any, contents: Contents) -> None:
         if _is_replaced(node):
             node.destroy()
     torch._C._jit_pass_dce(graph)
+
+
+def keep_weights_quantised(graph: Any) -> None:
+    """Stop the exporter from folding quantised weights to float, which ONNX Runtime would quantise in its own way."""
+    computed = set(list(graph.inputs())[1:])
+    for node in all_nodes(graph):
+        if list(node.blocks()) or not computed.isdisjoint(node.inputs()):
+            computed.update(node.outputs())
+        elif _EXPANDS_WEIGHTS.match(node.kind()):
+            with graph.insert_point_guard(node):
+                node.replaceInput(0, insert(graph, "modelkiln::unfolded", node.inputsAt(0)))
 
 
 def _is_replaced(node: Any) -> bool:

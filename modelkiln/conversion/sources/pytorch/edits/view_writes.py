@@ -46,7 +46,7 @@ def with_slice(base: Tensor, new: Tensor, dim: int, start: int):
 
 def with_selection(base: Tensor, new: Tensor, dim: int, index: int):
     layer = new.unsqueeze(dim)
-    return base.scatter(dim, torch.zeros_like(layer, dtype=4) + index, layer)
+    return base.scatter(dim, torch.zeros_like(layer, dtype=4) + index % base.size(dim), layer)
 
 def places_in(base: Tensor):
     return torch.arange(base.numel(), dtype=4).reshape_as(base)

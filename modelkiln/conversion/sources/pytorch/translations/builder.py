@@ -168,6 +168,10 @@ class Builder(ABC):
         """The exporter's own translation of the call, with the arguments at some positions changed."""
 
     @abstractmethod
+    def dtype_for(self, code: int) -> torch.dtype:
+        """The type that an argument stands for. Each exporter numbers types in its own way."""
+
+    @abstractmethod
     def operand_of(self, tensor: Tensor, *operators: str) -> Tensor | None:
         """The first input of the node that makes a tensor, if that node is one of these ONNX operators."""
 

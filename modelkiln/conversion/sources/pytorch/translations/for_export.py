@@ -89,6 +89,9 @@ class _ExportBuilder(Builder):
         assert not changed, "Only translations for TorchScript change arguments."
         return default_registry[self._overload.name()].overloads[0](*self._args, **self._kwargs)
 
+    def dtype_for(self, code: int) -> torch.dtype:
+        return DTYPES[ir.DataType(code)]
+
     def operand_of(self, tensor: Tensor, *operators: str) -> Tensor | None:
         node = tensor.raw.producer()
         return self.argument(node.inputs[0]) if node is not None and node.op_type in operators else None

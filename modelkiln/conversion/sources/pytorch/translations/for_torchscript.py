@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
 from torch.onnx._internal.torchscript_exporter.registration import registry
 
 from modelkiln.conversion.sources.pytorch.translations.builder import (
@@ -104,6 +105,9 @@ class _ScriptBuilder(Builder):
             return self._none()
         return argument.raw if isinstance(argument, Tensor) else self.literal(torch.tensor(argument))
 
+    def dtype_for(self, code: int) -> torch.dtype:
+        return JitScalarType(code).dtype()
+
     def operand_of(self, tensor: Tensor, *operators: str) -> Tensor | None:
         node = tensor.raw.node()
         return self._tensor(node.inputsAt(0)) if node.kind().removeprefix("onnx::") in operators else None
@@ -114,6 +118,8 @@ class _ScriptBuilder(Builder):
         result = self.node(f"{domain}::{operator}", [each.raw for each in inputs], attributes)
         kind = torch.TensorType.get().with_dtype(inputs[0].dtype)
         result.setType(kind if sizes is None else kind.with_sizes(list(sizes)))
+        # Until it has looked at the node again, the exporter trusts no size that follows from these.
+        torch._C._jit_pass_onnx_node_shape_type_inference(result.node(), self._context.params_dict, self.opset)
         return self._tensor(result)
 
     def inferred(self, tensor: Tensor) -> Tensor:

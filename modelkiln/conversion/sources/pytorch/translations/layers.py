@@ -1,6 +1,7 @@
-"""Attention, embedding bags and normalisation."""
+"""Attention, embedding bags, normalisation and recurrent cells."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -121,3 +122,33 @@ def rrelu(op: Builder, x: Tensor, lower: float, upper: float, is_training: bool,
 @translates("rrelu_with_noise_functional")
 def rrelu_with_noise(op: Builder, x: Tensor, noise: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return rrelu(op, x, *settings), noise
+
+
+@translates("gru_cell", only_torchscript=True)
+def gru_cell(op: Builder, x: Tensor, state: Tensor, *weights: Any) -> Tensor:
+    size = weights[1].sizes[1]
+    from_input, from_state = (
+        [each.sliced(1, gate * size, (gate + 1) * size) for gate in range(3)]
+        for each in _products(op, x, state, weights)
+    )
+    reset, update = (op("Sigmoid", from_input[gate] + from_state[gate]) for gate in (0, 1))
+    new = op("Tanh", from_input[2] + reset * from_state[2])
+    return new + update * (replace(state, known_dtype=new.dtype) - new)
+
+
+@translates("rnn_tanh_cell", only_torchscript=True)
+def rnn_tanh_cell(op: Builder, x: Tensor, state: Tensor, *weights: Any) -> Tensor:
+    return op("Tanh", op("Add", *_products(op, x, state, weights)))
+
+
+@translates("rnn_relu_cell", only_torchscript=True)
+def rnn_relu_cell(op: Builder, x: Tensor, state: Tensor, *weights: Any) -> Tensor:
+    return op("Relu", op("Add", *_products(op, x, state, weights)))
+
+
+def _products(op: Builder, x: Tensor, state: Tensor, weights: Any) -> list[Tensor]:
+    """What a cell's input and its state each give to its gates."""
+    layers = zip((x, state), weights[:2], weights[2:], strict=True)
+    return [
+        op("Gemm", replace(given, known_dtype=weight.dtype), weight, bias, transB=1) for given, weight, bias in layers
+    ]

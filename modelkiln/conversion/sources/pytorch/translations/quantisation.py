@@ -1,14 +1,29 @@
 """Quantising, dequantising and fake quantisation, as QuantizeLinear and DequantizeLinear."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from modelkiln.conversion.sources.pytorch.translations.builder import DTYPES, Builder, Tensor, translates
+from modelkiln.conversion.sources.pytorch.translations.builder import Builder, Tensor, translates
 
 _OPSET_WITH_CHANNELS = 13
 _EIGHT_BIT = (torch.uint8, torch.int8)
+
+
+# The torch.export exporter runs a graph on tensors without contents, and PyTorch has no such kernels for these.
+for _name in (
+    "_fake_quantize_learnable_per_channel_affine",
+    "_fake_quantize_learnable_per_tensor_affine",
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+    "fake_quantize_per_channel_affine_cachemask",
+    "fake_quantize_per_tensor_affine_cachemask",
+):
+    with contextlib.suppress(RuntimeError):  # A later release may have one.
+        torch.library.register_fake(
+            f"aten::{_name}", (lambda x, *_: (x.clone(), x > 0)) if "mask" in _name else lambda x, *_: x.clone()
+        )
 
 
 @dataclass(frozen=True)
@@ -102,31 +117,38 @@ def dequantise_weights(op: Builder, steps: Tensor, scale: Tensor, zero: Tensor, 
     return _Steps(op, scale, zero, None if list(scale.sizes) == [1] else axis, steps.dtype).dequantised(steps)
 
 
-@translates("quantized_decomposed::quantize_per_channel", only_export=True)
+@translates("modelkiln::unfolded", only_torchscript=True)
+def unfolded(_: Builder, weights: Tensor) -> Tensor:
+    return weights
+
+
+@translates("quantized_decomposed::quantize_per_channel")
 def quantise(op: Builder, x: Tensor, scale: Any, zero: Any, axis: int | None, *settings: Any) -> Tensor:
     least, most, dtype = settings
     if not isinstance(least, int) or not isinstance(most, int):
         op.refuse("its range is computed as it runs")
-    return _Steps(op, scale, zero, axis, _torch_type(dtype)).quantised(x, least, most)
+    return _Steps(op, scale, zero, axis, op.dtype_for(dtype)).quantised(x, least, most)
 
 
-@translates("quantized_decomposed::quantize_per_tensor", only_export=True)
+@translates("quantized_decomposed::quantize_per_tensor")
 def quantise_whole(op: Builder, x: Tensor, scale: Any, zero: Any, *settings: Any) -> Tensor:
     return quantise(op, x, scale, zero, None, *settings)
 
 
-@translates("quantized_decomposed::dequantize_per_channel", only_export=True)
+@translates("quantized_decomposed::dequantize_per_channel")
 def dequantise(op: Builder, steps: Tensor, scale: Any, zero: Any, axis: int | None, *settings: Any) -> Tensor:
     zero = op.typed(scale, torch.float32) * 0 if zero is None else zero
-    return _Steps(op, scale, zero, axis, steps.dtype).dequantised(steps).to(_torch_type(settings[-1]))
+    *_, dtype, wanted = settings
+    result = _Steps(op, scale, zero, axis, op.dtype_for(dtype)).dequantised(steps)
+    return result if wanted in (None, -1) else result.to(op.dtype_for(wanted))
 
 
-@translates("quantized_decomposed::dequantize_per_tensor", only_export=True)
+@translates("quantized_decomposed::dequantize_per_tensor")
 def dequantise_whole(op: Builder, steps: Tensor, scale: Any, zero: Any, *settings: Any) -> Tensor:
     return dequantise(op, steps, scale, zero, None, *settings)
 
 
-@translates("quantized_decomposed::choose_qparams", only_export=True)
+@translates("quantized_decomposed::choose_qparams")
 def choose_steps(op: Builder, x: Tensor, least: int, most: int, epsilon: float, _: Any) -> tuple[Tensor, Tensor]:
     """The scale and zero point of dynamic quantisation, whose range covers the tensor and 0."""
     flat = op("Reshape", x, [-1])
@@ -136,11 +158,6 @@ def choose_steps(op: Builder, x: Tensor, least: int, most: int, epsilon: float, 
     return scale.to(torch.float64), zero.to(torch.int64)
 
 
-@translates("quantized_decomposed::convert_element_type", only_export=True)
+@translates("quantized_decomposed::convert_element_type")
 def convert_type(op: Builder, x: Tensor, dtype: Any) -> Tensor:
-    return x.to(_torch_type(dtype))
-
-
-def _torch_type(given: Any) -> torch.dtype:
-    """The exporter passes types as ONNX numbers them."""
-    return torch.float32 if given in (None, -1) else DTYPES.get(given, given)
+    return x.to(op.dtype_for(dtype))
