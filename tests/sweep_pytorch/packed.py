@@ -107,6 +107,7 @@ def layers():
         name = f"packed-{kind.lower()}-{reader.__name__}{'-deep-sorted' * is_deep}"
         forms = {"forms": TRACED} if reader is not Both else {}
         yield from in_each_form(name, make, STEPS, SORTED if is_deep else LENGTHS, **forms)
+    yield from in_each_form("packed-projected", partial(Both, proj_size=2), STEPS, LENGTHS, forms=TRACED)
     yield from in_each_form("packed-relu", partial(Both, "RNN", nonlinearity="relu", bias=False), STEPS, LENGTHS)
 
 

@@ -20,24 +20,11 @@ from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_compiled, is_traced, read_script
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches, training_calls
-from modelkiln.conversion.sources.pytorch.edits.branches import fix_branches
-from modelkiln.conversion.sources.pytorch.edits.complex_numbers import script_as_real
 from modelkiln.conversion.sources.pytorch.edits.hooks import inline_hooks
-from modelkiln.conversion.sources.pytorch.edits.nested_tensors import take_the_nested_path, unnest
-from modelkiln.conversion.sources.pytorch.edits.number_casts import spell_out_number_casts
 from modelkiln.conversion.sources.pytorch.edits.observers import drop_observers_in_script
-from modelkiln.conversion.sources.pytorch.edits.packed_sequences import packed_ranks, unpack_sequences
+from modelkiln.conversion.sources.pytorch.edits.preparation import prepare_for_export
 from modelkiln.conversion.sources.pytorch.edits.probe import run_graph
-from modelkiln.conversion.sources.pytorch.edits.quantised_tensors import (
-    compute_in_float,
-    dequantise_results,
-    keep_weights_quantised,
-    quantised_contents,
-)
-from modelkiln.conversion.sources.pytorch.edits.ranks import fix_ranks
-from modelkiln.conversion.sources.pytorch.edits.results import flatten_results
 from modelkiln.conversion.sources.pytorch.edits.training import fold_attributes, switch_off_in_script
-from modelkiln.conversion.sources.pytorch.edits.view_writes import rewrite_view_writes
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalMode
 from modelkiln.conversion.sources.pytorch.exported_program import to_onnx
 from modelkiln.conversion.sources.pytorch.libraries import refuse_missing_operators
@@ -158,39 +145,13 @@ class TorchScript:
         self._flow = None
         return self.dataflow()
 
-    def _make_ready_for_export(self, examples: Sequence[torch.Tensor]) -> None:
-        module, graph, arguments = self._module, self._module.forward.graph, self._arguments
-
-        def given() -> list[Any]:
-            return arguments.with_defaults([example.clone() for example in examples])
-
-        self._flow = None
-        take_the_nested_path(graph)
-        fix_branches(module, given())
-        fix_ranks(module, given())
-        unnest(graph)
-        rewrite_view_writes(module, given())
-        script_as_real(module, given())
-        spell_out_number_casts(graph, self.has_traced_code)
-        flatten_results(graph)
-        quantised, ranks = quantised_contents(module, given()), packed_ranks(module, given())
-        dequantise_results(graph, quantised)
-        # The exporter calls the module, which keeps the graph of its first call. Later edits leave none that runs.
-        self.call([example.clone() for example in examples])
-        compute_in_float(graph, quantised)
-        keep_weights_quantised(graph)
-        unpack_sequences(graph, ranks)
-        for position, entry in reversed(list(enumerate(arguments.parameters, 1))):
-            if entry.name not in arguments.inputs_of:
-                graph.eraseInput(position)
-        self._is_ready_for_export = True
-
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model:
         if self._failure:
             raise self._failure
         if not self._is_ready_for_export:
+            self._flow, self._is_ready_for_export = None, True
             try:
-                self._make_ready_for_export(examples)
+                prepare_for_export(self._module, self._arguments, examples, self.has_traced_code)
             except Exception as error:  # The graph may be half edited, so no later attempt may export it.
                 self._failure = error
                 raise

@@ -24,7 +24,9 @@ class FakeQuantiser:
 
 def fake_quantisers(flow: Dataflow) -> list[FakeQuantiser]:
     calls = list(flow.graph.all_calls())
-    attributes = {call.results[0]: call.arguments.get("self") for call in calls if call.operator == "GetAttr"}
+    attributes: dict[Any, Any] = {
+        call.results[0]: call.arguments.get("self") for call in calls if call.operator == "GetAttr"
+    }
     found = []
     for call in (call for call in calls if call.operator == OBSERVING_QUANTISER):
         given = {name: attributes.get(each, each) for name, each in call.arguments.items() if name != "self"}

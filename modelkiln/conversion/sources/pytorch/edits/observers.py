@@ -43,4 +43,4 @@ def _update_steps(quantiser: FakeQuantiser) -> None:
     """Each call works out the scale and the zero point afresh from the range, and stores them."""
     settings = quantiser.settings | {"observer_on": torch.zeros_like(quantiser.settings["observer_on"])}
     channels = torch.zeros([1] * max(settings["ch_axis"], 0) + [settings["running_min"].numel(), 1])
-    torch.fused_moving_avg_obs_fake_quant(channels, **settings)
+    torch.ops.aten.fused_moving_avg_obs_fake_quant(channels, **settings)
