@@ -123,14 +123,15 @@ def test_a_table_that_the_initializer_fills(tmp_path):
 
 
 def test_the_binary_graph_of_early_releases_is_never_read_as_zeros(tmp_path):
-    graph, upload = product(), tmp_path / "upload"
+    graph, upload = graph_of(lambda x: tf.matmul(x, KERNEL) * 2), tmp_path / "upload"
     manifest = write_shards(upload, take_constants(graph))
+    graph.node[-2].attr["value"].tensor.float_val.append(2)  # Those releases left single numbers in the graph too.
     (upload / "tensorflowjs_model.pb").write_bytes(graph.SerializeToString())
     convert(upload).failed("missing_files", "weights_manifest.json")
 
     (upload / "weights_manifest.json").write_text(json.dumps(manifest))
 
-    assert_close(convert(upload).passed().only_output(X), X @ KERNEL + BIAS)
+    assert_close(convert(upload).passed().only_output(X), X @ KERNEL * 2)
 
 
 def test_strings_as_lists_of_bytes_and_types_as_numbers(tmp_path):

@@ -11,7 +11,7 @@ _OPERATOR = re.compile(rb"[A-Za-z_][\w>]*")
 _MAX_IR_VERSION = 64
 _ONNX_GRAPH, _ONNX_FIELDS = 7, {1, 2, 3, 4, 5, 6, 7, 8, 14, 20, 25, 26}
 _CONSTANTS_TENSOR = (5, 2, 8)  # A node's attributes, their values, and the tensor in one.
-_TENSORS_SIZES, _LAST_FIELD_BEFORE_VALUES = (2, 2), 3
+_TENSORS_SIZES, _TENSOR_CONTENT, _FLOAT_VALUES = (2, 2), 4, 5
 VARIABLE_OPERATORS = (b"Variable", b"VariableV2", b"VarHandleOp")
 
 _Field = tuple[int, int | memoryview]
@@ -39,14 +39,19 @@ def protobuf_kind(data: memoryview) -> Kind:
 
 
 def _is_emptied(graph: memoryview) -> bool:
-    """Whether every constant has lost its values, as before TensorFlow.js 1.0. TensorFlow would read them as zeros."""
-    has_elements = False
+    """Whether its arrays have lost their values, as before TensorFlow.js 1.0. TensorFlow would read them as zeros.
+
+    Single numbers may have kept theirs.
+    """
+    has_an_empty_array = False
     for node in (node for node in _messages(graph, 1) if _operator(node) == b"Const"):
         for tensor in _messages(node, *_CONSTANTS_TENSOR):
-            if any(number > _LAST_FIELD_BEFORE_VALUES for number, _ in _fields(tensor)):
+            fields = dict(_fields(tensor))
+            if _TENSOR_CONTENT in fields or any(len(floats) > 4 for floats in _messages(tensor, _FLOAT_VALUES)):
                 return False
-            has_elements |= all(dict(_fields(size)).get(1) for size in _messages(tensor, *_TENSORS_SIZES))
-    return has_elements
+            sizes = [dict(_fields(size)).get(1) for size in _messages(tensor, *_TENSORS_SIZES)]
+            has_an_empty_array |= bool(sizes) and all(sizes) and max(fields) < _TENSOR_CONTENT
+    return has_an_empty_array
 
 
 def _messages(message: memoryview, number: int, *deeper: int) -> Iterator[memoryview]:
