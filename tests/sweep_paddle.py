@@ -74,7 +74,7 @@ def kept_size(x):
 
 
 def in_a_branch(x):
-    if x.mean() > 0:
+    if x[0, 0, 0, 0] > 0:
         return [functional.adaptive_avg_pool2d(x, 3)]
     return [functional.adaptive_max_pool2d(x, 3)]
 

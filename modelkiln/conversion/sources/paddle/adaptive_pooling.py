@@ -62,7 +62,7 @@ class _Pool:
     def _average(self, x: ir.Value, axis: int) -> ir.Value:
         op, (places, is_inside) = self._op, self._windows(axis)
         is_inside = op("Reshape", is_inside, [0, 0, *[1] * (-1 - axis)])
-        zero, one = (np.array(number, (self._x.dtype or ir.DataType.FLOAT).numpy()) for number in (0, 1))
+        zero, one = (np.array(number, np.float64 if Pooling.DOUBLE in self._kind else np.float32) for number in (0, 1))
         total = self._reduced("ReduceSum", op("Where", is_inside, op("Gather", x, places, axis=axis), zero), axis)
         return op("Div", total, self._reduced("ReduceSum", op("Where", is_inside, one, zero), 1))
 

@@ -27,6 +27,7 @@ class Pooling(enum.IntFlag):
     INDICES = 2
     VOLUME = 4
     CHANNELS_LAST = 8
+    DOUBLE = 16
 
 
 class _Marker:
@@ -51,18 +52,18 @@ class _Marker:
             return []
         (x, *given), (result, *indices) = pool["I"], pool["O"]
         kind = Pooling.MAX if indices or settings["pooling_type"] == "max" else Pooling(0)
-        kind |= Pooling.VOLUME * ("3d" in pool["#"]) | Pooling.CHANNELS_LAST * (
-            settings.get("data_format", "")[-1:] == "C"
-        )
+        dtype, shape, *_ = self._types[x["%"]]["D"]
+        kind |= Pooling.VOLUME * ("3d" in pool["#"]) | Pooling.DOUBLE * (dtype["#"] == "0.t_f64")
+        kind |= Pooling.CHANNELS_LAST * settings.get("data_format", "").endswith("C")
         indices = [each for each in indices if each["%"] in self._used]
         maker = self._makers.get(given[0]["%"], {}) if given else {}
         sizes = settings.get("kernel_size") or (
             _settings(maker)["value"] if maker.get("#") == "1.full_int_array" else []
         )
-        own = self._types[x["%"]]["D"][1][2:]
+        own = shape[2:]
         is_even = sizes and all(new == 1 or (old > 0 and old % new == 0) for old, new in zip(own, sizes, strict=True))
         if is_even and kind <= Pooling.MAX and not indices and (min(own) > 0 or max(sizes) == 1):
-            return []
+            return []  # paddle2onnx makes one operator of these.
 
         made = [] if given else [self._sizes(settings["kernel_size"])]
         target = given[0] if given else made[0]["O"][0]
