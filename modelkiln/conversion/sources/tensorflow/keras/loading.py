@@ -90,9 +90,13 @@ def for_inference(saved: Config, writer: Writer, keras: Any, supplied: Collectio
 
 
 def apply_statistics(model: Any, keras: Any) -> None:
-    """Make `Normalization` layers use the statistics that were loaded. Keras 3's .h5 loader misses nested ones."""
+    """Make adapted layers use the statistics that were loaded.
+
+    Keras 3's .h5 loader misses a nested `Normalization`, and Keras 2 never works out a `Discretization`'s boundaries.
+    """
     for layer in model._flatten_layers():
-        if isinstance(layer, keras.layers.Normalization):
+        has_a_summary = isinstance(layer, keras.layers.Discretization) and any(w.size for w in layer.get_weights())
+        if has_a_summary or isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
 
 

@@ -26,7 +26,7 @@ EXPORT_A_SAVED_MODEL = (
 )
 _RUNS_CODE = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 _OPERATOR_LAYERS = {"TFOpLambda", "SlicingOpLambda"}
-_UNLISTED_LAYERS = {"AddLoss", "AddMetric", "TensorFlowOpLayer"}  # Keras 2 adds these by itself.
+_UNLISTED_LAYERS = {"AddLoss", "AddMetric", "TensorFlowOpLayer", "TFDConcat", "TFDIdentity"}  # Keras adds these.
 _MEMBER_LAYERS = {"ClassMethod", "InstanceMethod", "InstanceProperty"}  # For sparse and ragged tensors.
 _KERAS_OPERATIONS = re.compile(r"keras\.src\.ops\.(core|image|linalg|math|nn|numpy)")
 _UNLISTED_ACTIVATIONS = {"leaky_relu", "log_softmax", "relu6"}  # Keras 2 loads these as those of tf.nn.
