@@ -5,8 +5,11 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS, lookup, selection
+from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import graph_from_proto
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table
+from modelkiln.conversion.sources.tensorflow.graph.running.session import Session
 from tests.support import assert_close, checked, convert, noise
 from tests.sweep.cases import CASES
 
@@ -88,3 +91,15 @@ def test_quantised_layers_stay_exact_with_a_range_for_each_channel(tmp_path):
     expected = layers(x, tf.stack([rounded(kernel[..., at], limits[at]) for at in range(4)], 3))
     assert_close(result.only_output(x), expected, 1e-4)
     assert result.report.readiness.obstacles == []
+
+
+@pytest.mark.parametrize("sizes", [[1, -8, 8, 2], [1, 8, 8, -2], [2, 8, 8, 2], [1, 9, 8, 2]])
+def test_impossible_sizes_never_reach_a_transposed_convolution(sizes):
+    """With oneDNN, which TensorFlow uses on some processors, its kernel would abort the process."""
+    with tf.Graph().as_default() as graph:
+        wanted = tf.compat.v1.placeholder(tf.int32, [4], "sizes")
+        tf.nn.conv2d_transpose(noise(1, 4, 4, 3), noise(3, 3, 2, 3), wanted, 2, name="y")
+    session = Session(graph_from_proto(graph.as_graph_def()), 60)
+    assert session.run(["y:0"], {"sizes:0": np.int32([1, 7, 8, 2])})[0].shape == (1, 7, 8, 2)
+    with pytest.raises(RunError, match="guarded_sizes"):
+        session.run(["y:0"], {"sizes:0": np.int32(sizes)})

@@ -106,41 +106,33 @@ def _adapted():
     yield "adapted-normalising", _layer("Normalization", adapted_to=rows.astype(np.float32)), [real(-4, 3)], None
 
 
-def _feature_space(output_mode):
-    def build(keras, *_):
-        space = keras.utils.FeatureSpace
-        features = {
-            "x0": space.integer_categorical(num_oov_indices=2),
-            "x1": space.float_discretized(4),
-            "x2": space.float_normalized(),
-            "x3": space.integer_hashed(5),
-            "x4": space.string_categorical(),
-        }
-        layer = space(features, crosses=[("x0", "x1"), ("x3", "x4")], crossing_dim=8, output_mode=output_mode)
-        examples = [VOCABULARY, BOUNDARIES, BOUNDARIES, VOCABULARY, WORDS]
-        layer.adapt(tf.data.Dataset.from_tensor_slices(dict(zip(features, examples, strict=True))))
-        return keras.Model(list(layer.get_inputs().values()), layer.get_encoded_features())
-
-    return build
+def _feature_space(keras, *_):
+    space = keras.utils.FeatureSpace
+    features = {
+        "x0": space.integer_categorical(num_oov_indices=2),
+        "x1": space.float_discretized(4),
+        "x2": space.float_normalized(),
+        "x3": space.integer_hashed(5),
+        "x4": space.string_categorical(),
+    }
+    layer = space(features, crosses=[("x0", "x1"), ("x3", "x4")], crossing_dim=8)
+    examples = [VOCABULARY, BOUNDARIES, BOUNDARIES, VOCABULARY, WORDS]
+    layer.adapt(tf.data.Dataset.from_tensor_slices(dict(zip(features, examples, strict=True))))
+    return keras.Model(list(layer.get_inputs().values()), layer.get_encoded_features())
 
 
-COLUMNS = [
-    integers(NUMBERS, -11, 1),
-    among(BOUNDARIES, -11, 1),
-    real(-11, 1),
-    integers(NUMBERS, -11, 1),
-    strings(-11, 1),
-]
-SETTINGS = [
-    *itertools.chain(*map(_lookups, MODES), _others(), _adapted()),
-    ("feature-space", _feature_space("concat"), COLUMNS, None),
-]
+def _settings(module):
+    ids = integers(NUMBERS[:-1], -11, 1, dtype="int32" if module == "keras" else "int64")
+    yield from itertools.chain(*map(_lookups, MODES), _others(), _adapted())
+    yield "feature-space", _feature_space, [ids, among(BOUNDARIES, -11, 1), real(-11, 1), ids, strings(-11, 1)], None
+
+
 # Neither Keras can save an adapted vocabulary in an .h5 file.
 NOT_IN_H5 = ("adapted-integers", "adapted-strings", "feature-space")
 
 CASES = [
     case(f"{label}-{name}-as-{kind}", build, *inputs, keras=module, saved_as=kind, refused=refusal)
     for label, module, kind in FILES
-    for name, build, inputs, refusal in SETTINGS
+    for name, build, inputs, refusal in _settings(module)
     if kind != "h5" or not name.startswith(NOT_IN_H5)
 ]

@@ -104,9 +104,20 @@ def _backwards(x, sizes, kernel):
     )
 
 
+def _in_a_loop(x):
+    def step(number, total):
+        return number + 1, total + tf.reduce_sum(_backwards(x, tf.shape(x)[1:3] * 2 - number, weights(3, 3, 2, 4)))
+
+    return tf.while_loop(lambda number, _: number < 2, step, (0, 0.0))[1]
+
+
 CASES = [
     *RANKS,
     *_transposed(),
+    *(
+        case(f"sized-deconv-in-a-loop-{style}", _in_a_loop, real(-2, -3, 2, 4), old_control_flow=style == "v1")
+        for style in ("v1", "v2")
+    ),
     case(
         "sized-deconv-of-two-sizes",
         lambda x: _backwards(x, tf.shape(x)[1:3] * 2, weights(3, 3, 2, 4)),

@@ -95,6 +95,7 @@ def _export(frozen: Frozen, shapes: Shapes, opset: int, steps: Collection[str], 
     def finish(model: ir.Model) -> ir.Model:
         FixInputsPass(weights)(model)
         refuse_leftovers(model, CUT_IT_OFF)
+        control_flow.state_loop_counters(model)
         GatherStringsSinglyPass()(model)
         RenameIoPass(list(frozen.inputs), list(results.values()))(model)
         return ChangeOpsetPass(opset)(model).model

@@ -14,7 +14,6 @@ import tensorflow as tf
 from tf2onnx import shape_inference
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.array_formulas import FORMULAS, WRITES, TensorArray
-from modelkiln.conversion.sources.tensorflow.exporter.repairs.splicing import constant_in, range_end, splice
 from modelkiln.conversion.sources.tensorflow.graph.edits.retyping import Retyping, Slot
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
@@ -23,6 +22,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     data_inputs,
     shape_of,
 )
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import constant_in, range_end, splice
 
 # Each maker, with the position of its size.
 _MAKERS = {

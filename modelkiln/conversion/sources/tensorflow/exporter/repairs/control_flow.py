@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import onnx_ir as ir
+
+from modelkiln.conversion.core.operators import bodies_of
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
@@ -26,6 +29,13 @@ def list_as_tensor(site: Site) -> None:
     site.as_stock()
     if site.node.type == "Identity":
         site.graph.replace_inputs(site.node, site.node.input[:1])
+
+
+def state_loop_counters(model: ir.Model) -> None:
+    """Say that each loop's counter is a scalar. tf2onnx may lose that, and ONNX Runtime then refuses the loop."""
+    for body in (body for node in model.graph.all_nodes() if node.op_type == "Loop" for body in bodies_of(node)):
+        if body.inputs[0].shape is None:
+            body.inputs[0].shape = ir.Shape([])
 
 
 def innermost_first(rewrite_loops: Rewriter) -> Rewriter:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import SCATTER_SUMS_SINCE, Operand, Site, repairs
-from modelkiln.conversion.sources.tensorflow.exporter.repairs.splicing import constant_in, rewrite_each, source_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, edited
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import constant_in, rewrite_each, source_of
 
 _MOST_COMPARISONS = 2**18  # For one row. Comparing each id with each bin suits TensorRT-RTX, but takes memory.
 _USUAL_LENGTH = 256

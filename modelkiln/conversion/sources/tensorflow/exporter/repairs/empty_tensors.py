@@ -5,7 +5,8 @@ import numpy as np
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.integers import exact_sum, may_exceed_float64
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import ALLOW_ZERO_SINCE, Site, repairs
 
-_SELECTIONS = {"Compress", "NonMaxSuppression", "NonZero"}
+# A signal that is shorter than its frame has no frames to transform.
+_SELECTIONS = {"Compress", "Fourier", "NonMaxSuppression", "NonZero"}
 
 
 @repairs("Reshape")

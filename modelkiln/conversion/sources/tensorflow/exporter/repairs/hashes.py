@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.conversion.sources.tensorflow.exporter.repairs.splicing import rewrite_each, source_of, splice
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.words import (
     Words,
     remainder,
@@ -22,6 +21,7 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs.words import (
 )
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import rewrite_each, source_of, splice
 
 _K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F  # FarmHash's primes.
 _CROSSING_FACTOR = 0xC6A4A7935BD1E995

@@ -4,14 +4,14 @@ import numpy as np
 import tensorflow as tf
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Site, repairs
-from modelkiln.conversion.sources.tensorflow.exporter.repairs.splicing import (
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import (
     range_end,
     rewrite_each,
     source_of,
     splice,
 )
-from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node
 
 _FLAT = np.array([-1])
 

@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from modelkiln.conversion.sources.tensorflow.exporter.repairs.splicing import splice
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import splice
 
 _SEGMENTS = {"SparseSegmentMean", "SparseSegmentSqrtN", "SparseSegmentSum"}
 _ELEMENTWISE = {"Cast", "Identity"}

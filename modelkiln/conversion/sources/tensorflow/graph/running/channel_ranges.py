@@ -8,16 +8,13 @@ import numpy as np
 from modelkiln.contract.edits import Edit
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, edited, make_constant, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import rewrite_each
 
 _REFUSING = {"QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4"}
 
 
 def as_third_version(graph: Graph) -> None:
-    _replace(graph.scope())
-    for name, function in list(graph.functions.items()):
-        if any(map(_has_channel_ranges, function.node_def)):
-            with graph.editing_function(name) as scope:
-                _replace(scope)
+    rewrite_each(graph, _REFUSING, _replace)
 
 
 def about_channel_ranges(graph: Graph) -> list[Edit]:
@@ -35,12 +32,13 @@ def _has_channel_ranges(node: Node) -> bool:
     return bool(node.attr["axis"].i >= 0 and node.attr["range_given"].b and not rounds_up)
 
 
-def _replace(scope: Scope) -> None:
-    for node in [node for node in scope.nodes.values() if _has_channel_ranges(node)]:
-        count = np.array(node.attr["num_bits"].i if "num_bits" in node.attr else 8, np.int32)
-        # The control dependency puts it in the same TensorFlow 1 branch or loop as the values.
-        bits = make_constant(f"{node.name}/bits", count, [] if scope.in_function else [f"^{node_name(node.input[0])}"])
-        third = edited(node, [*node.input[:3], bits.name, *node.input[3:]], "QuantizeAndDequantizeV3")
-        for name in ("num_bits", "round_mode"):
-            third.attr.pop(name, None)
-        scope.nodes |= {bits.name: bits, third.name: third}
+def _replace(scope: Scope, node: Node) -> None:
+    if not _has_channel_ranges(node):
+        return
+    count = np.array(node.attr["num_bits"].i if "num_bits" in node.attr else 8, np.int32)
+    # The control dependency puts it in the same TensorFlow 1 branch or loop as the values.
+    bits = make_constant(f"{node.name}/bits", count, [] if scope.in_function else [f"^{node_name(node.input[0])}"])
+    third = edited(node, [*node.input[:3], bits.name, *node.input[3:]], "QuantizeAndDequantizeV3")
+    for name in ("num_bits", "round_mode"):
+        third.attr.pop(name, None)
+    scope.nodes |= {bits.name: bits, third.name: third}

@@ -16,6 +16,7 @@ from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table, 
 from modelkiln.conversion.sources.tensorflow.graph.running.channel_ranges import as_third_version
 from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import to_channels_last
 from modelkiln.conversion.sources.tensorflow.graph.running.transform_lengths import guard_lengths
+from modelkiln.conversion.sources.tensorflow.graph.running.transposed_sizes import guard_sizes
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 
 
@@ -35,6 +36,7 @@ class Session:
         graph = graph.copy()
         to_channels_last(graph)
         as_third_version(graph)
+        guard_sizes(graph)
         guard_lengths(graph)
         config = tf.compat.v1.ConfigProto()
         # Optimising takes longer than the few runs that follow, and would fuse the inner tensors away.

@@ -1,4 +1,4 @@
-"""Rewrite nodes of a TensorFlow graph as formulas of other TensorFlow operators, before it is exported."""
+"""Rewrite nodes of a TensorFlow graph as formulas of other TensorFlow operators."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -43,10 +43,13 @@ def range_end(scope: Scope, reference: str) -> str | None:
     return str(node.input[1])
 
 
-def splice(scope: Scope, node: Node, formula: Callable[..., Any], operands: Sequence[tuple[str, Any]]) -> None:
+def splice(
+    scope: Scope, node: Node, formula: Callable[..., Any], operands: Sequence[tuple[str, Any]], ties: Sequence[str] = ()
+) -> None:
     """Replace a node with the operators that `formula` makes. The last of them takes the node's name.
 
-    Each operand is a tensor with its type. Their ranks are not known to the formula.
+    Each operand is a tensor with its type. Their ranks are not known to the formula. Its constants get the control
+    inputs `ties`, without which TensorFlow cannot run them inside one of its old loops.
     """
     with tf.Graph().as_default() as sketch, tf.name_scope(f"{node.name}/retyped/"):
         placeholders = [tf.compat.v1.placeholder(dtype) for _, dtype in operands]
@@ -55,4 +58,5 @@ def splice(scope: Scope, node: Node, formula: Callable[..., Any], operands: Sequ
     made = [added for added in sketch.as_graph_def().node if added.name not in renamed]
     made[-1].name = node.name
     for added in made:
-        scope.nodes[added.name] = edited(added, [renamed.get(name, name) for name in added.input])
+        inputs = [renamed.get(name, name) for name in added.input]
+        scope.nodes[added.name] = edited(added, inputs or ties)
