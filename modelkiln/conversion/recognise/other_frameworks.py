@@ -8,8 +8,8 @@ from modelkiln.conversion.recognise.found import File
 _HEAD_BYTES = 2**13
 _COMPILED = "It was made from another model for one runtime, and cannot be turned back. Upload that model."
 _FROM_JAX = (
-    "It holds weights and no network. Restore them in Python, convert the function with jax2tf and its native "
-    "serialisation off, and upload the SavedModel; or build the model in Keras 3 and upload its .keras file."
+    "It holds weights and no network. Restore them in Python, save the function as a SavedModel with jax2tf, and "
+    "upload what tf.lite.TFLiteConverter makes of that; or build the model in Keras 3 and upload its .keras file."
 )
 
 
@@ -66,7 +66,7 @@ _FRAMEWORKS: tuple[tuple[str, str, *tuple[bytes, ...]], ...] = (
     (
         "a Caffe model",
         _through("a Caffe converter such as caffe2onnx, from its .prototxt and .caffemodel"),
-        rb'[^\0]*^\s*layers?\s*:?\s*\{[^\0]*?\b(bottom|top)\s*:\s*["\']',
+        rb'[^\0]*^[ \t]*layers?\s*:?\s*\{[^\0]*?\b(bottom|top)\s*:\s*["\']',
         # The network's name and inputs, then a layer: field 100 with its name and type, or field 2 of the old form.
         rb"(\x0a.[ -~]*)?([\x1a\x42].{0,80})?\xa2\x06[\x80-\xff]{0,4}[\x00-\x7f]\x0a.[ -~]+\x12",
         rb"(\x0a.[ -~]*)?\x12[\x80-\xff]{0,4}[\x00-\x7f]([\x12\x1a].[ -~]+?)+\x22.[ -~]+\x28[\x01-\x27]",
@@ -74,7 +74,7 @@ _FRAMEWORKS: tuple[tuple[str, str, *tuple[bytes, ...]], ...] = (
     (
         "a Caffe2 model",
         _through("the ONNX front end of Caffe2, which came with PyTorch 1"),
-        rb'[^\0]*^\s*op\s*\{\s*(input|output)\s*:\s*"',
+        rb'[^\0]*^[ \t]*op\s*\{\s*(input|output)\s*:\s*"',
         rb"(\x0a.[ -~]*)?\x12[\x80-\xff]{0,4}[\x00-\x7f]([\x0a\x12\x1a].[!#-~]*)+\x22.(\w+Fill|Conv|FC|[A-Z]\w+[*2])",
     ),
 )

@@ -27,6 +27,7 @@ _LENGTHS = (
     *((12, 8), (7, 11), (33, 5), (64, 32), (101, 75), (128, 128)),
     *((256, 64), (301, 40), (512, 80), (1024, 256), (4001, 16), (16000, 16)),
 )
+_SOUND_LENGTHS = ((4001, 2), (16000, 2), (8192, 2), (48000, 2))
 _RATIOS = (2, 3, 4, 8)  # Between two inputs' sizes, as when an upscaler also takes a plainly enlarged image.
 _SHARES_OF_SAVED = (1, 0.7, 1.5, 0.5, 2, 0.75)
 _MAX_ELEMENTS = 2**24  # Where the batch grows with the other free axes.
@@ -193,6 +194,8 @@ class TrialGenerator:
         if self._shapes.saved_sizes:
             yield [_Sizing(free, of_saved=share) for share, free in zip(_SHARES_OF_SAVED, cycle(sizes), strict=False)]
             return
+        if not is_area and any(self._usages[name].is_sound for name in self._free_inputs()):
+            yield [_Sizing(free) for free in _SOUND_LENGTHS]
         yield [_Sizing(free) for free in (sizes if self._free_inputs() else sizes[:1])]
         if self._shapes.batched and set(self._free_inputs()).difference(self._shapes.batched):
             yield [_Sizing(free, others_follow_the_batch=True) for free in sizes]

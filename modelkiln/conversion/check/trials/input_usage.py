@@ -1,5 +1,6 @@
 """What each input is to the model, read from how the ONNX graph uses it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -30,6 +31,7 @@ _SIZE_INPUTS = {
     "Resize": (2, 3),
     "Tile": (1,),
 }
+_MOST_SOUND_CHANNELS = 8
 _LARGE_OFFSET = 1000
 _PIXEL_SIZED = 50  # A constant this large, taken from an input or divided into it, means pixels up to 255.
 
@@ -46,6 +48,7 @@ class Usage:
     is_length: bool = False
     lengths: Lengths | None = None  # Set where the upload shows which axis those lengths count along.
     is_pixels: bool = False
+    is_sound: bool = False  # It is cut into frames, and a short one may have none.
     divides: float | None = None  # It is divided into this constant, so it is likely of that size.
     is_index: bool = False  # Its values index a table as they are, with no arithmetic between.
     compared: tuple[float, ...] = ()  # Its values are compared with these, as they are.
@@ -71,6 +74,7 @@ def usages(model: ir.Model, facts: InputFacts) -> dict[str, Usage]:
             is_length=usage.is_length or value.name in facts.lengths,
             lengths=facts.lengths.get(str(value.name)),
             offsets_into=facts.offsets.get(str(value.name)),
+            is_sound=_is_sound(value, reached),
             decides_sizes=not reached.isdisjoint(sizes),
             decides_loops=not reached.isdisjoint(conditions),
         )
@@ -101,6 +105,16 @@ def _usage(value: ir.Value) -> Usage:
         compared=tuple(dict.fromkeys(each for node, _ in direct for each in compared_with(node))),
         normalisation=_normalisation(value),
     )
+
+
+def _is_sound(value: ir.Value, reached: set[ir.Value]) -> bool:
+    """Whether real numbers with few channels are gathered at sums of two ranges, as frames are."""
+    channels = math.prod(size for size in list(value.shape or ())[1:] if isinstance(size, int))
+    if not (value.dtype and value.dtype.is_floating_point()) or channels > _MOST_SOUND_CHANNELS:
+        return False
+    gathers = (node for each in reached for node, at in each.uses() if (node.op_type, at) == ("Gather", 0))
+    makers = (places.producer() for node in gathers if (places := node.inputs[1]) is not None)
+    return any(maker is not None and maker.op_type == "Add" for maker in makers)
 
 
 def _normalisation(value: ir.Value) -> Normalisation | None:

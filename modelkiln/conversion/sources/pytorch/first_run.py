@@ -17,6 +17,7 @@ from modelkiln.conversion.sources.pytorch.analysis.input_types import guess_type
 from modelkiln.conversion.sources.pytorch.program import Program, dtype_name, named_results
 
 _EXAMPLE_SIZES = (32, 64, 224, 12, 512)
+_SOUND_LENGTH = 16000  # A short sound may be less than one frame.
 _MOST_TYPINGS = 64
 _EXAMPLE_BATCHES = (2, 1)  # An exporter takes a size of 1 for broadcasting, so that comes second.
 _ZEROED_TYPES = ((), ("bool",), ("bool", "int32", "int64"))  # Examples are ones, unless that makes all steps padding.
@@ -110,7 +111,7 @@ def _attempts(program: Program, inputs: list[TensorSpec]) -> Iterator[tuple[list
     for zeroed, typed in itertools.product(_ZEROED_TYPES, _typings(program, inputs)):
         if zeroed and not any(spec.dtype in zeroed for spec in typed):
             continue
-        for batch, size in itertools.product(_EXAMPLE_BATCHES, _EXAMPLE_SIZES):
+        for batch, size in itertools.product(_EXAMPLE_BATCHES, _example_sizes(typed)):
             examples = {spec.name: _example(spec, batch, size, spec.dtype not in zeroed) for spec in typed}
             for name, divided in offsets.items():  # The last offset may have to be the end.
                 examples[name].zero_().view(-1)[1:] = examples[divided].numel()
@@ -119,6 +120,12 @@ def _attempts(program: Program, inputs: list[TensorSpec]) -> Iterator[tuple[list
                 break
     if example := authors_example(program, inputs):
         yield inputs, example
+
+
+def _example_sizes(inputs: list[TensorSpec]) -> tuple[int, ...]:
+    shapes = (spec.shape or [] for spec in inputs)
+    may_be_sound = all(len(shape) <= 3 and sum(not isinstance(size, int) for size in shape[1:]) < 2 for shape in shapes)
+    return (*_EXAMPLE_SIZES, _SOUND_LENGTH) if may_be_sound else _EXAMPLE_SIZES
 
 
 def authors_example(program: Program, inputs: list[TensorSpec]) -> list[torch.Tensor] | None:

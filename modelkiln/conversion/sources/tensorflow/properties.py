@@ -117,7 +117,8 @@ def _bits(graph: Graph, quantiser: Node) -> int:
         return 8 * int(tf.as_dtype(quantiser.attr["T"].type).size)
     if quantiser.op != "QuantizeAndDequantizeV3":
         return int(quantiser.attr["num_bits"].i)
-    bits = graph.constant(quantiser.input[3]) if graph.nodes.get(quantiser.name) is quantiser else None
+    is_in_a_body = graph.nodes.get(quantiser.name) != quantiser
+    bits = None if is_in_a_body else graph.constant(quantiser.input[3])
     return _ANY_BITS if bits is None else int(bits)
 
 
