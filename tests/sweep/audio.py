@@ -47,7 +47,7 @@ def transforms():
     for name, function in (("rfft", signal.rfft), ("rfft2d", signal.rfft2d), ("rfft3d", signal.rfft3d)):
         for kind, sizes in (("fixed", (3, 4, 5)), ("free", (-3, -4, -5))):
             yield case(f"{name}-{kind}", lambda x, f=function: parts(f(x)), real(-2, *sizes))
-    for lengths in ([3, 4], [8, 9], [1, 8], [6, 3]):
+    for lengths in ([3, 4], [8, 9], [1, 8], [6, 3], [2, 4], [8, 16]):
         name = "x".join(map(str, lengths))
         yield case(f"rfft2d-to-{name}", lambda x, n=lengths: parts(signal.rfft2d(x, n)), BLOCK)
         yield on_complex(f"irfft2d-to-{name}", partial(signal.irfft2d, fft_length=lengths))
@@ -228,3 +228,8 @@ def _keras_layer(name, settings, keras, x):
 
 
 CASES = [*transforms(), *arithmetic(), *front_ends(), *speech_commands(), *keras_layers()]
+# TFLite has only the real transform, which LiteRT runs only for powers of two.
+IN_TFLITE = """
+    rfft-of-2 rfft-of-16 rfft-to-4 rfft-to-16 rfft2d-to-1x8 rfft2d-to-2x4 rfft2d-to-8x16 rfft-from-a-free-size
+    stft-64-16-* stft-50-21-* stft-300-75-* stft-padded-* stft-of-* stft-in-a-* log-mel-* frames-* keras2-stft-*
+"""
