@@ -71,8 +71,11 @@ def test_observers_that_cannot_be_stopped_are_refused_until_the_model_is_convert
     convert(traced(trained(quantization.get_default_qat_qconfig(version=0), converts=True), tmp_path)).passed()
 
 
-def test_symmetric_fake_quantisation_stays_as_tensorrt_takes_it(tmp_path):
-    result = convert(traced(trained(quantised.SYMMETRIC).apply(quantization.disable_observer), tmp_path)).passed()
+def test_symmetric_fake_quantisation_stays_int8_where_tensorrt_is_asked_for(tmp_path):
+    path = traced(trained(quantised.SYMMETRIC).apply(quantization.disable_observer), tmp_path)
+    assert "set `tensorrt`" in convert(path).passed().said
+
+    result = convert(path, tensorrt="check").passed()
     assert "QuantizeLinear" in result.operators
     assert result.report.readiness.obstacles == []
 

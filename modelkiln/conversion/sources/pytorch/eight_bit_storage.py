@@ -4,19 +4,20 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass
 
+from modelkiln.contract.edits import Edit
 from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.operators import constant
 from modelkiln.conversion.core.tensors import Array
-from modelkiln.conversion.passes import UnsignedWeightsPass
-from modelkiln.conversion.passes.float_weights import DequantiseByCastPass
+from modelkiln.conversion.passes import DequantiseByCastPass, UnsignedWeightsPass
+from modelkiln.conversion.sources.interface import Context
 
 _QUANTISE, _DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 
 
-def choose_storage(model: ir.Model) -> None:
-    """A model that is symmetric int8 throughout stays so, since TensorRT takes it as it is.
+def choose_storage(model: ir.Model, context: Context) -> None:
+    """Turn int8 into uint8, whose products do not saturate on x86 processors without VNNI.
 
-    In any other, int8 becomes uint8, whose products do not saturate on x86 processors without VNNI.
+    A model that is symmetric int8 throughout stays so if an engine is asked for, since TensorRT takes only that.
     """
     nodes = [node for node in model.graph.all_nodes() if node.op_type in (_QUANTISE, _DEQUANTISE)]
     if not nodes:
@@ -29,8 +30,10 @@ def choose_storage(model: ir.Model) -> None:
                 node.replace_input_with(position, editor.constant(content))
     _FloatLayersPass()(model)
     zeros = {node: constant(node.inputs[2]) for node in nodes if node.graph is not None}
-    if all(zero is not None and zero.dtype == np.int8 and not zero.any() for zero in zeros.values()):
-        return
+    if zeros and all(zero is not None and zero.dtype == np.int8 and not zero.any() for zero in zeros.values()):
+        context.findings.record(_about_symmetric(is_kept=bool(context.options.engine)))
+        if context.options.engine:
+            return
     UnsignedWeightsPass()(model)
     for node, zero in zeros.items():
         users, is_signed = node.outputs[0].consumers(), zero is not None and zero.dtype == np.int8
@@ -39,6 +42,18 @@ def choose_storage(model: ir.Model) -> None:
             for each in (node, *users):
                 each.replace_input_with(2, editor.constant((np.asarray(zeros[each], np.int16) + 128).astype(np.uint8)))
             node.outputs[0].dtype = ir.DataType.UINT8
+
+
+def _about_symmetric(*, is_kept: bool) -> Edit:
+    evidence = "ONNX Runtime's int8 kernels saturate on x86 processors without VNNI, and TensorRT has no uint8 ones."
+    if is_kept:
+        summary = (
+            "Kept the model's symmetric int8, for TensorRT. In ONNX Runtime on an x86 processor without VNNI, it is "
+            "right only with the session setting `session.x64quantprecision`."
+        )
+    else:
+        summary = "Stored the model's symmetric int8 as uint8. For TensorRT, set `tensorrt`, which keeps it as int8."
+    return Edit.checked("quantisation", summary, evidence)
 
 
 class _FloatLayersPass(DequantiseByCastPass):

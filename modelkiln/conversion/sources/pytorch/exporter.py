@@ -16,7 +16,7 @@ from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
-from modelkiln.conversion.sources.interface import Export, Exporter
+from modelkiln.conversion.sources.interface import Context, Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
 from modelkiln.conversion.sources.pytorch.eight_bit_storage import choose_storage
 from modelkiln.conversion.sources.pytorch.program import Program
@@ -38,10 +38,10 @@ class TorchExporter(Exporter):
         signature: Signature,
         result_names: Sequence[str],
         examples: Sequence[torch.Tensor],
-        asked_opset: int | None,
+        context: Context,
     ) -> None:
         self._program, self._signature, self._result_names = program, signature, result_names
-        self._examples, self._opset_was_asked = examples, asked_opset is not None
+        self._examples, self._context = examples, context
         self._exports: dict[str, ir.Model] = {}
 
     def choose_opset(self, asked: int | None) -> int:
@@ -63,7 +63,7 @@ class TorchExporter(Exporter):
         except Exception as error:  # The exporters raise whatever they trip over.
             raise _refusal(error) from error
         refuse_leftovers(model, _REPLACE_IT)
-        choose_storage(model)
+        choose_storage(model, self._context)
         own_names = {spec.name for spec in self._program.inputs} | set(shapes)
         if len(model.graph.inputs) < len(shapes):  # The exporter drops inputs that the model ignores.
             kept = {value.name: value for value in model.graph.inputs if value.name in own_names}
@@ -84,7 +84,7 @@ class TorchExporter(Exporter):
         try:
             return ChangeOpsetPass(opset)(model).model
         except ExportError:
-            if self._opset_was_asked:
+            if self._context.options.opset is not None:
                 raise
             return model
 

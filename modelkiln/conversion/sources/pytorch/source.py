@@ -73,7 +73,7 @@ def load(found: FoundModel, context: Context) -> Source:
     }
     asked = dict.fromkeys(match_name(name, specs, "output") for name in options.outputs)
     outputs = [specs[name] for name in asked or specs]
-    exporter = TorchExporter(edited, Signature(inputs, outputs), names, examples, options.opset)
+    exporter = TorchExporter(edited, Signature(inputs, outputs), names, examples, context)
 
     batch_axes: dict[str, int] = {}
     if _RECURRENT & findings.operators.keys():

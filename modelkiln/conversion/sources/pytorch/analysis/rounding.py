@@ -12,6 +12,7 @@ from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflo
 
 _RESOLUTIONS = {"float16": 2**-10}
 _SCALES = ("output_scale", "Y_scale_i", "scale", "scales")
+_FLOAT_LAYERS = {"_convolution", "conv1d", "conv2d", "linear"}  # A step in one input moves them by its weight.
 # How far each operator's result moves at most, where its input moves by 1.
 _SLOPES = {
     **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "cat", "clamp"), 1.0),
@@ -37,7 +38,8 @@ def rounding_of(flow: Dataflow, signature: Signature, result_names: Sequence[str
             sources = values_in(makers[argument].arguments) if argument in makers else []
             return number(sources[0]) if len(sources) == 1 else 0
         content = flow.stored[argument] if isinstance(argument, Value) else argument
-        return float(torch.as_tensor(content).detach().max())
+        is_real = isinstance(content, float) or (isinstance(content, torch.Tensor) and not content.is_quantized)
+        return float(torch.as_tensor(content).detach().abs().max()) if is_real else 0
 
     @functools.cache
     def step(value: Value) -> float:
@@ -47,6 +49,9 @@ def rounding_of(flow: Dataflow, signature: Signature, result_names: Sequence[str
             return number(scale)
         if call.operator == "If":
             return max(map(step, values_in([block.outputs for block in call.blocks])), default=0)
+        if call.operator in _FLOAT_LAYERS and call.library == "aten":
+            moved = step(call.arguments["input"])
+            return moved and moved * number(call.arguments["weight"])
         slope = _SLOPES.get(call.operator.removesuffix("_"), _SLOPES.get(call.operator.removeprefix("_"), 0))
         return slope and slope * max(map(step, values_in(call.arguments)), default=0)
 
