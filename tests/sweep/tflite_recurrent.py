@@ -17,6 +17,11 @@ def _stacked(keras, x):
     return keras.layers.Dense(3)(keras.layers.LSTM(16)(keras.layers.LSTM(40, return_sequences=True)(x)))
 
 
+def _stacked_loops(keras, x):
+    """The converter fuses no GRU, nor Keras 3's LSTM, and writes a loop for each."""
+    return keras.layers.GRU(6)(keras.layers.GRU(8, return_sequences=True)(x))
+
+
 def _from_a_state(keras, x, h, c):
     return keras.layers.LSTM(6, return_sequences=True)(x, initial_state=[h, c])
 
@@ -31,7 +36,7 @@ def _text(keras, ids):
 
 def from_keras():
     def setting(name, build, *inputs, storage="float"):
-        return LiteCase.of(case(f"fused-{name}", build, *inputs, keras="tf_keras"), storage)
+        return LiteCase.of(case(f"keras2-layers-{name}", build, *inputs, keras="tf_keras"), storage)
 
     def layer(**settings):
         return lambda keras, x: keras.layers.LSTM(12, **settings)(x)
@@ -41,6 +46,7 @@ def from_keras():
         yield setting(f"lstm-{steps}-steps", layer(return_sequences=True), sequence, storage=storage)
     for storage in ("float", "dynamic"):
         yield setting("stacked-lstm", _stacked, real(1, 12, 30, within=(-1, 1)), storage=storage)
+    yield setting("stacked-grus", _stacked_loops, real(1, 12, 5))
     yield setting("lstm-at-batch-3", layer(), real(3, 14, 5))
     yield setting("lstm-backwards", layer(go_backwards=True, return_sequences=True), real(1, 14, 5))
     yield setting("lstm-time-major", layer(time_major=True, return_sequences=True), real(14, 2, 5))

@@ -55,6 +55,15 @@ def embedding_lookup(site: Site) -> None:
     site.becomes(site.op("Gather", table, ids))
 
 
+@repairs("TFL_WHILE")
+def loop(site: Site) -> None:
+    """Convert a loop. tf2onnx gives each variable the shape of its producer's first result, whichever result it is."""
+    for position, tensor in enumerate(site.inputs):
+        if (producer := site.producer(tensor)) and producer.output[0] != tensor:
+            site.replace_input(position, site.op("Identity", tensor))
+    site.as_stock()
+
+
 @repairs("TFL_REDUCE_MAX", "TFL_REDUCE_MIN")
 def extreme(site: Site) -> None:
     """Convert a maximum or a minimum along axes. In TFLite, that of nothing is finite."""
