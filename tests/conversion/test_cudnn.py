@@ -1,21 +1,34 @@
 """Recurrent layers that were saved on a GPU. The sweep has their many settings."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.support import assert_close, convert, noise
 from tests.sweep.cases import CASES
-from tests.sweep.cudnn import Stack
+from tests.sweep.cudnn import Stack, on_a_gpu
 
 v1 = tf.compat.v1
 pytestmark = pytest.mark.filterwarnings("ignore:`tf.nn.rnn_cell.LSTMCell` is deprecated")
 X, STATE = noise(2, 6, 5), np.zeros((2, 2, 4), np.float32)
 
 
-@pytest.mark.parametrize("name", ["keras-LSTM-masked", "keras-GRU-on-metal", "CudnnRNNV3-gru-2-way"])
-def test_the_stand_in_and_the_export_give_what_keras_gives_on_a_cpu(name):
-    assert CASES[f"cudnn-{name}"].judge() == ("right", "")
+def test_gates_in_the_order_of_another_library_give_what_keras_gives_on_a_cpu():
+    assert CASES["cudnn-keras-GRU-on-metal"].judge() == ("right", "")
+
+
+@pytest.mark.parametrize(("use_cudnn", "ids"), [("auto", [[4, 5, 6], [7, 0, 0]]), (False, [[0, 5, 6], [7, 0, 8]])])
+def test_a_mask_gets_a_warning_whose_advice_lifts_the_need_to_pad_at_the_end(tmp_path, use_cudnn, ids):
+    layers = keras.layers.Embedding(9, 3, mask_zero=True), keras.layers.LSTM(4, use_cudnn=use_cudnn)
+    model = keras.Sequential([keras.Input([3], dtype="int32"), *layers])
+    with on_a_gpu():
+        model.export(tmp_path / "model", verbose=False)
+
+    result = convert(tmp_path / "model").passed()
+
+    assert_close(result.only_output(np.int32(ids)), model(np.int32(ids)))
+    assert any("use_cudnn=False" in warning for warning in result.report.warnings) == bool(use_cudnn)
 
 
 def checkpoint_of_parts(folder, stack, **attributes):

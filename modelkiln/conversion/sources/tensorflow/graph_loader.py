@@ -25,6 +25,7 @@ from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import mend
 from modelkiln.conversion.sources.tensorflow.graph.reading.inlining import inline_calls
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import refuse_unsafe
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
+from modelkiln.conversion.sources.tensorflow.graph.running.channel_ranges import about_channel_ranges
 from modelkiln.conversion.sources.tensorflow.graph.running.original import RestoredGraph
 from modelkiln.conversion.sources.tensorflow.graph.running.session import read_tables
 from modelkiln.conversion.sources.tensorflow.graph.running.untouched import Upload, as_uploaded
@@ -67,7 +68,7 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
     if assertions := [node.name for node in plan.edited.pruned(outputs) if node.op == "Assert"]:
         summary = f"Left out the assertions {listed(assertions, limit=3)}, so the result does not check its inputs."
         findings.record(Edit.checked("assertion", summary, "ONNX has no assertions.", assertions))
-    for edit in about_cudnn_layers(inference, context.options.inference_mode):
+    for edit in (*about_cudnn_layers(inference, context.options.inference_mode), *about_channel_ranges(inference)):
         findings.record(edit)
     _keep_declared_inputs(inference, endpoints, plan.settings.values, context)
     inputs = _inputs(inference, endpoints, context)
