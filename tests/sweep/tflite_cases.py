@@ -9,7 +9,7 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
-from tests.sweep import cases
+from tests.sweep import audio, cases, cudnn
 from tests.sweep.case import among, case, real, weights, whole
 from tests.sweep.tflite_case import LiteCase
 from tests.sweep.tflite_detection import post_processing
@@ -38,9 +38,9 @@ def _matching(patterns):
 
 
 def borrowed():
+    without_kernels = {each.name for each in (*audio.CASES, *cudnn.CASES)} - _matching(audio.IN_TFLITE)
     for each in cases.CASES.values():
-        is_left_out = each.name in WITHOUT_A_REFERENCE or each.name.startswith("cudnn-")
-        if not (each.keras == "keras" or each.old_control_flow or is_left_out):
+        if not (each.keras == "keras" or each.old_control_flow or each.name in WITHOUT_A_REFERENCE | without_kernels):
             yield LiteCase.of(each, refused=REFUSED.get(each.name))
 
 
