@@ -231,5 +231,5 @@ CASES = [*transforms(), *arithmetic(), *front_ends(), *speech_commands(), *keras
 # TFLite has only the real transform, which LiteRT runs only for powers of two.
 IN_TFLITE = """
     rfft-of-2 rfft-of-16 rfft-to-4 rfft-to-16 rfft2d-to-1x8 rfft2d-to-2x4 rfft2d-to-8x16 rfft-from-a-free-size
-    stft-64-16-* stft-50-21-* stft-300-75-* stft-padded-* stft-of-* stft-in-a-* log-mel-* frames-* keras2-stft-*
+    stft-64-16-* stft-50-21-* stft-300-75-* stft-padded-* stft-of-* stft-in-a-branch-* log-mel-* frames-* keras2-stft-*
 """

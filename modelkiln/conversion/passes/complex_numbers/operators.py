@@ -143,7 +143,7 @@ RULES: dict[str, Rule] = {
     "Log": lambda _, z: z.log(),
     "Pow": _raised,
     "Real": lambda _, z: z.real,
-    "Reciprocal": lambda op, z: Pair(op, op.constant(np.ones(())).real) / z,
+    "Reciprocal": lambda op, z: Pair(op, op("Identity", 1)) / z,
     "SequenceEmpty": _empty_sequence,
     "Sign": _sign,
     "Sin": _sine,

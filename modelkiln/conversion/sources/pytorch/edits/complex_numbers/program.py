@@ -24,6 +24,8 @@ def program_as_real(program: torch.export.ExportedProgram) -> torch.export.Expor
     for node in nodes:
         if isinstance(node.target, torch._ops.OpOverload):
             _hide_in_call(node, complex_nodes)
+    for node in (node for node in nodes if node.target == _aten.index_put.default):
+        _widen_indices(node)
     _store_as_pairs(program, complex_nodes)
     for node in _nodes(program):  # A later export must find nothing left to do.
         if _is_complex(node):
@@ -80,6 +82,17 @@ def _hide_in_call(node: Any, complex_nodes: set[Node]) -> None:
             made = _call(node, twin_of(_aten.complex.default), node, _call(node, _aten.zeros_like.default, node))
         node.replace_all_uses_with(made, users.__contains__)
         complex_nodes.add(made)
+
+
+def _widen_indices(node: Any) -> None:
+    """A decomposed `istft` adds its frames at int32 indices, which the exporter passes on and ONNX refuses."""
+
+    def widened(index: Node) -> Node:
+        is_narrow = index.meta["val"].dtype == torch.int32
+        return _call(index, _aten._to_copy.default, index, dtype=torch.int64) if is_narrow else index
+
+    with node.graph.inserting_before(node):
+        node.update_arg(1, torch.fx.map_arg(node.args[1], widened))
 
 
 def _store_as_pairs(program: torch.export.ExportedProgram, complex_nodes: set[Node]) -> None:

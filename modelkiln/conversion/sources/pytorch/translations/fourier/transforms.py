@@ -43,7 +43,7 @@ def _along(x: Tensor, axis: int, length: Length, power: float, is_inverse: bool,
 
 def _named(name: str, op: Builder, given: Tensor, lengths: Any, axes: Any, norm: str | None) -> Tensor:
     """Any of `fft`, `rfft`, `hfft` and their inverses. `hfft` is `irfft` of the conjugate, but for its scale."""
-    x = Tensor(op, op.real(given).raw, op.real(given).dtype, given.sizes)
+    x = op.real(given)
     if name.endswith("fft"):
         lengths, axes = [lengths], [axes]
     elif axes is None:
