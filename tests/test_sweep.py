@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import HANDLERS
-from tests.sweep.cases import CASES
+from tests.sweep.cases import CASES, FAMILIES
 from tests.sweep.tflite_cases import CASES as TFLITE_CASES
 
 REPAIRED = """
@@ -46,7 +46,10 @@ def expected_of(case):
     return {"refused" if case.refused else "right after a retry" if case.needs_retry else "right"}
 
 
-QUICK = sorted({*list(CASES)[::16], *matching(CASES, REPAIRED)})
+# The other families have test files of their own, which pick from them.
+SAMPLED = "windows arithmetic indexing detection edge_values control_flow keras_layers"
+SAMPLE = [case.name for family in SAMPLED.split() for case in FAMILIES[family]][::16]
+QUICK = sorted({*SAMPLE, *matching(CASES, REPAIRED)})
 
 
 @pytest.mark.parametrize("name", QUICK)
