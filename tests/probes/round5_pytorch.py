@@ -101,7 +101,7 @@ class TextEncoder(nn.Module):
         return self.attention(x, x, x, key_padding_mask=padding, need_weights=False)[0].mean(1)
 
 
-@probe(refused="is_nested")
+@probe
 def script_attends_with_an_untyped_mask(folder):
     """A mask that PyTorch takes as flags or as a bias, with different meanings, in a script saved while training."""
     feeds = [(torch.randint(30, (2, 5)), torch.tensor([[False] * 3 + [True] * 2, [False] * 5]))]

@@ -1,7 +1,7 @@
 """Find what a script's code shows about the types of its inputs, which its file does not hold."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow, Value, values_in
@@ -27,24 +27,33 @@ class TypeGuess:
 
 def guess_types(flow: Dataflow) -> list[TypeGuess]:
     """A guess for each of the graph's inputs."""
-    readers = defaultdict(list)
+    readers, passed_on = defaultdict(list), defaultdict(list)
     for call in flow.graph.all_calls():
         for name, argument in call.arguments.items():
             for value in values_in(argument):
                 readers[value].append((call, name))
+        for block in call.blocks if call.operator == "If" else ():
+            for output, result in zip(block.outputs, call.results, strict=True):
+                for value in values_in(output):
+                    passed_on[value].append(result)
 
-    def uses_of(value: Value) -> Iterator[str]:
+    @functools.cache
+    def uses_of(value: Value) -> set[str]:
+        uses = {use for result in passed_on[value] for use in uses_of(result)}
         for call, name in readers[value]:
-            if call.operator == "ListConstruct" or (call.operator in _REARRANGES and name in ("self", "0")):
-                yield from uses_of(call.results[0])
+            if call.operator == "ListConstruct" or (call.operator in _REARRANGES and name in ("self", "x", "0")):
+                uses |= uses_of(call.results[0])
             elif call.operator not in _READS_NO_ELEMENT:
-                yield _use(call, name)
+                uses.add(_use(call, name))
+        return uses
 
-    return [_guess(set(uses_of(value))) for value in flow.graph.inputs]
+    return [_guess(uses_of(value)) for value in flow.graph.inputs]
 
 
 def _use(call: Call, argument: str) -> str:
     operator, cast = call.operator, call.arguments.get("dtype") if call.operator == "to" else None
+    if operator == "is_floating_point":
+        return "either type"
     if argument in ("mask", "condition") or operator == "bitwise_not":
         return "mask"
     if operator in _LOGIC and all(isinstance(each, Value) and each.is_tensor for each in call.arguments.values()):
@@ -63,6 +72,8 @@ def _guess(uses: set[str]) -> TypeGuess:
         return TypeGuess(("int64", "float32", "bool"))
     if "subscript" in uses and uses.isdisjoint({"mask", "logic"}):
         return TypeGuess(("int64", "bool", "float32"), "the module may index with it as a mask")
+    if uses >= {"mask", "either type"}:
+        return TypeGuess(("bool", "float32", "int64"), "the module takes a mask of real numbers too")
     if uses & {"mask", "logic"}:
         doubt = "" if "mask" in uses else "the module may combine the bits of integers"
         return TypeGuess(("bool", "int64", "float32"), doubt)
