@@ -5,7 +5,6 @@ from collections.abc import Callable
 import onnx_ir as ir
 from onnx_ir.passes.common import (
     CommonSubexpressionEliminationPass,
-    DeduplicateInitializersPass,
     IdentityEliminationPass,
     InlinePass,
     LiftConstantsToInitializersPass,
@@ -14,6 +13,7 @@ from onnx_ir.passes.common import (
 )
 
 from modelkiln.conversion.passes.channels_first import ChannelsFirstIoPass
+from modelkiln.conversion.passes.complex_numbers import ComplexToRealPass
 from modelkiln.conversion.passes.constant_folding import CastLikeToCastPass, ConstantFoldingPass
 from modelkiln.conversion.passes.cut import CutPass
 from modelkiln.conversion.passes.fixed_inputs import FixInputsPass
@@ -40,11 +40,13 @@ from modelkiln.conversion.passes.single_precision import SinglePrecisionPass
 from modelkiln.conversion.passes.string_gather import GatherStringsSinglyPass
 from modelkiln.conversion.passes.trip_count import LoopTripCountPass
 from modelkiln.conversion.passes.unsigned_weights import UnsignedWeightsPass
+from modelkiln.conversion.passes.weight_sharing import ShareEqualWeightsPass
 from modelkiln.conversion.passes.weight_transpose import FuseTransposeIntoWeightsPass
 
 __all__ = [  # noqa: RUF022  They are in the order of use.
     # As a source reads and exports a model.
     "InlinePass",
+    "ComplexToRealPass",
     "LiftConstantsPass",
     "RemoveInitializersFromInputsPass",
     "FixInputsPass",
@@ -96,6 +98,6 @@ OPTIMISATIONS: dict[str, Callable[[], ir.passes.PassBase]] = {
     "the fusion of Transpose into weights": FuseTransposeIntoWeightsPass,
     "global pooling in place of a mean": MeanToGlobalPoolPass,
     "trip counts for loops": LoopTripCountPass,
-    "the sharing of equal weights": DeduplicateInitializersPass,
+    "the sharing of equal weights": ShareEqualWeightsPass,
     "common subexpression elimination": CommonSubexpressionEliminationPass,
 }

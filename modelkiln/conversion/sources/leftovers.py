@@ -5,8 +5,7 @@ import onnx_ir as ir
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.operators import is_standard, label
-from modelkiln.conversion.passes import InlinePass
-from modelkiln.conversion.passes.complex_numbers import ComplexToRealPass
+from modelkiln.conversion.passes import ComplexToRealPass, InlinePass
 
 
 def refuse_leftovers(model: ir.Model, hint: str) -> None:

@@ -12,6 +12,7 @@ from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
+from modelkiln.conversion.sources.tensorflow.exporter.repairs.int8_pairs import about_pairs
 from modelkiln.conversion.sources.tensorflow.exporter.support import refuse_unknown
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints, SignatureDef, find_endpoints
@@ -94,7 +95,16 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
         upload = Upload(uploaded, annotations.restore_op, endpoints.uploaded_names)
         return as_uploaded(upload, endpoints.graph, inputs.values(), outputs, plan.settings, files, seconds)
 
-    return make_source(frozen, original, relaxed.saved_shapes, offers_frozen_graph=True, load_untouched=load_untouched)
+    findings.record(*(pairs := about_pairs(inference, is_for_an_engine=bool(context.options.engine))))
+    writes_pairs = bool(pairs and context.options.engine)
+    return make_source(
+        frozen,
+        original,
+        relaxed.saved_shapes,
+        offers_frozen_graph=True,
+        writes_pairs=writes_pairs,
+        load_untouched=load_untouched,
+    )
 
 
 def _first_that_loads(

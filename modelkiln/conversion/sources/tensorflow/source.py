@@ -18,6 +18,7 @@ def make_source(
     saved_shapes: Mapping[str, list[Dimension]],
     *,
     offers_frozen_graph: bool,
+    writes_pairs: bool = False,
     cut_name: CutName = lambda tensor: tensor,
     load_untouched: LoadUntouched = lambda: None,
 ) -> Source:
@@ -27,5 +28,7 @@ def make_source(
     frozen = replace(frozen, outputs=outputs)
     exported = replace(frozen, graph=frozen.graph.copy())
     drop_averaging(exported.graph)
-    exporter = FrozenGraphExporter(exported, cut_name, offers_frozen_graph=offers_frozen_graph)
+    exporter = FrozenGraphExporter(
+        exported, cut_name, offers_frozen_graph=offers_frozen_graph, writes_pairs=writes_pairs
+    )
     return Source(TensorFlowOriginal(runner, frozen, saved_shapes, load_untouched), exporter)

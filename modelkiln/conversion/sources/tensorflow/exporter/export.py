@@ -20,7 +20,7 @@ from modelkiln.conversion.sources.interface import Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
 from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.lowering import lower, with_hashes_spelled_out
-from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfloat16, control_flow
+from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfloat16, control_flow, int8_pairs
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.array_order import are_written_in_order
 from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET, CutName, choose_opset
 from modelkiln.conversion.sources.tensorflow.exporter.weights import set_aside
@@ -31,7 +31,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, make_placeholder
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import WHILES
 
-OPTIMISER, FUSION = "tf2onnx's optimiser", "tf2onnx's operator fusion"
+OPTIMISER, FUSION, PAIRS = "tf2onnx's optimiser", "tf2onnx's operator fusion", "the use of Q/DQ pairs"
 CUT_IT_OFF = "Try another `opset`, or leave that part out with `inputs` or `outputs`."
 _QUICK_TO_OPTIMISE = 150  # Nodes.
 _BETTER_WITH_TF2ONNX = {"DequantizeLinear", "Einsum", "ReduceProd", *RECURRENT}
@@ -42,9 +42,10 @@ _log = logging.getLogger(__name__)
 class FrozenGraphExporter(Exporter):
     """The exporter for every TensorFlow format but TFLite."""
 
-    optimisations, fusions = (OPTIMISER,), (FUSION,)
+    optimisations = (OPTIMISER,)
 
-    def __init__(self, frozen: Frozen, cut_name: CutName, *, offers_frozen_graph: bool) -> None:
+    def __init__(self, frozen: Frozen, cut_name: CutName, *, offers_frozen_graph: bool, writes_pairs: bool) -> None:
+        self.fusions = (FUSION, PAIRS) if writes_pairs else (FUSION,)
         self._frozen, self._cut_name, self._offers_frozen_graph = frozen, cut_name, offers_frozen_graph
 
     @cached_property
@@ -55,7 +56,8 @@ class FrozenGraphExporter(Exporter):
         return choose_opset(self._exportable, asked, self._cut_name)
 
     def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
-        return _export(self._exportable, shapes, opset, steps, exposed)
+        with int8_pairs.applied() if PAIRS in steps else contextlib.nullcontext():
+            return _export(self._exportable, shapes, opset, steps, exposed)
 
     def frozen_graph(self) -> bytes | None:
         if not self._offers_frozen_graph or not self._frozen.fits_one_message:
