@@ -6,6 +6,8 @@ import pytest
 from tests.simulated_gpu import SimulatedGpu
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# TensorFlow otherwise chooses its kernels by the processor, and they differ on some edge cases.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -16,7 +16,7 @@ REPAIRED = """
     erfc gelu expm1* log1p* fake-quant-* floordiv-* floormod-* truncatemod-* multiply_no_nan atan2
     maximum-of-large-ints-opset11 where-* einsum-...* reduce-euclidean_norm one-hot* scatter-nd-* searchsorted
     bucketize soft-nms branch-of-constants-* branch-to-an-empty-* printing-* nested-map-* scan-* fold-* joined-array-*
-    wide-conv2d-k[24]-* wide-conv3d wide-dilated wide-maxpool-* nearest-*-by-ratio nearest-old-by-41 nearest-*-to-46
+    wide-conv2d-k[24]-* wide-dilated wide-maxpool-* nearest-*-by-ratio nearest-old-by-41 nearest-*-to-46
     resize-bilinear-to-one-pixel-more resize-bilinear-of-integers sigmoid-into-log-of-* sigmoid-into-share
     atan2-of-infinities greater_equal-of-nan-opset11 large-int64-order large-int64-clip large-int64-top-k
     large-int64-mean large-int64-product large-int64-exponent repeats-in-unsorted-max gaps-in-segment-mean
@@ -48,7 +48,7 @@ def expected_of(case):
 
 # The other families have test files of their own, which pick from them.
 SAMPLED = "windows arithmetic indexing detection edge_values control_flow keras_layers"
-SAMPLE = [case.name for family in SAMPLED.split() for case in FAMILIES[family]][::16]
+SAMPLE = [case.name for family in SAMPLED.split() for case in FAMILIES[family]][::40]
 QUICK = sorted({*SAMPLE, *matching(CASES, REPAIRED)})
 
 

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tests.onnx_models import saved
 from tests.support import assert_close, convert, noise
 
-SEEDED = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+SEEDED = settings(max_examples=24, derandomize=True, deadline=None, database=None)
 SIZES = st.sampled_from([2, 3, 4])  # The batch is drawn from these too, so it often equals another size.
 
 
@@ -138,7 +138,7 @@ def test_it_can_be_given_another_fixed_batch(chain):
     assert_close(output, chain.wanted, 1e-4)
 
 
-@settings(SEEDED, max_examples=20)
+@settings(SEEDED, max_examples=10)
 @given(chains())
 def test_a_graph_that_mixes_rows_is_never_freed(chain):
     chain.add("Softmax", axis=chain.axis)

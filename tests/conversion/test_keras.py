@@ -174,7 +174,7 @@ def test_custom_layers_and_activations_are_all_named(tmp_path, keras):
 
 @both
 def test_an_operator_that_onnx_lacks_is_cut_off_by_layer_name(tmp_path, keras):
-    layers = [keras.layers.Dense(3, name="scores"), keras.layers.Hashing(4)]
+    layers = [keras.layers.Dense(3, name="scores"), keras.layers.Hashing(4, salt=1)]
     model = keras.Sequential([keras.Input((4,)), layers[0], keras.layers.Discretization([0.0], name="bins"), layers[1]])
 
     (cut,) = convert(saved(model, tmp_path)).failed("unsupported_op").error.details["suggested_options"]

@@ -139,7 +139,9 @@ def test_a_tolerance_that_fp16_cannot_meet_fails(tmp_path):
 
 def error_by_column(result, x):
     """Each column's root-mean-square error in real float16 or int8, as a share of its spread."""
-    session = onnxruntime.InferenceSession(result.output / result.report.reduction.artifact)
+    settings = onnxruntime.SessionOptions()
+    settings.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, int8 products saturate.
+    session = onnxruntime.InferenceSession(result.output / result.report.reduction.artifact, settings)
     model = ReferenceEvaluator(reduced(result)) if result.report.reduction.precision == "fp16" else session
     expected, (actual,) = result.only_output(x), model.run(None, {"x": x})
     return np.sqrt(np.mean((actual - expected) ** 2, axis=0)) / expected.std(axis=0)

@@ -1,6 +1,5 @@
 """A worker takes engine jobs only while its GPU passes the self-test. The GPU is the simulated one."""
 
-import contextlib
 import io
 import os
 import zipfile
@@ -19,18 +18,15 @@ def capabilities(service):
     return service.http.get("/v1/capabilities").json()
 
 
-@pytest.fixture(params=["embedded", "redis"])
-def broker(request, tmp_path, find_program):
-    with contextlib.ExitStack() as stack:
-        if request.param == "embedded":
-            yield {}
-        else:
-            redis = harness.redis(find_program("redis-server"), tmp_path, harness.free_port())
-            yield {"broker_url": stack.enter_context(redis)}
+@pytest.fixture
+def redis(tmp_path, find_program):
+    """A broker's address. The other tests have the embedded broker."""
+    with harness.redis(find_program("redis-server"), tmp_path, harness.free_port()) as address:
+        yield address
 
 
-def test_a_gpu_that_fails_leaves_service_and_returns_when_it_is_well(simulated_gpu, broker, tmp_path):
-    with start_service(tmp_path, lease_seconds=3, **broker) as service:
+def test_a_gpu_that_fails_leaves_service_and_returns_when_it_is_well(simulated_gpu, redis, tmp_path):
+    with start_service(tmp_path, lease_seconds=3, broker_url=redis) as service:
         eventually(lambda: len(capabilities(service)["workers"]) == 2)
         job = service.ended(service.submit(onnx_models.doubling(), ENGINE))  # It waits for the first self-test.
         assert (job["error"], job["report"]["engine"]["gpu"]) == (None, "NVIDIA L4")
