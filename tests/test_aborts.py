@@ -19,7 +19,24 @@ OVERFLOWING = """
     }"""
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="Other processors do not trap.")
+on_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="Other processors do not trap.")
+
+
+@on_x86
+def test_a_crash_while_a_suggestion_is_tried_leaves_the_question_as_it_stood(tmp_path):
+    (upload := tmp_path / "upload").mkdir()
+    (upload / "a.onnx").write_bytes(onnx_models.doubling())
+    onnx_models.saved(upload, OVERFLOWING)
+
+    with pytest.raises(modelkiln.ModelkilnError) as raised:
+        modelkiln.convert(upload, output=tmp_path / "out")
+
+    details = raised.value.failure.details
+    assert details["suggested_options"] == [{"model": "upload/a.onnx"}]
+    assert details["untried_options"] == [{"model": "upload/model.onnx"}]
+
+
+@on_x86
 def test_a_model_that_kills_its_runtime(tmp_path):
     with pytest.raises(modelkiln.ModelkilnError) as raised:
         modelkiln.convert(onnx_models.saved(tmp_path, OVERFLOWING), output=tmp_path / "out")

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from tests.conversion.tfjs_files import write_graph
 from tests.support import convert
 
 # Zeros of both signs, halves that round both ways, the corners of activations, and values that saturate them.
@@ -78,7 +79,7 @@ class Case:
     build: Callable  # Tensors to tensors; for Keras, with the Keras module as a first argument, or to a model.
     inputs: tuple
     keras: str | None = None
-    saved_as: str | None = None  # "keras", "h5" or "saved_model", in place of its usual file.
+    saved_as: str | None = None  # "keras", "h5", "saved_model" or, for a graph, "tfjs", in place of its usual file.
     old_control_flow: bool = False
     options: dict = field(default_factory=dict)
     refused: str | None = None  # The operator that the refusal must name.
@@ -154,7 +155,8 @@ class Case:
                 ends = ({tensor.op.name: tensor for tensor in tensors} for tensors in (inputs, outputs))
                 tf.compat.v1.saved_model.simple_save(session, str(folder / "saved"), *ends, setup[1])
                 return folder / "saved", None, expected
-        return folder / "model.pb", [tensor.name for tensor in outputs], expected
+        path = write_graph(folder / "web", graph.as_graph_def()) if self.saved_as == "tfjs" else folder / "model.pb"
+        return path, [tensor.name for tensor in outputs], expected
 
     def _keras_model(self):
         keras = import_module(self.keras)
