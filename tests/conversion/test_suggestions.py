@@ -85,3 +85,11 @@ def test_text_vectorization_is_cut_off_at_its_end(tmp_path, mode, is_exported):
     (cut,) = convert(path).failed("unsupported_op", "TextVectorization").error.details["suggested_options"]
 
     assert_close(convert(path, **cut).passed().only_output(np.asarray(vectorise(texts))), model(texts))
+
+
+def test_the_refusal_of_a_decoder_says_which_preparation_stays_in_the_model(tmp_path):
+    with new_graph() as session:
+        sound = tf.audio.decode_wav(placeholder(dtype=tf.string), 1, 16).audio
+        path = save_frozen(session, tmp_path, tf.reshape(tf.abs(sound), [4, 4]) @ constant(4, 2))
+
+    convert(path).failed("unsupported_op", "DecodeWav", "can be converted: Abs.")

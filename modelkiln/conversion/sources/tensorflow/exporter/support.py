@@ -13,7 +13,7 @@ from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.structure.cuts import CutName, cuts_around
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import definition
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import RANDOM
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import LAYERS, MOVES, RANDOM
 
 NEWEST_OPSET = max(constants.OPSET_TO_IR_VERSION)
 # These have no handler, but vanish when tf2onnx rewrites the loop or branch around them.
@@ -88,6 +88,8 @@ def _refusal(
     for _, operator, place in lacking:
         places[operator].append(place)
     causes = [cause for pattern, cause in _CAUSES.items() if any(re.fullmatch(pattern, each) for each in places)]
+    if steps := _steps_after_decoding(graph, places.keys()):
+        causes.append(f"What it does next can be converted: {listed(steps)}.")
     switches = [{"inference_mode": True}] if _CAUSES[_RANDOM] in causes else []
     return ModelkilnError(
         "unsupported_op",
@@ -98,3 +100,12 @@ def _refusal(
         operators=dict(places),
         suggested_options=[*switches, *cuts_around(graph, {name for name, _, _ in lacking}, inputs, outputs, cut_name)],
     )
+
+
+def _steps_after_decoding(graph: Graph, refused: Collection[str]) -> list[str]:
+    """The operators between a file's decoding and the first layer, whose work the caller must not do again."""
+    decoded = graph.descendants((node.name for node in graph if node.op.startswith("Decode")), by_value=True)
+    layers = graph.descendants(name for name in decoded if graph.nodes[name].op in LAYERS)
+    before = (decoded & graph.top_level()) - layers
+    kinds = dict.fromkeys(node.op for node in graph.ordered() if node.name in before)
+    return [kind for kind in kinds if kind not in {*refused, *MOVES, *_REWRITTEN}]
