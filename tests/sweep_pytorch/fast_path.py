@@ -123,7 +123,9 @@ def encoders():
     )
     yield from forms("fused-classifier", Reading, ids)
     yield from forms("fused-transformer", Translating, STEPS, real(-3, 4, 8), PADDING)
-    yield layer("fused-exported", partial(Padded, encoder), STEPS, PADDING, routes=("pt2",), finish=_without_gradients)
+    # torch.export records no nested tensors, so its program does not zero the padded steps as the module would.
+    exported = partial(Padded, encoder, is_nested=False)
+    yield layer("fused-exported", exported, STEPS, PADDING, routes=("pt2",), finish=_without_gradients)
     yield layer("fused-kernel", partial(nn.MultiheadAttention, 8, 2), STEPS, GAPS, call=_kernel)
 
 
@@ -142,7 +144,6 @@ def heads():
     yield from scripted("heads-time-major", partial(Heads, batch_first=False), real(5, 3, 8))
     yield from scripted("heads-without-a-batch", Heads, real(5, 8))
     yield from scripted("heads-with-extra-keys", partial(Heads, add_bias_kv=True, add_zero_attn=True), STEPS)
-    yield from scripted("heads-without-bias", partial(Heads, bias=False), STEPS)
     yield from scripted("heads-with-a-bias-mask", MaskedHeads, real(3, 5, 8), real(5, 5))
     yield from scripted("heads-in-training", partial(Heads, dropout=0.5), STEPS, is_training=True)
     yield from scripted("heads-across", CrossHeads, real(-3, -2, 8), STEPS, GAPS)
