@@ -9,7 +9,7 @@ import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
-from tests.sweep import audio, cases, cudnn
+from tests.sweep import audio, cases
 from tests.sweep.case import among, case, real, weights, whole
 from tests.sweep.tflite_case import LiteCase
 from tests.sweep.tflite_detection import post_processing
@@ -38,9 +38,10 @@ def _matching(patterns):
 
 
 def borrowed():
-    without_kernels = {each.name for each in (*audio.CASES, *cudnn.CASES)} - _matching(audio.IN_TFLITE)
-    for each in cases.CASES.values():
-        if not (each.keras == "keras" or each.old_control_flow or each.name in WITHOUT_A_REFERENCE | without_kernels):
+    families = "windows arithmetic indexing detection edge_values control_flow keras_layers"
+    chosen = [each for family in families.split() for each in cases.FAMILIES[family]]
+    for each in (*chosen, *(each for each in audio.CASES if each.name in _matching(audio.IN_TFLITE))):
+        if not (each.keras == "keras" or each.old_control_flow or each.name in WITHOUT_A_REFERENCE):
             yield LiteCase.of(each, refused=REFUSED.get(each.name))
 
 

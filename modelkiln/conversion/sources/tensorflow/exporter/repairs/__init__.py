@@ -64,6 +64,7 @@ _FUSIONS = (
     *("rewrite_gemm", "rewrite_layer_normalization", "rewrite_leakyrelu", "rewrite_thresholded_relu"),
     *("rewrite_gru_tf2", "rewrite_single_direction_gru", "rewrite_bi_direction_gru"),
     *("rewriter_lstm_tf2", "rewrite_single_direction_lstm", "rewrite_bi_direction_lstm"),
+    "rewrite_tfl_scan_outputs",  # It takes for granted that a loop fills its array, row by row.
 )
 
 
