@@ -5,8 +5,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --compile
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 TORCH := torch==2.13.0
+# The quick parts of the sweeps and of the probes, and the tests that generate their models.
+SAMPLES := $(wildcard tests/test_sweep*.py tests/conversion/test_*_probes.py tests/conversion/test_*_properties.py)
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve install install-dev test test-gpu test-images lint lock
+.PHONY: serve install install-dev test test-sweeps test-gpu test-images lint lock
 
 serve: install
 	$(BIN)/modelkiln serve $(ARGS)
@@ -30,7 +33,10 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt requirements/trito
 
 # In the files' own order, since by default the few slow tests of GPU workers would come last and run alone.
 test: install-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(SAMPLES)) $(ARGS)
+
+test-sweeps: install-dev
+	$(PYTEST) $(SAMPLES) $(ARGS)
 
 # Needs an NVIDIA GPU. It installs TensorRT, unless Python finds one already.
 test-gpu: install-dev
