@@ -15,19 +15,11 @@ import paddle
 from paddle.nn import functional
 from paddle.static import InputSpec
 
+from tests.probes.paddle_uploads import Calling
 from tests.support import assert_close, checked, convert
 
 FREE, FIXED = [-1, 2, -1, -1], [-1, 2, 7, 12]
 SIZES = [(1, 1), (2, 9), (7, 3), (12, 15), (23, 37), (64, 50)]
-
-
-class Calling(paddle.nn.Layer):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def volumes(x):

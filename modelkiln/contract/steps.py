@@ -158,9 +158,8 @@ class Outcome(BaseModel):
     report: Report | None = None
     inspection: Inspection | None = None
     error: Failure | None = None
-    is_provisional: bool = (
-        False  # The step goes on to improve it. It stands if the process then dies or takes too long.
-    )
+    # The step goes on to improve a provisional outcome, which stands if the process then dies or takes too long.
+    is_provisional: bool = False
 
     @property
     def failure(self) -> Failure | None:

@@ -47,6 +47,8 @@ class CompleteRanksPass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         lacking = [value for node in model.graph for value in node.outputs if value.name and value.shape is None]
+        if not lacking:
+            return ir.passes.PassResult(model, modified=False)
         # Behind a Squeeze of whichever axes are 1, the rank changes with the sizes.
         varying = DataFlow(model).downstream(node.outputs[0] for node in model.graph if _squeezes_free_axes(node))
         lacking = [value for value in lacking if value not in varying]

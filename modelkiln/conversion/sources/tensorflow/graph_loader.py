@@ -69,8 +69,7 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
     if assertions := [node.name for node in plan.edited.pruned(outputs) if node.op == "Assert"]:
         summary = f"Left out the assertions {listed(assertions, limit=3)}, so the result does not check its inputs."
         findings.record(Edit.checked("assertion", summary, "ONNX has no assertions.", assertions))
-    for edit in (*about_cudnn_layers(inference, context.options.inference_mode), *about_channel_ranges(inference)):
-        findings.record(edit)
+    findings.record(*about_cudnn_layers(inference, context.options.inference_mode), *about_channel_ranges(inference))
     _keep_declared_inputs(inference, endpoints, plan.settings.values, context)
     inputs = _inputs(inference, endpoints, context)
     refuse_unknown(inference, inputs.values(), outputs)

@@ -18,6 +18,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
     PASS_THROUGH,
     PLACEHOLDERS,
     SHAPE_ONLY,
+    TRANSPOSED_CONVOLUTIONS,
 )
 
 _RESOLUTIONS = {tf.float16.as_datatype_enum: 2**-10, tf.bfloat16.as_datatype_enum: 2**-7}
@@ -25,7 +26,6 @@ _QUANTISERS = {
     *("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel"),
     *("QuantizeAndDequantize", "QuantizeAndDequantizeV2", "QuantizeAndDequantizeV3", "QuantizeAndDequantizeV4"),
 }
-_TRANSPOSED_CONVOLUTIONS = {"Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput"}
 _DECISIONS = {
     *("ArgMax", "ArgMin", "Ceil", "CombinedNonMaxSuppression", "Floor", "Greater", "GreaterEqual", "Less", "LessEqual"),
     *("NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4", "NonMaxSuppressionV5", "Rint", "Round"),
@@ -78,7 +78,7 @@ def compared_constants(frozen: Frozen) -> list[float]:
 def output_shape_inputs(frozen: Frozen) -> dict[str, Upsampling]:
     """The inputs that give a transposed convolution its output shape, and how that follows from the image's."""
     graph, names, found = frozen.graph, {node: name for name, node in frozen.inputs.items()}, {}
-    for node in (node for node in graph if node.op in _TRANSPOSED_CONVOLUTIONS):
+    for node in (node for node in graph if node.op in TRANSPOSED_CONVOLUTIONS):
         shape, kernel = (graph.producer(graph.origin(tensor, {"Cast"})) for tensor in data_inputs(node)[:2])
         if shape.name not in names or kernel.op not in ("Const", *PLACEHOLDERS):
             continue

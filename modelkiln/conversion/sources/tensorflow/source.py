@@ -6,9 +6,9 @@ from dataclasses import replace
 from modelkiln.contract.report import Dimension
 from modelkiln.conversion.sources.interface import Source
 from modelkiln.conversion.sources.tensorflow.exporter.export import FrozenGraphExporter
-from modelkiln.conversion.sources.tensorflow.exporter.support import CutName
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.edits.batch_norm import drop_averaging
+from modelkiln.conversion.sources.tensorflow.graph.structure.cuts import CutName
 from modelkiln.conversion.sources.tensorflow.original import GraphRunner, LoadUntouched, TensorFlowOriginal
 
 

@@ -55,3 +55,7 @@ def after(graph: Any, node: Any) -> Iterator[Any]:
 def refusal(node: Any, why: str, hint: str) -> ExportError:
     message = f"{node.kind()} cannot be converted to ONNX: {why}."
     return ExportError("unsupported_op", message, hint, operators={node.kind(): []})
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value.type(), torch.TensorType)

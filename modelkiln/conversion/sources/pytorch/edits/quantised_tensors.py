@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from modelkiln.conversion.sources.pytorch.analysis.script_reader import schema_of
-from modelkiln.conversion.sources.pytorch.edits.building import after, all_nodes, insert, refusal
+from modelkiln.conversion.sources.pytorch.edits.building import after, all_nodes, insert, is_tensor, refusal
 from modelkiln.conversion.sources.pytorch.edits.probe import observe
 from modelkiln.conversion.sources.pytorch.edits.quantised_layers import dequantised, float_form, quantisation_of
 
@@ -27,7 +27,7 @@ def quantised_contents(module: Any, arguments: Sequence[Any]) -> Contents:
     nodes = all_nodes(module.forward.graph)
     if not any(_QUANTISED.fullmatch(node.kind()) for node in nodes):
         return {}
-    values = [value for node in nodes for value in node.outputs() if _is_a_tensor(value) or _is_packed(value)]
+    values = [value for node in nodes for value in node.outputs() if is_tensor(value) or _is_packed(value)]
     seen = zip(values, observe(module, arguments, values), strict=True)
     return {value: each[0] for value, each in seen if each and (_is_packed(value) or each[0].is_quantized)}
 
@@ -49,9 +49,7 @@ def compute_in_float(graph: Any, contents: Contents) -> None:
         return
     contents = dict(contents)
     for node in all_nodes(graph):
-        tensors = [
-            contents.pop(value) if _is_a_tensor(value) and value in contents else None for value in node.outputs()
-        ]
+        tensors = [contents.pop(value) if is_tensor(value) and value in contents else None for value in node.outputs()]
         with after(graph, node) as marker:
             for old, new, tensor in zip(node.outputs(), _results(graph, node, tensors, contents), tensors, strict=True):
                 if tensor is not None:
@@ -114,10 +112,6 @@ def _rounded(graph: Any, value: Any, like: torch.Tensor) -> Any:
             graph, "fake_quantize_per_tensor_affine", value, scale.item(), zero.item(), limits.min, limits.max
         )
     return insert(graph, "fake_quantize_per_channel_affine", value, scale, zero.int(), axis, limits.min, limits.max)
-
-
-def _is_a_tensor(value: Any) -> bool:
-    return isinstance(value.type(), torch.TensorType)
 
 
 def _is_packed(value: Any) -> bool:

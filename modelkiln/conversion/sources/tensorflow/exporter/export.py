@@ -22,11 +22,12 @@ from modelkiln.conversion.sources.tensorflow.exporter import repairs
 from modelkiln.conversion.sources.tensorflow.exporter.lowering import lower, with_hashes_spelled_out
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import arrays, bfloat16, control_flow, int8_pairs
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.array_order import are_written_in_order
-from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET, CutName, choose_opset
+from modelkiln.conversion.sources.tensorflow.exporter.support import NEWEST_OPSET, choose_opset
 from modelkiln.conversion.sources.tensorflow.exporter.weights import set_aside
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import too_large
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import graph_from_proto
+from modelkiln.conversion.sources.tensorflow.graph.structure.cuts import CutName
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import make_node, make_placeholder
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import WHILES

@@ -37,8 +37,6 @@ _CAUSES = {
     r"SimpleML\w+": "The model holds a decision forest of TensorFlow Decision Forests.",
 }
 
-__all__ = ["NEWEST_OPSET", "CutName", "choose_opset", "refuse_unknown"]
-
 
 def _exportable(opset: int) -> set[str]:
     return {*handler.tf_op.create_mapping(min(opset, NEWEST_OPSET), None), *HANDLERS, *_REWRITTEN}

@@ -31,11 +31,15 @@ class KerasRunner:
         session.execute([FILL_TABLES] if self._frozen.tables else [])
         return session
 
+    @cached_property
+    def _has_computed_lengths(self) -> bool:
+        return has_computed_lengths(self._frozen.graph)
+
     def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
         inputs, outputs = [f"{node}:0" for node in self._frozen.inputs.values()], list(self._frozen.outputs.values())
         if self._call is None or feed.keys() != set(inputs) or not set(tensors) <= set(outputs):
             return self._session.run(tensors, feed)
-        if has_computed_lengths(self._frozen.graph):  # The session refuses what would abort an eager call.
+        if self._has_computed_lengths:  # The session refuses what would abort an eager call.
             self._session.run(tensors, feed)
         results = _run_eagerly(self._call, [feed[name] for name in inputs])
         return [results[outputs.index(tensor)] for tensor in tensors]

@@ -31,10 +31,11 @@ _FLOAT = tf.float32.as_datatype_enum
 def unfuse(nodes: Any, results: MutableMapping[str, str] | None = None) -> None:
     """Edit the nodes of a graph, or those of a function with these `results`."""
     by_name, respelled = {node.name: node for node in nodes}, {}
+    has_loops = any(node.op == "Enter" for node in by_name.values())
     for node in list(by_name.values()):
         if node.op not in (*_FUSED, "Prelu") and (node.op != "BiasAdd" or not _is_a_sum(node, node.input[1], by_name)):
             continue
-        chain = _Chain(node, by_name, in_function=results is not None)
+        chain = _Chain(node, by_name, in_function=results is not None, has_loops=has_loops)
         chain.spell_out()
         *earlier, last = chain.nodes
         last.name = node.name
@@ -63,8 +64,8 @@ def _is_a_sum(node: Node, bias: str, by_name: Mapping[str, Node]) -> bool:
 class _Chain:
     """The plain nodes that stand for one node."""
 
-    def __init__(self, fused: Node, by_name: Mapping[str, Node], *, in_function: bool) -> None:
-        self._fused, self._by_name, self._in_function = fused, by_name, in_function
+    def __init__(self, fused: Node, by_name: Mapping[str, Node], *, in_function: bool, has_loops: bool) -> None:
+        self._fused, self._by_name, self._in_function, self._has_loops = fused, by_name, in_function, has_loops
         self._operands = [reference for reference in fused.input if not reference.startswith("^")]
         self._dtype = fused.attr["T"].type if "T" in fused.attr else _FLOAT
         self.nodes: list[Node] = []
@@ -143,7 +144,6 @@ class _Chain:
 
     def _number(self, value: float) -> str:
         # Inside a TensorFlow 1 loop, a constant has to be tied to a node that is inside too.
-        has_loops = any(node.op == "Enter" for node in self._by_name.values())
-        ties = [f"^{node_name(self._fused.input[0])}"] if has_loops else []
+        ties = [f"^{node_name(self._fused.input[0])}"] if self._has_loops else []
         self.nodes.append(make_constant(self._name("Const"), np.array(value, np.float32), ties))
         return self.reference(self.nodes[-1])

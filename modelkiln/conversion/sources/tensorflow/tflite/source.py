@@ -42,12 +42,11 @@ def load(found: FoundModel, context: Context) -> Source:
     original.input_facts = input_facts_of(model)
     original.undefined = UndefinedResults(model, original.output_tensors, chosen.subgraphIndex if chosen else 0)
     original.random_operators = sorted(_RANDOM & operators.keys())
-    for edit in (
+    context.findings.record(
         *decisions.about_recurrent_state(model),
         *decisions.about_inputs_and_outputs(model, original),
         *decisions.about_metadata(model, found.main),
-    ):
-        context.findings.record(edit)
+    )
     exporter = TfliteExporter(model, original.input_tensors, original.output_tensors, context.scratch)
     if original.signature.saved_shapes:
         exporter.open_all_sizes()

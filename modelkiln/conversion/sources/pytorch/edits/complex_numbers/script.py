@@ -7,7 +7,7 @@ import torch
 
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.script_reader import read_script, schema_of
-from modelkiln.conversion.sources.pytorch.edits.building import insert, insert_node, replace
+from modelkiln.conversion.sources.pytorch.edits.building import insert, insert_node, is_tensor, replace
 from modelkiln.conversion.sources.pytorch.edits.complex_numbers.twins import OPAQUE, OPERATORS, changes_to, twin_of
 from modelkiln.conversion.sources.pytorch.edits.probe import observe
 
@@ -22,7 +22,7 @@ def script_as_real(module: Any, arguments: Sequence[Any]) -> None:
     if not _may_be_complex(flow):
         return
     calls = list(flow.graph.all_calls())
-    results = [value for call in calls for value in call.node.outputs() if _is_tensor(value)]
+    results = [value for call in calls for value in call.node.outputs() if is_tensor(value)]
     codes = _ask(module, arguments, "prim::dtype", results)
     types = {value: _PART_TYPES[code] for value, code in codes.items() if code in _PART_TYPES}
     signals = [call.node.inputsAt(0) for call in calls if call.operator in OPERATORS]
@@ -40,10 +40,6 @@ def _may_be_complex(flow: Dataflow) -> bool:
         or any(isinstance(argument, complex) for argument in call.arguments.values())
         for call in flow.graph.all_calls()
     )
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value.type(), torch.TensorType)
 
 
 def _ask(module: Any, arguments: Sequence[Any], question: str, values: Sequence[Any]) -> dict[Any, int]:
@@ -76,7 +72,7 @@ class _Rewriter:
     def _hide_in_call(self, call: Call) -> None:
         graph, node, schema = self._graph, call.node, schema_of(call.node)
         part_type = self._types.get(node.outputsAt(0))
-        takes_complex = [value in self._types for value in node.inputs() if _is_tensor(value)]
+        takes_complex = [value in self._types for value in node.inputs() if is_tensor(value)]
         changes = changes_to(call.operator, call.arguments, takes_complex, part_type is not None)
         for position, (name, argument) in enumerate(call.arguments.items()):
             if name in changes.arguments:

@@ -1,6 +1,6 @@
 """Fourier transforms, their windows, and the ends of complex tensors, in forms that TensorRT takes.
 
-The exporters never see a complex type: `edits/complex_numbers.py` has put a real-valued twin, such as
+The exporters never see a complex type: `edits/complex_numbers/` has put a real-valued twin, such as
 `modelkiln::stft`, in place of each operator that needs one. `ComplexToRealPass` completes what is written here.
 """
 

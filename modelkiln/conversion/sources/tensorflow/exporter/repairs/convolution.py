@@ -5,6 +5,7 @@ import numpy as np
 from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.sources.tensorflow.exporter.repairs import same_padding
 from modelkiln.conversion.sources.tensorflow.exporter.repairs.site import Operand, Site, repairs
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import TRANSPOSED_CONVOLUTIONS
 
 
 @repairs("Conv2D", "Conv3D", "DepthwiseConv2dNative")
@@ -53,7 +54,7 @@ def patches(site: Site) -> None:
     )
 
 
-@repairs("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
+@repairs(*TRANSPOSED_CONVOLUTIONS)
 def transposed_convolution(site: Site) -> None:
     """Convert a transposed convolution.
 

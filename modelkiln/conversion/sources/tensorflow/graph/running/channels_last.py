@@ -11,13 +11,14 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     make_node,
     node_name,
 )
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import TRANSPOSED_CONVOLUTIONS
 
 _CHANNELS_LAST = {b"NCHW": (b"NHWC", [0, 2, 3, 1]), b"NCDHW": (b"NDHWC", [0, 2, 3, 4, 1])}
 # The position of the image among each operator's inputs, then those of any vectors with an entry for each axis.
 _OPERANDS = {
     **dict.fromkeys(("AvgPool", "AvgPool3D", "Conv2D", "Conv3D", "DepthToSpace", "DepthwiseConv2dNative"), (0,)),
     **dict.fromkeys(("MaxPool", "MaxPool3D", "SpaceToDepth"), (0,)),
-    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput"), (2, 0)),
+    **dict.fromkeys(TRANSPOSED_CONVOLUTIONS, (2, 0)),
     "MaxPoolV2": (0, 1, 2),
 }
 

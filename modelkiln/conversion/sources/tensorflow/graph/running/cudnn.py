@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
-from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn import CUDNN_LAYERS, GATE_COUNTS, scopes_with
-from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import definition, make_node
+from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn import CUDNN_LAYERS, GATE_COUNTS
+from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, definition, make_node
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import rewrite_each
 
 Tensor = Any  # TensorFlow ships no type information.
 
@@ -29,15 +30,17 @@ class _Form(NamedTuple):
 
 def use_stand_ins(graph: Graph) -> None:
     """Replace each layer with a call of a function that has the same operands and results."""
-    for scope in scopes_with(graph, CUDNN_LAYERS):
-        for node in [node for node in scope.nodes.values() if node.op in CUDNN_LAYERS]:
-            attributes, is_v3 = node.attr, node.op == "CudnnRNNV3"
-            directions = 2 if attributes["direction"].s == b"bidirectional" else 1
-            is_time_major, projects = not is_v3 or attributes["time_major"].b, is_v3 and attributes["num_proj"].i > 0
-            form = _Form(node.op, attributes["T"].type, attributes["rnn_mode"].s, directions, is_time_major, projects)
-            stand_in, *loops = _functions(form)
-            graph.functions |= {function.signature.name: function for function in (stand_in, *loops)}
-            scope.nodes[node.name] = make_node(node.name, stand_in.signature.name, node.input)
+
+    def replace(scope: Scope, node: Node) -> None:
+        attributes, is_v3 = node.attr, node.op == "CudnnRNNV3"
+        directions = 2 if attributes["direction"].s == b"bidirectional" else 1
+        is_time_major, projects = not is_v3 or attributes["time_major"].b, is_v3 and attributes["num_proj"].i > 0
+        form = _Form(node.op, attributes["T"].type, attributes["rnn_mode"].s, directions, is_time_major, projects)
+        stand_in, *loops = _functions(form)
+        graph.functions |= {function.signature.name: function for function in (stand_in, *loops)}
+        scope.nodes[node.name] = make_node(node.name, stand_in.signature.name, node.input)
+
+    rewrite_each(graph, CUDNN_LAYERS, replace, only_reached=True)
 
 
 @cache

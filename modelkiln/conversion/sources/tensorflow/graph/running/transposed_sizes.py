@@ -8,14 +8,13 @@ import tensorflow as tf
 
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, edited, make_node, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import TRANSPOSED_CONVOLUTIONS
 from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import constant_in, rewrite_each, splice
-
-_TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
 
 
 def guard_sizes(graph: Graph) -> None:
     """Divide each computed size by 1 if a convolution leads from it to the image's size, and otherwise by 0."""
-    rewrite_each(graph, _TRANSPOSED, _guard)
+    rewrite_each(graph, TRANSPOSED_CONVOLUTIONS, _guard)
 
 
 def _guard(scope: Scope, node: Node) -> None:

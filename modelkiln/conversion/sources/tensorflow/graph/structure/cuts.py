@@ -35,7 +35,7 @@ class _Cutter:
         early = nodes - self._after_a_layer if self._layers else set()
         front: set[str] = set()
         for node in reversed(self._ordered):
-            if node.name in early - front:
+            if node.name in early and node.name not in front:
                 front |= graph.ancestors(self._step_of(node.name, early & graph.ancestors([node.name])))
         back = graph.descendants(reach(graph.descendants(nodes - front), self._inseparable_inputs))
         edges = [

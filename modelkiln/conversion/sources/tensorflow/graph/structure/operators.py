@@ -31,6 +31,7 @@ MOVES = {
 ADDS = {"Add", "AddV2"}
 DIVISIONS = {"Div", "RealDiv"}
 BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
+TRANSPOSED_CONVOLUTIONS = {"Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput"}
 LAYERS = {
     *("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "BiasAdd", "Einsum", "MatMul"),
     *("Conv2D", "Conv2DBackpropInput", "Conv3D", "Conv3DBackpropInputV2", "DepthwiseConv2dNative"),

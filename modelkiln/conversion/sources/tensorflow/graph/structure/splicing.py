@@ -1,6 +1,6 @@
 """Rewrite nodes of a TensorFlow graph as formulas of other TensorFlow operators."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,18 +10,23 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph,
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, edited, node_name
 
 
-def rewrite_each(graph: Graph, operators: Collection[str], rewrite: Callable[[Scope, Node], None]) -> None:
-    """Call `rewrite` for each node of these operators, in the bodies of loops and branches too."""
-
-    def rewrite_in(scope: Scope) -> None:
-        for node in [node for node in scope.nodes.values() if node.op in operators]:
-            rewrite(scope, node)
-
-    rewrite_in(graph.scope())
-    for name in sorted(graph.functions):
+def scopes_with(graph: Graph, operators: Collection[str], *, only_reached: bool) -> Iterator[Scope]:
+    """The main graph and each function, or each that it reaches, if they have such an operator, open for editing."""
+    if any(node.op in operators for node in graph):
+        yield graph.scope()
+    for name in graph.reached(graph) if only_reached else sorted(graph.functions):
         if any(node.op in operators for node in graph.functions[name].node_def):
             with graph.editing_function(name) as scope:
-                rewrite_in(scope)
+                yield scope
+
+
+def rewrite_each(
+    graph: Graph, operators: Collection[str], rewrite: Callable[[Scope, Node], None], *, only_reached: bool = False
+) -> None:
+    """Call `rewrite` for each node of these operators, in the bodies of loops and branches too."""
+    for scope in scopes_with(graph, operators, only_reached=only_reached):
+        for node in [node for node in scope.nodes.values() if node.op in operators]:
+            rewrite(scope, node)
 
 
 def source_of(scope: Scope, reference: str) -> Node | None:

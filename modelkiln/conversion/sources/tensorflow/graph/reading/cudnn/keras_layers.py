@@ -1,6 +1,6 @@
 """What Keras writes around a cuDNN layer: an assertion on its mask, and its gates in the order of the GPU's library."""
 
-from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn import CUDNN_LAYERS, scopes_with
+from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn import CUDNN_LAYERS
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     Node,
@@ -11,6 +11,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     node_name,
     port,
 )
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import scopes_with
 
 # Attributes that mark a layer, so that the report speaks only of those which the outputs need.
 HAD_MASK_ASSERTION, HAD_OTHER_GATE_ORDER = "_had_mask_assertion", "_had_other_gate_order"
@@ -21,7 +22,7 @@ _OTHER_ORDERS = {b"gru": ([0, 1, 2], [1, 0, 2]), b"lstm": ([0, 1, 3, 2], [0, 1, 
 
 def adapt_keras_layers(graph: Graph) -> None:
     """Remove the assertions, which hardly a generated mask would pass, and put all gates in cuDNN's order."""
-    for scope in scopes_with(graph, CUDNN_LAYERS):
+    for scope in scopes_with(graph, CUDNN_LAYERS, only_reached=True):
         assertions = [node for node in scope.nodes.values() if _is_mask_assertion(scope, node)]
         scope.nodes |= {node.name: make_node(node.name, "NoOp", control_inputs(node)) for node in assertions}
         for layer in [edited(node) for node in scope.nodes.values() if node.op == "CudnnRNNV3"]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn import GATE_COUNTS, scopes_with
+from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn import GATE_COUNTS
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph, Scope
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
@@ -25,6 +25,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     tensor_name,
 )
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import PLAIN_ASSIGNMENTS, VARIABLES
+from modelkiln.conversion.sources.tensorflow.graph.structure.splicing import rewrite_each
 
 _PACKING = ("CudnnRNNCanonicalToParams", "CudnnRNNCanonicalToParamsV2")
 _UNPACKING = ("CudnnRNNParamsToCanonical", "CudnnRNNParamsToCanonicalV2")
@@ -33,9 +34,7 @@ _INT32 = tf.int32.as_datatype_enum
 
 def replace_parameter_operators(graph: Graph, weights: Weights) -> None:
     _restore_by_parts(graph, weights)
-    for scope in scopes_with(graph, _PACKING):
-        for node in [node for node in scope.nodes.values() if node.op in _PACKING]:
-            _pack(scope, node)
+    rewrite_each(graph, _PACKING, _pack, only_reached=True)
     for node in graph:
         if node.op in (*_UNPACKING, "CudnnRNNParamsSize") and (shapes := _shapes_of_parts(graph, node)):
             if node.op in _UNPACKING:
