@@ -72,7 +72,7 @@ class Converted:
         return result
 
 
-def convert(path, samples=None, limits=None, step="convert", **options):
+def convert(path, samples=None, limits=None, step="convert", may_run_code=True, **options):
     """`path` is a file, or a folder whose content is the upload. The workspace is made beside it."""
     workspace = Workspace(Path(tempfile.mkdtemp(prefix="workspace-", dir=path.parent)))
     workspace.create()
@@ -82,7 +82,9 @@ def convert(path, samples=None, limits=None, step="convert", **options):
         shutil.copy(path, workspace.upload)
     if samples is not None:
         np.savez(workspace.samples, **samples)
-    request = StepRequest(step=step, options=Options.model_validate(options), limits=limits or StepLimits())
+    request = StepRequest(
+        step=step, options=Options.model_validate(options), limits=limits or StepLimits(), may_run_code=may_run_code
+    )
     return Converted(pipeline.run(request, workspace), workspace.output)
 
 

@@ -74,7 +74,10 @@ def _on_init(**_details: Any) -> None:
         _worker.sandbox = sandbox = _children.warm_up()
     except OSError as error:
         raise SystemExit(f"The worker cannot start: {error}.") from error
-    if not (sandbox.landlock_abi and sandbox.seccomp):
+    _worker.runs_code = _children.may_run_code
+    if _settings.allow_code and not sandbox.holds_code:
+        _log.warning("MODELKILN_ALLOW_CODE has no effect, since it needs seccomp and Landlock ABI 6: %s", sandbox)
+    if not sandbox.is_complete:
         if _settings.require_sandbox:
             raise SystemExit(f"MODELKILN_REQUIRE_SANDBOX is set, but this machine offers only: {sandbox}.")
         _log.warning("Jobs are not fully confined on this machine: %s", sandbox)

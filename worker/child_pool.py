@@ -40,6 +40,10 @@ class ChildPool:
         self.start_spare()
         return confinement
 
+    @property
+    def may_run_code(self) -> bool:
+        return self._converts and self._settings.allow_code and self._converter.confinement().holds_code
+
     def start_spare(self) -> None:
         """Start a process ahead of the next job, which then finds TensorFlow and ONNX Runtime warmed up."""
         settings = self._settings

@@ -65,6 +65,7 @@ class Capabilities(BaseModel):
     sandbox: Confinement = Field(description="What is in force on every live worker.")
     tensorrt: list[Literal["check", "build"]] = Field(description="What live workers can do for `tensorrt`.")
     gpu_faults: list[str] = Field(description="Why some of the live workers' GPUs take no jobs.")
+    code: bool = Field(description="Whether every live worker that converts honours the option `code`.")
     webhooks: bool
     source_prefixes: list[str]
 
@@ -85,6 +86,7 @@ def capabilities(service: Service, _owner: Owner) -> Capabilities:
         ),
         tensorrt=[mode for queue, mode in _TENSORRT_MODES.items() if queue in queues],
         gpu_faults=[fault for worker in workers for fault in worker.gpu_faults],
+        code=bool(converters) and all(worker.runs_code for worker in converters),
         webhooks=service.settings.webhook_secret is not None,
         source_prefixes=service.settings.source_prefixes,
         opsets=Opsets(),

@@ -4,7 +4,7 @@ import { bytes, count } from "./format.js";
 import { jobList } from "./jobs.js";
 
 const EXAMPLE = "digits.pb";
-const FORMATS = "TensorFlow checkpoint, frozen .pb, SavedModel, Keras, TFLite, TensorFlow.js, PyTorch, Paddle or ONNX; loose or zipped";
+const FORMATS = "TensorFlow checkpoint, frozen .pb, SavedModel, Keras, TFLite, TensorFlow.js, PyTorch, Hugging Face folder, Paddle or ONNX; loose or zipped";
 
 export async function showUpload(main, signal) {
   const [status, recent, options] = [h(".stack"), h(".stack"), optionsForm()];
@@ -81,15 +81,19 @@ function optionsForm() {
   const precision = choice({ "": "As the model is", fp16: "fp16", bf16: "bf16", int8: "int8 (needs samples)" });
   const tensorrt = choice({ "": "No engine", check: "Trial build, without a GPU", true: "Build an engine" });
   const samples = h("input", { type: "file", accept: ".npz" });
+  const task = h("input", { type: "text", spellcheck: false, placeholder: "As its config.json says" });
+  const code = h("input", { type: "text", spellcheck: false, placeholder: "true, layers.py or model.py:Net" });
   const more = h("textarea", { rows: 3, spellcheck: false, placeholder: '{"opset": 18, "outputs": ["scores"]}' });
   const field = (label, control) => h("label", null, label, control);
   return {
     element: h("details.card", null, h("summary", null, "Options"), h(".stack", null,
       h(".fields", null, field("Precision", precision), field("TensorRT", tensorrt), field("Real inputs (.npz)", samples)),
+      h(".fields", null, field("Hugging Face task", task), field("Run uploaded code", code)),
       field("Other options, as JSON", more))),
     asForm() {
       const form = new FormData();
-      const chosen = { precision: precision.value || undefined, tensorrt: tensorrt.value || undefined };
+      const controls = Object.entries({ precision, tensorrt, task, code });
+      const chosen = Object.fromEntries(controls.map(([key, control]) => [key, control.value.trim() || undefined]));
       form.append("options", JSON.stringify({ ...chosen, ...parsedOptions(more.value) }));
       if (samples.files.length) form.append("samples", samples.files[0]);
       return form;

@@ -26,7 +26,18 @@ OptionsText = Annotated[str, typer.Option("--options", help="Options as JSON, or
 Server = Annotated[
     str | None, typer.Option(metavar="URL", help="A service to do the work. MODELKILN_API_KEY has its key.")
 ]
-_MODEL = typer.Argument(exists=True, help="The model's files, folder or archive.", show_default=False)
+
+
+def _existing(paths: list[Path] | None) -> list[Path] | None:
+    for path in paths or ():
+        if not (path.exists() or str(path).startswith("hf:")):
+            raise typer.BadParameter(f"Path {str(path)!r} does not exist.")
+    return paths
+
+
+_MODEL = typer.Argument(
+    callback=_existing, help="The model's files, folder or archive, or hf:OWNER/NAME.", show_default=False
+)
 
 
 def _flag(name: str, meaning: str, *aliases: str) -> Any:

@@ -27,6 +27,7 @@ ErrorCode = Literal[
 ]
 
 REPORT_IT = "This is a fault in Modelkiln, not in your request. Report it, with the job's job.log if there is one."
+ALLOW_CODE = "A service runs code only if its workers have MODELKILN_ALLOW_CODE=true and a complete sandbox."
 
 
 class Failure(BaseModel):

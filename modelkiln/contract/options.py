@@ -41,6 +41,11 @@ def _split_names(value: Any) -> Any:
     return value
 
 
+def _switch_or_name(value: Any) -> Any:
+    """Forms and shells send `true` as text, which would otherwise name a file."""
+    return {"true": True, "false": False}.get(_lower(value), value) if isinstance(value, str) else value
+
+
 def _dimension(value: Any) -> Any:
     if isinstance(value, str):
         value = value.strip()
@@ -186,6 +191,12 @@ class Options(_KnownKeysOnly):
     tag: Names = []
     checkpoint: Name | None = None
     weights: Name | None = None
+    task: Annotated[Name, BeforeValidator(_lower)] | None = Field(
+        None, description="For a Hugging Face folder, the head, in transformers' words."
+    )
+    code: Annotated[bool | Name, BeforeValidator(_switch_or_name)] = Field(
+        False, description="Run uploaded code: `true`, a file such as `layers.py`, or a builder such as `model.py:Net`."
+    )
     inference_mode: bool | None = Field(
         None, description="Whether dropout and batch statistics that are wired into the model are switched off."
     )

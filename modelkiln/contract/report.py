@@ -147,13 +147,15 @@ class Findings(BaseModel):
     """What reading a model shows. It is filled in as the work goes, so a failure keeps what was learnt."""
 
     format: Format | None = None
-    library: str | None = Field(None, description="Where `format` does not say enough, such as `tfjs`.")
+    library: str | None = Field(None, description="Where `format` does not say enough, such as `transformers`.")
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
     candidate_outputs: list[str] = []
     signatures: list[str] = []
     unused_files: list[str] = Field([], description="Uploaded files that could hold a model or weights.")
     operators: dict[str, int] = Field({}, description="How often each operator or layer occurs in the upload.")
+    class_labels: dict[str, list[str]] = Field({}, description="The classes' names by output, if the upload has them.")
+    ran_code: bool = Field(False, description="Whether uploaded code was run.")
     decisions: list[str] = []
     warnings: list[str] = []
     edits: list[Edit] = Field([], description="Each departure from the upload, with its evidence.")

@@ -27,7 +27,15 @@ TRIALS = "validation.npz"
 REPORT = "report.json"
 LOG = "job.log"
 TIMING_CACHE = "timing.cache"
+# The files of a Hugging Face folder that turn text, pictures or sound into the model's inputs.
+PREPROCESSING_FILES = (
+    *("config.json", "preprocessor_config.json", "processor_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt", "bpe.codes"),
+    *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "tokenizer.model"),
+    *("normalizer.json", "chat_template.jinja"),
+)
 METADATA_PREFIX = "modelkiln."  # Of the keys that we add to an ONNX model's metadata.
+_LANDLOCK_WITH_SIGNALS = 6  # Linux 6.12.
 
 
 def reduced_model(precision: Precision) -> str:
@@ -46,6 +54,7 @@ _MADE_BY_THE_CHILD = (
     TRITON,
     FROZEN_GRAPH,
     TRIALS,
+    *PREPROCESSING_FILES,
 )
 ARTIFACT_NAMES = (*_MADE_BY_THE_CHILD, REPORT, LOG)
 
@@ -121,6 +130,15 @@ class Confinement(BaseModel):
     landlock_abi: int | None = Field(None, description="With it, a job reaches only its own folder and the libraries.")
     seccomp: bool = Field(False, description="With it, a job has no network.")
 
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.landlock_abi and self.seccomp)
+
+    @property
+    def holds_code(self) -> bool:
+        """Whether uploaded code may run in it. Under an older Landlock, that code could kill the worker."""
+        return self.is_complete and (self.landlock_abi or 0) >= _LANDLOCK_WITH_SIGNALS
+
 
 class Launch(BaseModel):
     """The message that sets up a new conversion process: its folder, its limits and what it may reach."""
@@ -138,6 +156,7 @@ class StepRequest(BaseModel):
     step: Step
     options: Options = Options()
     limits: StepLimits = StepLimits()
+    may_run_code: bool = False  # Whether the option `code` is honoured.
     # For the `engine` step.
     report: Report | None = None
     gpu: Gpu | None = None

@@ -12,12 +12,15 @@ from modelkiln.contract.report import Format
 _LIBRARIES = (
     *("modelkiln", "tensorflow", "tf-keras", "keras", "tf2onnx", "ai-edge-litert", "onnx", "onnx-ir", "onnxruntime"),
     *("torch", "onnxscript", "paddlepaddle", "paddle2onnx"),
+    *("torchvision", "transformers", "sentence-transformers", "timm"),
     *("tensorrt", "tensorrt-cu13", "tensorrt-cu12", "tensorrt-rtx-cu13"),
 )
-_EXTRAS: dict[Format, tuple[str, set[str]]] = {
-    "pytorch": ("torch", {"torch", "onnxscript"}),
-    "paddle": ("paddle", {"paddlepaddle", "paddle2onnx"}),
+_EXTRAS = {
+    "torch": {"torch", "onnxscript"},
+    "paddle": {"paddlepaddle", "paddle2onnx"},
+    "huggingface": {"torch", "onnxscript", "transformers"},
 }
+_EXTRA_FOR: dict[Format, str] = {"pytorch": "torch", "paddle": "paddle"}
 
 
 @cache
@@ -43,8 +46,12 @@ def installation_digest() -> str:
 
 
 def missing_extra(source_format: Format) -> str | None:
-    extra, libraries = _EXTRAS.get(source_format, (None, set()))
-    return None if libraries <= library_versions().keys() else extra
+    extra = _EXTRA_FOR.get(source_format)
+    return extra if extra and not has_extra(extra) else None
+
+
+def has_extra(extra: str) -> bool:
+    return _EXTRAS[extra] <= library_versions().keys()
 
 
 def readable_formats() -> list[Format]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from modelkiln.contract.options import Options
@@ -14,6 +15,7 @@ from modelkiln.conversion.core import onnx_files, trial_files
 from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.recognise import FoundModel
+from modelkiln.conversion.recognise.found import File
 
 
 def provenance(found: FoundModel, workspace: Workspace) -> Provenance:
@@ -45,6 +47,12 @@ def deliver(result: ValidatedModel, options: Options, report: Report, folder: Pa
     deliver_model(result.file.path, report.validation, options, report, folder)
     if result.trials:
         trial_files.write(folder / TRIALS, [*result.trials, *result.differing_trials])
+
+
+def deliver_companions(companions: Mapping[str, File], folder: Path) -> None:
+    """Copy the uploaded files that a user of the model needs too, such as a tokenizer's."""
+    for name, file in companions.items():
+        shutil.copyfile(file.path, folder / name)
 
 
 def deliver_model(path: Path, validation: Validation, options: Options, report: Report, folder: Path) -> None:

@@ -4,6 +4,7 @@ import errno
 import logging
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,7 @@ from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.engine.plan import plan_engine
 from modelkiln.conversion.engine.readiness import readiness
 from modelkiln.conversion.engine.step import build_engine
+from modelkiln.conversion.hosting.client import hosted_source
 from modelkiln.conversion.passes.single_precision import has_doubles
 from modelkiln.conversion.precision.reducer import Reducer, reduction_failure, require_samples
 from modelkiln.conversion.recognise import FoundModel, recognise, record_unused_files
@@ -80,7 +82,8 @@ def run(request: StepRequest, workspace: Workspace, announce: Announce = lambda 
 def _run_step(request: StepRequest, workspace: Workspace, announce: Announce) -> Outcome:
     usual, tempfile.tempdir = tempfile.tempdir, str(workspace.scratch)
     try:
-        return _Step(request, workspace, announce).run()
+        with ExitStack() as cleanup:
+            return _Step(request, workspace, announce, cleanup).run()
     finally:
         tempfile.tempdir = usual
 
@@ -107,6 +110,7 @@ class _Step:
     request: StepRequest
     workspace: Workspace
     announce: Announce
+    cleanup: ExitStack
 
     def run(self) -> Outcome:
         if self.request.step == "inspect":
@@ -138,7 +142,12 @@ class _Step:
         found = recognise(self.workspace, options, limits, findings)
         findings.format = found.format
         self._begin("load")
-        source = load_source(found, Context(options, limits, self.workspace.scratch, findings))
+        samples = self.workspace.samples if self.workspace.samples.exists() else None
+        context = Context(options, limits, self.workspace.scratch, findings, samples)
+        if options.code:
+            source = self.cleanup.enter_context(hosted_source(found, context, self.request.may_run_code))
+        else:
+            source = load_source(found, context)
         record_unused_files(found, options, findings)
         findings.candidate_outputs = findings.candidate_outputs or source.original.signature.output_names
         findings.record(*asked_edits(source.original.signature, options))
@@ -174,6 +183,7 @@ class _Step:
             report.readiness = readiness(result.file.model)
         if failure:
             raise failure
+        artifacts.deliver_companions(source.companions, workspace.output)
         report.independent_rows = check_rows(result, report)
         shapes = result.runner.shapes() if result.runner else None
         result.runner = None  # Reducing the model needs its memory.

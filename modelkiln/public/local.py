@@ -26,7 +26,7 @@ class LocalJob:
         self, step: Step, files: Mapping[str, Path], options: Options, samples: Path | None, gpu: Gpu | None = None
     ) -> Outcome:
         """Run a step, and build an engine if the options ask for one: on `gpu`, or else on the first that suits."""
-        request = StepRequest(step=step, options=options, limits=self._settings.step_limits())
+        request = StepRequest(step=step, options=options, limits=self._settings.step_limits(), may_run_code=True)
         with Launcher() as launcher:
             outcome = self._step(launcher, request, files, samples)
             if step == "inspect" or outcome.error or not options.engine:

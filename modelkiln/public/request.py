@@ -8,6 +8,7 @@ from typing import Any
 
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
+from modelkiln.public import hub
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -24,6 +25,9 @@ def named_files(paths: Paths) -> dict[str, Path]:
     """Each file, by the name that it is uploaded under. A folder gives all of its files but Git's."""
     files: dict[str, Path] = {}
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if hub.is_on_the_hub(path):
+            files |= hub.fetch(path.as_posix())
+            continue
         if not path.exists():
             raise ModelkilnError("missing_files", f"{path} does not exist.", "Check the path.")
         inside = (

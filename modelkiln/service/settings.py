@@ -52,6 +52,7 @@ class Settings(BaseSettings):
     preload_tensorflow: bool = True
     heartbeat_file: Path | None = None
     require_sandbox: bool = False
+    allow_code: bool = False
     job_seconds: PositiveFloat = 1800
     build_seconds: PositiveFloat = 7200
     trial_seconds: PositiveFloat = _STEP_DEFAULTS.trial_seconds

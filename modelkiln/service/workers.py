@@ -25,6 +25,7 @@ class WorkerDescription(BaseModel):
     pending_queues: list[str] = Field([], description="Those of its GPUs whose self-test has yet to end.")
     formats: list[Format] = ["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "onnx"]
     sandbox: Confinement = Confinement()
+    runs_code: bool = Field(False, description="Whether it honours the option `code`.")
     installation: str = Field("", description="A digest of its libraries and its conversion code.")
 
     def may_serve(self, queue: str) -> bool:

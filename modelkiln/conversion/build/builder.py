@@ -49,7 +49,7 @@ class Builder:
 
     def build(self) -> ValidatedModel:
         """The model to deliver. Its verdict may be `failed`, if no attempt was right."""
-        result = self._with_the_best_batch()
+        result = self._at_the_best_sizes()
         if result.has_passed:
             self._validator.prove_original(result)
         for step, fault in result.left_out.items():
@@ -60,8 +60,27 @@ class Builder:
         result.validation.reference_changes = self._findings.reference_changes()
         return result
 
-    def _with_the_best_batch(self) -> ValidatedModel:
+    def _at_the_best_sizes(self) -> ValidatedModel:
+        """The model with its sizes free; or, if that is wrong and nobody asked for it, at its processor's sizes."""
         shapes, is_insisted = plan_shapes(self._signature, self._options)
+        usual = {symbol: size for symbol, size in self._signature.usual_sizes.items() if symbol in shapes.axes}
+        if not usual or any(entry.shape for entry in self._options.inputs):
+            return self._with_the_best_batch(shapes, is_insisted)
+        try:
+            free = self._with_the_best_batch(shapes, is_insisted)
+            if not free.has_failed:
+                return free
+            fault = str(free.validation.reason)
+        except ExportError as error:
+            fault = error.failure.message
+        fixed = self._with_the_best_batch(shapes.with_sizes(usual), is_insisted)
+        if fixed.has_passed:
+            sizes = listed(f"{symbol} at {size}" for symbol, size in usual.items())
+            summary = f"Fixed {sizes}, since the export is wrong at free sizes. `inputs` fixes others."
+            self._findings.record(Edit.assumed("resized", summary, fault, usual))
+        return fixed
+
+    def _with_the_best_batch(self, shapes: InputShapes, is_insisted: bool) -> ValidatedModel:
         if not shapes.own_batch:
             return self._build_with_fallback(self._with_first_axes_apart(shapes))
 

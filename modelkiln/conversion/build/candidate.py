@@ -67,7 +67,7 @@ class Candidate:
         self._unoptimised = (export.unoptimised or export.model.clone()) if self._optimisations else None
         self._outputs, self._facts = source.original.signature.output_names, source.original.input_facts
         self._claimed = {str(value.name): value.shape for value in export.model.graph.outputs}
-        self.edits: list[Edit] = []
+        self.edits, self._branch_sizes = list(export.edits), tuple(export.branch_sizes)
         self.layouts: Layouts = {}
         self.batch_obstacle: str | None = None
         self.literal = self._model  # With its batch freed, but with every node that the export made.
@@ -104,7 +104,7 @@ class Candidate:
     def constants(self) -> GraphConstants:
         """The graph's constants, and those that the upload compares with, which a wrong export may have lost."""
         own = graph_constants(self._model)
-        return replace(own, compared=(*own.compared, *self._facts.compared))
+        return replace(own, compared=(*own.compared, *self._facts.compared), branch_sizes=self._branch_sizes)
 
     def random_operators(self) -> list[str]:
         return random_nodes(self._model)

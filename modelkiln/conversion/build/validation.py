@@ -31,6 +31,7 @@ from modelkiln.conversion.check.trials.generation import (
     trials_from_samples,
 )
 from modelkiln.conversion.check.trials.input_usage import Usage
+from modelkiln.conversion.check.trials.prepared import prepared_trials
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.check.upload import compare_with_upload
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
@@ -135,9 +136,10 @@ class Validator:
 
     def _trials(self, reference: Reference, usages: dict[str, Usage], batches: Sequence[int]) -> list[Trial]:
         generator, shapes = TrialGenerator(reference, usages), reference.shapes
+        prepared = prepared_trials(reference, batches) if self.original.input_facts.prepared else []
         if not self.samples:
             try:
-                return generator.make(batches)
+                return prepared or generator.make(batches)
             except NothingRuns:
                 if not (example := self.original.input_facts.example) or shapes.saved_sizes:
                     raise
@@ -147,7 +149,7 @@ class Validator:
         except NothingRuns as error:
             message = f"The original model refuses the samples: {error}"
             raise ModelkilnError("invalid_options", message, "Send inputs that it runs on, or none.") from error
-        trials += cropped_trial(trials[0], reference)
+        trials += [*cropped_trial(trials[0], reference), *prepared]
         if shapes.own_batch and self.samples.count(shapes.shapes) <= shapes.own_batch:
             # Too few examples to show that rows stay apart.
             with contextlib.suppress(NothingRuns):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from modelkiln.contract.errors import ModelkilnError
@@ -90,6 +90,14 @@ class InputShapes:
 
     def with_batch(self, size: int | str) -> dict[str, list[int | str]]:
         return {name: [size if entry == BATCH else entry for entry in shape] for name, shape in self.shapes.items()}
+
+    def with_sizes(self, axis_sizes: Mapping[str, int]) -> "InputShapes":
+        """The same inputs with these axes fixed."""
+        fixed = {
+            name: [axis_sizes.get(size, size) if isinstance(size, str) else size for size in shape]
+            for name, shape in self.shapes.items()
+        }
+        return replace(self, shapes=fixed)
 
     def take(self, feed: Tensors, rows: Sequence[int]) -> Tensors:
         """These examples of a feed."""

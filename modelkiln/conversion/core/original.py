@@ -47,6 +47,14 @@ class Lookups:
 
 
 @dataclass(frozen=True)
+class PreparedFeed:
+    """Inputs that the upload's own tokenizer or processor has made, or that follow from its configuration."""
+
+    description: str
+    feed: Tensors
+
+
+@dataclass(frozen=True)
 class InputFacts:
     """What the upload itself shows about its inputs. An export that is wrong may have lost it."""
 
@@ -57,6 +65,7 @@ class InputFacts:
     lengths: Mapping[str, Lengths] = field(default_factory=dict)  # By the input that holds them.
     output_shapes: Mapping[str, Upsampling] = field(default_factory=dict)  # Likewise.
     lookups: Mapping[str, Lookups] = field(default_factory=dict)  # Likewise.
+    prepared: Sequence[PreparedFeed] = ()  # They take the place of generated values. Edge trials vary the second.
 
 
 @dataclass(frozen=True)

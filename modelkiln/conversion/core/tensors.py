@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -15,3 +16,10 @@ BATCH = "batch"
 def probe_name(intermediate: str) -> str:
     """The name of the extra output that exposes an intermediate tensor in an exported model."""
     return f"modelkiln.probe/{intermediate}"
+
+
+def tiled(array: Array, shape: Sequence[int]) -> Array:
+    """An array cut or repeated to this shape."""
+    for axis, size in enumerate(shape):
+        array = array.take(np.arange(size), axis, mode="wrap")
+    return array

@@ -8,9 +8,8 @@ import numpy as np
 from modelkiln.conversion.check.reference import Reference
 from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.check.trials.input_usage import Usage
-from modelkiln.conversion.check.trials.resizing import tiled
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
-from modelkiln.conversion.core.tensors import BATCH, Tensors
+from modelkiln.conversion.core.tensors import BATCH, Tensors, tiled
 from modelkiln.conversion.core.trial import Call, Trial
 
 _FIRST_STYLES = (values.UNIT, values.PADDED_POSITIVE, *values.CAUTIOUS)

@@ -27,6 +27,7 @@ _FOR_A_GPU = (
 )
 _GPU_DEVICES = ("nvidia*", "dxg")  # In /dev. WSL 2 has only dxg.
 _READ_FILE = AccessFs.READ_FILE | AccessFs.EXECUTE
+_DEVICE = AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE
 _OWN_FOLDER = (AccessFs.READ_FILE | AccessFs.READ_DIR | AccessFs.WRITE_FILE | AccessFs.TRUNCATE | AccessFs.REFER) | (
     AccessFs.MAKE_REG | AccessFs.MAKE_DIR | AccessFs.MAKE_SYM | AccessFs.REMOVE_FILE | AccessFs.REMOVE_DIR
 )
@@ -49,15 +50,19 @@ _CAP_DAC_OVERRIDE = 1 << 1
 
 @cache
 def available() -> Confinement:
-    try:
-        landlock_abi: int | None = int(py_landlock.get_abi_version())
-    except py_landlock.LandlockError:
-        landlock_abi = None
+    landlock_abi = _landlock_abi()
     try:
         import pyseccomp
     except (RuntimeError, OSError):  # libseccomp is not installed.
         return Confinement(landlock_abi=landlock_abi)
     return Confinement(landlock_abi=landlock_abi, seccomp=pyseccomp.get_api() > 1)
+
+
+def _landlock_abi() -> int | None:
+    try:
+        return int(py_landlock.get_abi_version())
+    except py_landlock.LandlockError:
+        return None
 
 
 def confine(launch: Launch) -> None:
@@ -71,6 +76,15 @@ def confine(launch: Launch) -> None:
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if available().seccomp:
         _restrict_system_calls(has_gpu=launch.gpu is not None)
+
+
+def confine_further(folder: Path) -> None:
+    """Within a job's sandbox, allow writing only to one folder. The job's own process is then out of reach too."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if _landlock_abi():
+        rules = py_landlock.Landlock(strict=False).add_path_rule("/", access=_READ_FILE | AccessFs.READ_DIR)
+        rules.add_path_rule(folder, access=_OWN_FOLDER)
+        rules.add_path_rule(os.devnull, access=_DEVICE).apply()
 
 
 def _set_limits(limits: StepLimits) -> None:
@@ -92,12 +106,12 @@ def _restrict_files(launch: Launch) -> None:
         if path.exists():
             rules.add_path_rule(path, access=_READ_FILE | AccessFs.READ_DIR if path.is_dir() else _READ_FILE)
     rules.add_path_rule(workspace.scratch, workspace.output, access=_OWN_FOLDER)
-    rules.add_path_rule(os.devnull, access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE)
+    rules.add_path_rule(os.devnull, access=_DEVICE)
     if launch.gpu:
         for device in (path for pattern in _GPU_DEVICES for path in Path("/dev").glob(pattern)):
             rules.add_path_rule(device, access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.IOCTL_DEV)
         # The driver names its threads by opening their `comm` with O_TRUNC, and does not start if that fails.
-        rules.add_path_rule("/proc/self/task", access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE)
+        rules.add_path_rule("/proc/self/task", access=_DEVICE)
     rules.apply()
 
 

@@ -12,6 +12,7 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.recognise.checkpoints import choose_checkpoint, find_checkpoints, require_whole
+from modelkiln.conversion.recognise.folders import FOLDER_KINDS, TORCH_WEIGHTS, outermost, whole_folders
 from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind, natural_order
 from modelkiln.conversion.recognise.refusals import no_model, refuse_pointers
 
@@ -36,14 +37,13 @@ _Named = TypeVar("_Named", bound=File | Checkpoint)
 
 def choose_model(files: list[File], options: Options, findings: Findings) -> FoundModel:
     models = [file for kinds in _PREFERENCE for file in files if file.kind in kinds]
-    if not models:
+    folders = whole_folders(files)
+    if options.code and not options.model and (pickled := _for_torch_code(files, [*models, *folders], options)):
+        return FoundModel("pytorch", pickled, others=[file for file in files if file != pickled])
+    if not models and not folders:
         raise no_model(files)
-    if options.model:
-        contenders = [_named(options.model, models)]
-    else:
-        eligible = [file for file in models if options.checkpoint and file.kind in _CHECKPOINT_GRAPHS] or models
-        best = next(kinds for kinds in _PREFERENCE if eligible[0].kind in kinds)
-        contenders = [file for file in eligible if file.kind in best]
+    contenders = [_named(options.model, [*models, *folders])] if options.model else _best(models, folders, options)
+    models += folders
 
     found = _gather(contenders, files, options, findings)
     passed_over = [file.name for file in models if file not in contenders and file.kind is not Kind.BARE_GRAPH]
@@ -54,6 +54,26 @@ def choose_model(files: list[File], options: Options, findings: Findings) -> Fou
         findings.record(Edit.assumed("model_choice", f"{summary} `model` chooses one.", evidence, places))
     refuse_pointers(found.files)
     return replace(found, others=[file for file in files if file not in found.files])
+
+
+def _best(models: list[File], folders: list[File], options: Options) -> list[File]:
+    """The files of the preferred kind. A folder wins over several exports, which are mostly variants of itself."""
+    eligible = [file for file in models if options.checkpoint and file.kind in _CHECKPOINT_GRAPHS] or models
+    best = next((kinds for kinds in _PREFERENCE if eligible and eligible[0].kind in kinds), ())
+    exports = [file for file in eligible if file.kind in best]
+    are_variants = len(exports) > 1 and exports[0].kind not in (Kind.SAVED_MODEL, *_CHECKPOINT_GRAPHS)
+    return outermost(folders) if folders and (not exports or are_variants or options.task or options.code) else exports
+
+
+def _for_torch_code(files: list[File], models: list[File], options: Options) -> File | None:
+    """The pickled module, or the weights for a module that uploaded code builds, unless that code is another model's."""
+    weights = [file for file in files if file.kind in TORCH_WEIGHTS]
+    rivals = (Kind.KERAS_ZIP, Kind.KERAS_H5, Kind.KERAS_JSON, *(() if ":" in str(options.code) else FOLDER_KINDS))
+    if not weights or any(file.kind in rivals for file in models):
+        return None
+    if options.weights or len(weights) == 1:
+        return named_file(options.weights, weights, "single weights file") if options.weights else weights[0]
+    raise several_weights("the model", weights)
 
 
 def _named(asked: str, models: list[File]) -> File:
@@ -96,7 +116,7 @@ def _gather(contenders: list[File], files: list[File], options: Options, finding
             return FoundModel("onnx", main)
         case Kind.TFLITE:
             return FoundModel("tflite", main)
-        case Kind.TORCH_EXPORT | Kind.TORCHSCRIPT:
+        case Kind.TORCH_EXPORT | Kind.TORCHSCRIPT | Kind.HUB_CONFIG | Kind.HUB_MODULES:
             return FoundModel("pytorch", main)
         case Kind.PADDLE:
             return FoundModel("paddle", main, weights=_paddle_weights_for(main, files, options, findings))
@@ -190,10 +210,14 @@ def _belonging_to(architecture: File, weights: list[File], options: Options, fin
     for choice in (weights, beside, namesakes):
         if len(choice) == 1:
             return choice[0]
+    raise several_weights(architecture.name, weights)
+
+
+def several_weights(model: str, weights: list[File]) -> ModelkilnError:
     names = [file.name for file in weights]
-    raise ModelkilnError(
+    return ModelkilnError(
         "needs_options",
-        f"Several weights files could belong to {architecture.name}: {listed(names)}.",
+        f"Several weights files could belong to {model}: {listed(names)}.",
         "Name one with the `weights` option.",
         suggested_options=[{"weights": name} for name in names],
     )

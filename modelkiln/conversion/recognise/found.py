@@ -39,6 +39,9 @@ class Kind(Enum):
     TFJS_LAYERS = "a TensorFlow.js layers model"
     TFJS_OLD_GRAPH = "the graph of a TensorFlow.js model, without its weights"
     TFJS_MANIFEST = "a TensorFlow.js weights manifest"
+    HUB_CONFIG = "a Hugging Face model's configuration"
+    HUB_MODULES = "a sentence-transformers model's list of modules"
+    SAFETENSORS = "weights in the safetensors format"
     PICKLE = "a Python pickle"
     OTHER = "not a model"
 

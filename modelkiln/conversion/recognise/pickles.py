@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO
 
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ALLOW_CODE, ModelkilnError
 from modelkiln.conversion.recognise.found import File, Kind
 
 HOW_TO_SAVE = (
@@ -18,17 +18,24 @@ _PICKLES_BEFORE_THE_CONTENT = 3  # In the old format: a magic number, a version 
 
 
 def refuse_torch_file(file: File) -> ModelkilnError:
-    if file.kind is Kind.TORCH_PICKLE and _MODULE_STATE.issubset(_texts_in(file)):
+    if is_a_whole_module(file):
         return ModelkilnError(
             "unsafe_model",
             f"{file.name} is a whole pickled module, from torch.save(model). Loading it would run uploaded code.",
-            f"Load it where its code is, and upload what this writes: {HOW_TO_SAVE}",
+            'If you trust it, add the file that defines its class and send {"code": "model.py"}. '
+            f"{ALLOW_CODE} Or load it where its code is, and upload what this writes: {HOW_TO_SAVE}",
         )
     return ModelkilnError(
         "missing_files",
         f"{file.name} holds only a state_dict: the weights, without the code of the network.",
-        f"Build the model, call model.load_state_dict(…), and upload what this writes: {HOW_TO_SAVE}",
+        'For a Hugging Face model, add its config.json. For a class of your own, add its file and send {"code": '
+        f'"model.py:Net"}} with `inputs` or `samples`. {ALLOW_CODE} '
+        f"Or build the model, call model.load_state_dict(…), and upload what this writes: {HOW_TO_SAVE}",
     )
+
+
+def is_a_whole_module(file: File) -> bool:
+    return file.kind is Kind.TORCH_PICKLE and _MODULE_STATE.issubset(_texts_in(file))
 
 
 def _texts_in(file: File) -> Iterator[str]:

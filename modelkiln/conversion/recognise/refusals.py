@@ -8,8 +8,8 @@ from modelkiln.conversion.recognise.pickles import refuse_torch_file
 
 _FORMATS = (
     "Upload a TensorFlow checkpoint (.meta, .index and .data), a frozen .pb, a SavedModel, a Keras .h5 or .keras, "
-    "or a TFLite, TensorFlow.js, ONNX, TorchScript, torch.export or Paddle inference model: loose, or in a .zip, .tar "
-    "or .tar.gz."
+    "a Hugging Face folder, or a TFLite, TensorFlow.js, ONNX, TorchScript, torch.export or Paddle inference model: "
+    "loose, or in a .zip, .tar or .tar.gz."
 )
 _HINTS = {
     Kind.LFS_POINTER: "Run `git lfs pull` in the repository, and upload the file that replaces it.",
@@ -29,6 +29,19 @@ def no_model(files: list[File]) -> ModelkilnError:
         return damaged.damaged()
     if pointer := by_kind.get(Kind.LFS_POINTER):
         return _not_a_model(pointer)
+    if adapter := next((file for file in files if file.name.endswith("adapter_config.json")), None):
+        return ModelkilnError(
+            "missing_files",
+            f"{adapter.name} describes a PEFT adapter, which holds only changes to another model's weights.",
+            "Load it with peft, and upload the folder that model.merge_and_unload().save_pretrained(folder) writes.",
+        )
+    if (folder := by_kind.get(Kind.HUB_CONFIG)) and Kind.PADDLE_WEIGHTS not in by_kind:
+        return ModelkilnError(
+            "missing_files",
+            f"{folder.name} is {folder.kind.value}, and there are no PyTorch weights beside it.",
+            "Add model.safetensors or pytorch_model.bin; of a sharded model, every shard and their index. Weights for "
+            "TensorFlow or Flax (tf_model.h5, flax_model.msgpack) have to be saved again for PyTorch.",
+        )
     if weights := by_kind.get(Kind.KERAS_WEIGHTS):
         return ModelkilnError(
             "missing_files",
@@ -42,7 +55,7 @@ def no_model(files: list[File]) -> ModelkilnError:
             "Add the .meta file or the graph's .pb. TensorFlow 2 checkpoints have neither: restore the model in "
             "Python and upload what tf.saved_model.save(model, 'saved') writes.",
         )
-    if pickled := by_kind.get(Kind.TORCH_PICKLE) or next((f for f in files if f.name.endswith(".safetensors")), None):
+    if pickled := by_kind.get(Kind.TORCH_PICKLE) or by_kind.get(Kind.SAFETENSORS):
         return refuse_torch_file(pickled)
     if weights := by_kind.get(Kind.PADDLE_WEIGHTS) or next((f for f in files if f.name.endswith(".pdparams")), None):
         return ModelkilnError(

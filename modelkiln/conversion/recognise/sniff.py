@@ -20,6 +20,7 @@ _HEADS = {
     Kind.UTF16_TEXT: rb"\xff\xfe(?:[\t-~]\x00){4}|\xfe\xff(?:\x00[\t-~]){4}",
     Kind.TFLITE: rb"(?s:....)TFL3",
     Kind.TORCH_PICKLE: rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",  # Before PyTorch 1.6.
+    Kind.SAFETENSORS: rb'(?s:....)\x00{4}\{\s*"',  # The length of its header, which may begin as a pickle does.
     Kind.PICKLE: rb"\x80[\x02-\x05]",
     Kind.PADDLE: _TEXT + rb'\{\s*"base_code"\s*:',
     # A tensor's version, its levels of detail and its description's version, all zero, then that description.
@@ -33,6 +34,9 @@ _JSON_OBJECT = re.compile(_TEXT + rb"\{")
 _KERAS_LAYER = re.compile(rb'"class_name"\s*:\s*"(?:Sequential|Functional|Model|InputLayer)"')
 _TFJS = re.compile(rb'"(?:modelTopology|weightsManifest)"\s*:')
 _TFJS_MANIFEST = re.compile(_TEXT + rb'\[\s*\{\s*"(?:paths"\s*:\s*\[|weights"\s*:\s*\[\s*\{\s*"(?:name|shape|dtype)")')
+_HUB_CONFIG = re.compile(rb'"(?:architectures"\s*:\s*\[|pretrained_cfg"\s*:\s*\{)')
+_UNDER_ITS_OWN_NAME = re.compile(rb'"(?:model_type|architecture)"\s*:')  # Other files have such keys too.
+_HUB_MODULES = re.compile(_TEXT + rb'\[\s*\{(?=[^}]*"idx"\s*:)(?=[^}]*"path"\s*:)(?=[^}]*"type"\s*:)')
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 # Raw weights can begin with any bytes, so these alone go by name.
 _RAW_DATA = re.compile(r".*(\.data-\d+-of-\d+|\.onnx[._]data|-shard\d+(of\d+)?(\.bin)?|\.weights\.bin)", re.IGNORECASE)
@@ -65,7 +69,11 @@ def sniff(path: Path, name: str) -> Kind:
         return _tfjs_kind(bytes(data))
     if _JSON_OBJECT.match(head) and _KERAS_LAYER.search(data):
         return Kind.KERAS_JSON
-    return protobuf_kind(data)
+    if _JSON_OBJECT.match(head) and (
+        _HUB_CONFIG.search(data) or (name.lower() == "config.json" and _UNDER_ITS_OWN_NAME.search(data))
+    ):
+        return Kind.HUB_CONFIG
+    return Kind.HUB_MODULES if _HUB_MODULES.match(head) else protobuf_kind(data)
 
 
 def is_text_message(content: bytes) -> bool:

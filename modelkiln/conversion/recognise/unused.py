@@ -8,9 +8,10 @@ from modelkiln.contract.errors import listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.recognise.checkpoints import find_checkpoints
+from modelkiln.conversion.recognise.folders import FOLDER_KINDS
 from modelkiln.conversion.recognise.found import File, FoundModel, Kind
 
-_WEIGHTS = {Kind.KERAS_WEIGHTS, Kind.TORCH_PICKLE, Kind.PADDLE_WEIGHTS}
+_WEIGHTS = {Kind.KERAS_WEIGHTS, Kind.TORCH_PICKLE, Kind.SAFETENSORS, Kind.PADDLE_WEIGHTS}
 _GOES_BY_NAME = {Kind.OTHER, Kind.EMPTY, Kind.WEB_PAGE, Kind.UTF16_TEXT, Kind.LFS_POINTER, Kind.DAMAGED, Kind.PICKLE}
 # Nothing here reads these, so their endings are all that there is to go by.
 _WEIGHTS_ENDING = re.compile(r".*\.(safetensors|pdparams|pth?|ckpt|h5|hdf5|keras|weights|msgpack)", re.I | re.S)
@@ -51,6 +52,8 @@ def _holds_weights(file: File) -> bool:
 
 
 def _may_hold_a_model(file: File) -> bool:
+    if file.kind in FOLDER_KINDS:  # Settings alone. If there are weights for them, those are named.
+        return False
     if file.kind not in _GOES_BY_NAME or file.kind in (Kind.DAMAGED, Kind.PICKLE) or _holds_weights(file):
         return True
     return bool(_MODEL_ENDING.fullmatch(file.name)) and PurePosixPath(file.name).name not in _PARTS_OF_A_SAVED_MODEL

@@ -86,7 +86,8 @@ def write_for_engine(folder: Path, options: Options, report: Report) -> None:
 
 
 def _write(folder: Path, artifact: str, model: repository.ServedModel, options: Options, report: Report) -> None:
-    repository.write(folder / TRITON, model, options.triton)
+    labels = options.triton.labels or report.class_labels
+    repository.write(folder / TRITON, model, options.triton.model_copy(update={"labels": labels}))
     report.triton = TritonModel(
         name=options.triton.name,
         version=options.triton.version,

@@ -1,17 +1,19 @@
 """What the pipeline needs from a source format: an original and an exporter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings
 from modelkiln.contract.steps import StepLimits
 from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.tensors import Shapes
+from modelkiln.conversion.recognise.found import File
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Context:
     limits: StepLimits
     scratch: Path
     findings: Findings
+    samples: Path | None = None  # The caller's, for a format whose files do not say what its inputs are.
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,11 @@ class Export:
 
     model: ir.Model
     unoptimised: ir.Model | None = None  # Where the exporter has optimised it already: what it was before.
+    edits: Sequence[Edit] = ()  # Those that hold for this export alone.
+    branch_sizes: Sequence[int] = ()  # The sizes near which the model's code takes a branch that the graph lacks.
 
     def finished_with(self, finish: Callable[[ir.Model], ir.Model]) -> "Export":
-        return Export(finish(self.model), self.unoptimised and finish(self.unoptimised))
+        return replace(self, model=finish(self.model), unoptimised=self.unoptimised and finish(self.unoptimised))
 
 
 class Exporter(ABC):
@@ -69,3 +74,4 @@ class Source:
 
     original: Original
     exporter: Exporter
+    companions: Mapping[str, File] = field(default_factory=dict)  # Uploaded files to deliver, by artifact name.

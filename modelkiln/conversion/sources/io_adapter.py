@@ -63,8 +63,11 @@ def with_adapted_io(source: Source, options: Options, findings: Findings) -> tup
         entry.model_copy(update={"name": inputs[name].name, "shape": entry.shape and inputs[name].shape(entry.shape)})
         for name, entry in asked.items()
     ]
-    adapted = Source(
-        _AdaptedOriginal(source.original, inputs, outputs), _AdaptedExporter(source.exporter, inputs, outputs)
+    findings.class_labels = {outputs[name].name: labels for name, labels in findings.class_labels.items()}
+    adapted = replace(
+        source,
+        original=_AdaptedOriginal(source.original, inputs, outputs),
+        exporter=_AdaptedExporter(source.exporter, inputs, outputs),
     )
     return adapted, options.model_copy(update={"inputs": entries})
 
@@ -150,6 +153,7 @@ class _AdaptedOriginal(Original):
             [outputs[spec.name].spec(spec) for spec in own.outputs],
             {inputs[name].name: axis for name, axis in own.batch_axes.items()},
             {inputs[name].name: inputs[name].shape(shape) for name, shape in own.saved_shapes.items()},
+            own.usual_sizes,
         )
         self.rounding = Rounding(
             rounding.resolution,
@@ -158,14 +162,19 @@ class _AdaptedOriginal(Original):
         )
         self.random_operators, self.why_it_cannot_run = original.random_operators, original.why_it_cannot_run
         self.may_run_during_export, facts = original.may_run_during_export, original.input_facts
+
+        def shown(feed: Tensors) -> Tensors:
+            return {inputs[name].name: inputs[name].array(array) for name, array in feed.items()}
+
         self.input_facts = InputFacts(
             facts.compared,
             {inputs[starts].name: inputs[other].name for starts, other in facts.offsets.items()},
-            facts.example and {inputs[name].name: inputs[name].array(array) for name, array in facts.example.items()},
+            facts.example and shown(facts.example),
             facts.checks_ids,
             {inputs[name].name: replace(each, of=inputs[each.of].name) for name, each in facts.lengths.items()},
             {inputs[name].name: each for name, each in facts.output_shapes.items()},
             {inputs[name].name: each for name, each in facts.lookups.items()},
+            [replace(each, feed=shown(each.feed)) for each in facts.prepared],
         )
 
     def reset(self) -> None:

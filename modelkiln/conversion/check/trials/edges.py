@@ -23,6 +23,7 @@ _LARGE = 2**15  # Elements in one example: a picture of about 100 by 100.
 _MAX_SIZE_TRIALS = 24
 _MAX_BATCH_TRIALS = 4
 _ELEMENTS_FOR_SIZES = 2**20  # In the inputs, or the outputs, of all size trials together.
+_ELEMENTS_FOR_A_BRANCH = 2**22
 _LARGEST_SIZE = 2**12
 
 _log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class EdgeTrials:
             self._feed, self._batch = self._resized({BATCH: rows}), rows
             self._sizes[BATCH] = rows
         yield from self._on_values()
+        yield from self._past_branches()
         yield from self._at_sizes()
         yield from self._on_empty_lists()
         yield from self._at_batch_sizes()
@@ -90,6 +92,14 @@ class EdgeTrials:
         # A window that is larger than its input gives an empty result in some frameworks, and an error in others.
         is_empty = any(not array.size for array in outputs) and not self._constants.selects
         return [] if is_empty or any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs) else trials
+
+    def _past_branches(self) -> Iterator[Trial]:
+        """One axis at a time, which keeps the cost down, at and past each size at which the model's code branches."""
+        single = {BATCH: 1} if self._shapes.batched and not self._shapes.own_batch else {}
+        for size in (size + step for size in self._constants.branch_sizes for step in (0, 1 + size // 8)):
+            for choice in (single | {symbol: size} for symbol in self._shapes.axes):
+                if sum(map(math.prod, self._shapes.at(self._sizes | choice).values())) <= _ELEMENTS_FOR_A_BRANCH:
+                    yield from self._at(choice)
 
     def _at_sizes(self) -> Iterator[Trial]:
         symbols = [axis.symbol for axis in self._shapes.other_axes]

@@ -29,6 +29,7 @@ class GraphConstants:
     size_limits: tuple[int, ...] = ()  # Sizes are compared with them, shifted or divided by them.
     resized_from: tuple[int, ...] = ()  # From these sizes, a resize samples exactly on or between pixels.
     windows: tuple[int, ...] = ()  # Kernels, strides, slices and pads.
+    branch_sizes: tuple[int, ...] = ()  # Near these, the model's code takes a branch that the graph lacks.
     selects: bool = False  # Whether the size of some result depends on values.
 
 

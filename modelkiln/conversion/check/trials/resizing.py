@@ -6,14 +6,7 @@ import numpy as np
 
 from modelkiln.conversion.check.trials import values
 from modelkiln.conversion.check.trials.input_usage import Usage
-from modelkiln.conversion.core.tensors import Array, Tensors
-
-
-def tiled(array: Array, shape: Sequence[int]) -> Array:
-    """An array cut or repeated to this shape."""
-    for axis, size in enumerate(shape):
-        array = array.take(np.arange(size), axis, mode="wrap")
-    return array
+from modelkiln.conversion.core.tensors import Tensors, tiled
 
 
 def resized(feed: Tensors, sizes: Mapping[str, Sequence[int]], usages: Mapping[str, Usage]) -> Tensors:

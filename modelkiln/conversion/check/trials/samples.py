@@ -1,18 +1,15 @@
 """The caller's own inputs, from an `.npz` file."""
 
-import zipfile
-import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.errors import listed
 from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.core.sample_files import misfit, read_arrays
 from modelkiln.conversion.core.tensors import BATCH, Array, Shapes, Tensors
-
-_HOW = "Save one array for each input, with examples along its first axis: np.savez('samples.npz', **{name: array})."
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Samples:
             if len(given) != len(wanted) or any(
                 isinstance(a, int) and a != b for a, b in zip(wanted, given, strict=True)
             ):
-                raise _misfit(f"The samples for {name} have the shape {list(array.shape)}, but it takes {list(shape)}.")
+                raise misfit(f"The samples for {name} have the shape {list(array.shape)}, but it takes {list(shape)}.")
         return max(_examples_in(array, shapes[name]) for name, array in self.arrays.items())
 
     def as_rows(self, shapes: Shapes, names: Collection[str]) -> "Samples":
@@ -75,31 +72,21 @@ def _take(array: Array, shape: Sequence[int | str], batch: int, start: int) -> A
 
 
 def read_samples(path: Path, inputs: list[TensorSpec]) -> Samples:
-    if not zipfile.is_zipfile(path):
-        raise _misfit("The samples are not an .npz file.")
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            given = {name.removesuffix(":0"): np.asarray(file[name]) for name in file.files}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise _misfit(f"The samples cannot be read: {gist(error)}") from error
+    given = read_arrays(path)
     if len(given) == len(inputs) == 1:
         given = {inputs[0].name.removesuffix(":0"): next(iter(given.values()))}
     if missing := [spec.name for spec in inputs if spec.name.removesuffix(":0") not in given]:
-        raise _misfit(f"The samples have no array for {listed(missing)}; they hold {listed(given) or 'nothing'}.")
+        raise misfit(f"The samples have no array for {listed(missing)}; they hold {listed(given) or 'nothing'}.")
     return Samples({spec.name: _as_type(given[spec.name.removesuffix(":0")], spec) for spec in inputs})
 
 
 def _as_type(array: Array, spec: TensorSpec) -> Array:
     if array.size == 0:
-        raise _misfit(f"The samples for {spec.name} are empty.")
+        raise misfit(f"The samples for {spec.name} are empty.")
     if spec.dtype == "string" and array.dtype.kind in "SU":
         return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
     if spec.dtype != "string" and array.dtype.kind in "biuf":
         converted = array.astype(spec.dtype)
         if converted.dtype.kind == "f" or np.array_equal(converted, array):
             return converted
-    raise _misfit(f"The samples for {spec.name} are {array.dtype}, with values that {spec.dtype} cannot hold.")
-
-
-def _misfit(message: str) -> ModelkilnError:
-    return ModelkilnError("invalid_options", message, _HOW)
+    raise misfit(f"The samples for {spec.name} are {array.dtype}, with values that {spec.dtype} cannot hold.")

@@ -19,7 +19,7 @@ from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass
 from modelkiln.conversion.sources.interface import Context, Export, Exporter
 from modelkiln.conversion.sources.leftovers import refuse_leftovers
 from modelkiln.conversion.sources.pytorch.eight_bit_storage import choose_storage
-from modelkiln.conversion.sources.pytorch.program import Program
+from modelkiln.conversion.sources.pytorch.program import Exportable
 
 _REPLACE_IT = "Replace that operator in the model's code and save it again."
 _NEEDED_OPSET = re.compile(r"(?:needs? opset|was added in version) (\d+)")
@@ -34,7 +34,7 @@ class TorchExporter(Exporter):
 
     def __init__(
         self,
-        program: Program,
+        program: Exportable,
         signature: Signature,
         result_names: Sequence[str],
         examples: Sequence[torch.Tensor],
@@ -61,7 +61,7 @@ class TorchExporter(Exporter):
         except ModelkilnError:
             raise
         except Exception as error:  # The exporters raise whatever they trip over.
-            raise _refusal(error) from error
+            raise exporter_refusal(error) from error
         refuse_leftovers(model, _REPLACE_IT)
         choose_storage(model, self._context)
         own_names = {spec.name for spec in self._program.inputs} | set(shapes)
@@ -112,7 +112,8 @@ def _operator_at(error: BaseException) -> str | None:
     return next((kind for kind in reversed(kinds) if not kind.startswith(("onnx::", "prim::"))), None)
 
 
-def _refusal(error: BaseException) -> ExportError:
+def exporter_refusal(error: BaseException) -> ExportError:
+    """The error for the user, from whatever one of PyTorch's exporters has raised."""
     _log.exception("The PyTorch exporter failed")
     operator = _operator_at(error)
     while error.__cause__:

@@ -1,5 +1,6 @@
 """What TorchScript and torch.export programs have in common."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -17,16 +18,23 @@ from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKern
 Weights = Mapping[str, torch.Tensor]
 
 
-class Program(Protocol):
-    """A PyTorch model that has been opened. Its graph is the upload's until `resolve_flags` edits it."""
+class Exportable(Protocol):
+    """A graph that one of PyTorch's exporters takes."""
 
     inputs: list[TensorSpec]  # A shape or a type is missing where the file does not hold it.
+    opset: int  # The oldest that its exporter writes well.
+
+    def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model: ...
+
+
+class Program(Exportable, Protocol):
+    """A PyTorch model that has been opened. Its graph is the upload's until `resolve_flags` edits it."""
+
     example: list[torch.Tensor] | None  # The inputs that it was exported with.
     is_scripted: bool  # It holds its author's code, and not only the path that one call took.
     has_traced_code: bool  # Some of it is the record of one call, as all of it is unless it is scripted.
     has_training_flags: bool  # Some module of it was saved in training mode.
     kernels: QuantisedKernels | None  # Our answers to its quantised layers, once it is the reference.
-    opset: int  # The oldest that its exporter writes well.
 
     def dataflow(self) -> Dataflow: ...
 
@@ -55,8 +63,6 @@ class Program(Protocol):
     def after_a_call(self, tensors: Sequence[torch.Tensor]) -> Dataflow:
         """Call it, and keep whatever the call stores."""
 
-    def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model: ...
-
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -76,6 +82,8 @@ def named_results(results: Any) -> dict[str, Array]:
 def result_leaves(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     if hasattr(value, "_asdict"):
         value = value._asdict()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = vars(value)
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from result_leaves(inner, f"{name}_{key}" if name else str(key))
@@ -83,4 +91,4 @@ def result_leaves(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tenso
         for number, inner in enumerate(value):
             yield from result_leaves(inner, f"{name or 'output'}_{number}" if len(value) > 1 else name)
     elif value is not None:
-        yield name or "output", torch.as_tensor(value)
+        yield name or "output", value if isinstance(value, torch.Tensor) else torch.as_tensor(value)

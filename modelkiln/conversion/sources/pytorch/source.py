@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from modelkiln.contract.edits import Edit
-from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.errors import listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.batch_axes import recurrent_batch_axes
@@ -21,7 +21,7 @@ from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.input_facts import compared_constants, offset_inputs
 from modelkiln.conversion.sources.pytorch.analysis.rounding import rounding_of, rounds_activations
-from modelkiln.conversion.sources.pytorch.analysis.state import find_state, updated_inputs
+from modelkiln.conversion.sources.pytorch.analysis.state import find_state, stateful_model, updated_inputs
 from modelkiln.conversion.sources.pytorch.analysis.training import random_operators
 from modelkiln.conversion.sources.pytorch.exported_program import ExportedProgram
 from modelkiln.conversion.sources.pytorch.exporter import TorchExporter
@@ -111,16 +111,8 @@ def _operators(flow: Dataflow) -> dict[str, int]:
 def _refuse_state(program: Program, examples: list[torch.Tensor], file: File) -> None:
     with torch.no_grad():
         state = find_state(program.dataflow(), lambda: program.after_a_call([each.clone() for each in examples]))
-    if not state:
-        return
-    hint = (
-        "Make forward() take the state as an input and return its new value. If it is updated only for training, "
-        "call eval() before saving the model."
-    )
-    if any("fake_quant" in name or "activation_post_process" in name for name in state):
-        hint = "These are observers for quantisation. Save what torch.ao.quantization.convert(model.eval()) returns."
-    message = f"{file.name} keeps state from one call to the next, in {listed(state)}, and an ONNX model keeps none."
-    raise ModelkilnError("unsupported_op", message, hint, state=state)
+    if state:
+        raise stateful_model(file.name, state)
 
 
 def _lost_update(names: list[str]) -> Edit:

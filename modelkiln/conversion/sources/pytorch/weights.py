@@ -25,13 +25,13 @@ def other_weights(found: FoundModel, program: Program, context: Context) -> Weig
 
     @functools.lru_cache(1)
     def fitting(file: File) -> dict[str, Weights]:
-        renamed = {place: _under_own_names(weights, program) for place, weights in _state_dicts(_read(file), "")}
+        renamed = {place: _under_own_names(weights, program) for place, weights in state_dicts(_read(file))}
         return {place: weights for place, weights in renamed.items() if weights}
 
     def fit_of(file: File) -> Fit:
         if not fitting(file):
             return Fit.UNFIT
-        return Fit.SAME if all(_are_same(weights, own) for weights in fitting(file).values()) else Fit.OTHER
+        return Fit.SAME if all(are_same(weights, own) for weights in fitting(file).values()) else Fit.OTHER
 
     beside = [file for file in found.others if file.kind is Kind.TORCH_PICKLE]
     chosen = choose_weights(found.main, beside, fit_of, context)
@@ -39,7 +39,7 @@ def other_weights(found: FoundModel, program: Program, context: Context) -> Weig
         return {}
     found.also_read.append(chosen)
     (place, weights), *rivals = fitting(chosen).items()
-    if differing := [name for name, other in rivals if not _are_same(other, weights)]:
+    if differing := [name for name, other in rivals if not are_same(other, weights)]:
         summary = (
             f"{chosen.name} holds several sets of weights; took {place}, and not {listed(differing)}. For another, "
             "save it as a file of its own and name that in `weights`."
@@ -71,7 +71,7 @@ def replace_weights(programs: Sequence[Program], weights: Weights) -> None:
         own = program.weights()
         for name, tensor in weights.items():
             own[name].detach().copy_(tensor)
-        if not _are_same(weights, program.weights()):
+        if not are_same(weights, program.weights()):
             message = "The chosen weights differ between layers that share one tensor in the model."
             raise ModelkilnError("invalid_options", message, "Load them into the model, and save that again.")
 
@@ -87,14 +87,15 @@ def _read(file: File) -> Any:
         return None
 
 
-def _state_dicts(content: Any, place: str) -> Iterator[tuple[str, Weights]]:
+def state_dicts(content: Any, place: str = "") -> Iterator[tuple[str, Weights]]:
     """Each mapping of names to tensors in a checkpoint, with the keys that lead to it."""
+    content = content.state_dict() if isinstance(content, torch.nn.Module) else content
     if not isinstance(content, Mapping) or place.count("[") > _MOST_NESTING:
         return
     if tensors := {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}:
         yield place or "its top level", tensors
     for name, inner in content.items():
-        yield from _state_dicts(inner, f"{place}[{name!r}]")
+        yield from state_dicts(inner, f"{place}[{name!r}]")
 
 
 def _under_own_names(weights: Weights, program: Program) -> Weights:
@@ -110,7 +111,7 @@ def _under_own_names(weights: Weights, program: Program) -> Weights:
     return fits[0] if len(fits) == 1 else {}
 
 
-def _are_same(weights: Weights, others: Weights) -> bool:
+def are_same(weights: Weights, others: Weights) -> bool:
     return all(
         name in others and torch.equal(one.to(others[name].dtype), others[name]) for name, one in weights.items()
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import MAY_COPY, Block, Call, Dataflow, Value, values_in
 
 _INPUT = Value("an input")
@@ -167,3 +168,15 @@ def _updated_statistics(call: Call) -> list[Value]:
     """The running statistics that a normalisation in training mode updates, without reading them for its result."""
     is_training = True in (call.arguments.get("training"), call.arguments.get("use_input_stats"))
     return values_in([call.arguments.get(name) for name in _RUNNING_STATISTICS]) if is_training else []
+
+
+def stateful_model(name: str, state: list[str]) -> ModelkilnError:
+    """The refusal of a model that keeps state in these buffers or attributes."""
+    hint = (
+        "Make forward() take the state as an input and return its new value. If it is updated only for training, "
+        "call eval() before saving the model."
+    )
+    if any("fake_quant" in each or "activation_post_process" in each for each in state):
+        hint = "These are observers for quantisation. Save what torch.ao.quantization.convert(model.eval()) returns."
+    message = f"{name} keeps state from one call to the next, in {listed(state)}, and an ONNX model keeps none."
+    return ModelkilnError("unsupported_op", message, hint, state=state)

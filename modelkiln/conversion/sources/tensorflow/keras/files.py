@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,7 @@ class KerasFiles:
     weights: Path  # An HDF5 file.
     main: File
     other_weights: Path | None = None  # What `load_weights` is to put in place of the model's own.
+    own_objects: Mapping[str, Any] | None = None  # The author's classes and functions, if uploaded code may run.
 
     def with_weights(self, path: Path) -> "KerasFiles":
         """The same model, with the weights of an HDF5 file or a checkpoint's prefix."""

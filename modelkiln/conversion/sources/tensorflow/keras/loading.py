@@ -56,14 +56,17 @@ def load_model(
     files: KerasFiles, keras: Any, found: FoundModel, context: Context, *, with_weights: bool = True
 ) -> Loaded:
     """The model with its weights as they were saved. `compatibility.adjust_loaded` has yet to be applied."""
-    supplied, writer = stand_ins.custom_objects(keras), files.writer
+    own, writer = files.own_objects or {}, files.writer
+    supplied = {**stand_ins.custom_objects(keras), **own}
     try:
         architecture = for_inference(files.architecture, writer, keras, supplied, context)
-        namesakes.refuse_namesakes(namesakes.find_namesakes(files, keras))
+        namesakes.refuse_namesakes(
+            each for each in namesakes.find_namesakes(files, keras) if each[0]["class_name"] not in own
+        )
         if not with_weights:
             return Loaded(keras.models.model_from_json(as_h5_config(architecture, writer), supplied), architecture)
         with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
-            model = _load(files.write_with(architecture, Path(folder)), architecture, keras, supplied)
+            model = _load(files.write_with(architecture, Path(folder)), architecture, keras, supplied, context)
         namesakes.refuse_lacking_settings(model, files, keras)
         if files.other_weights:
             load_weights(model, files.other_weights)
@@ -85,7 +88,7 @@ def for_inference(saved: Config, writer: Writer, keras: Any, supplied: Collectio
     findings.record(*settle_training(architecture, writer, context.options.inference_mode))
     compatibility.make_compatible(architecture, writer, findings)
     findings.operators = dict(Counter(layer["class_name"] for layer in layers_in(architecture)).most_common())
-    refuse_unsafe_layers(architecture, keras, supplied)
+    refuse_unsafe_layers(architecture, keras, supplied, may_run_code=bool(context.options.code))
     return architecture
 
 
@@ -106,9 +109,9 @@ def load_weights(model: Any, path: Path) -> None:
         status.expect_partial().assert_existing_objects_matched()
 
 
-def _load(path: Path, architecture: Config, keras: Any, supplied: dict[str, Any]) -> Any:
+def _load(path: Path, architecture: Config, keras: Any, supplied: dict[str, Any], context: Context) -> Any:
     try:
-        return keras.models.load_model(path, supplied, compile=False)
+        return keras.models.load_model(path, supplied, compile=False, safe_mode=not context.options.code)
     except (TypeError, ValueError) as error:
         namesakes.refuse_unknown_settings(architecture, keras, str(error))
         raise

@@ -25,7 +25,7 @@ from modelkiln.conversion.sources.tensorflow.keras.built_in_layers import (
     SAVED_BESIDES_ARGUMENTS,
 )
 from modelkiln.conversion.sources.tensorflow.keras.files import KerasFiles, Writer, weight_names
-from modelkiln.conversion.sources.tensorflow.keras.safety import EXPORT_A_SAVED_MODEL, layer_class
+from modelkiln.conversion.sources.tensorflow.keras.safety import RUN_ITS_CODE, layer_class
 
 _ANY_LAYERS_WEIGHTS = ("param_", "seed", "statevar")  # Unnamed ones, and the states of random generators.
 _ANY_LAYERS_SETTINGS = {"batch_input_shape", "dtype", "name", "trainable"}
@@ -59,7 +59,11 @@ def refuse_lacking_settings(loaded: Any, files: KerasFiles, keras: Any) -> None:
     """Refuse the layers for which Keras saves more settings than the file has, if this very release wrote it."""
     if files.writer.version != keras.__version__:
         return
-    saved = [layer for layer in layers_in(files.architecture) if layer["class_name"] not in MODELS]
+    saved = [
+        layer
+        for layer in layers_in(files.architecture)
+        if layer["class_name"] not in (*MODELS, *(files.own_objects or ()))
+    ]
     uses, evidence = Counter(map(name_of, saved)), []
     made = {(type(layer).__name__, layer.name): layer for layer in loaded._flatten_layers()}
     for layer in (layer for layer in saved if "module" not in layer and uses[name_of(layer)] == 1):
@@ -77,7 +81,7 @@ def refuse_namesakes(evidence: Iterable[Evidence]) -> None:
     if places:
         names = "; ".join(f"{kind} (at {listed(at, limit=3)}) {reasons[kind]}" for kind, at in places.items())
         message = f"These layers have the names of Keras's but are not, and their code is not in the file: {names}."
-        raise ModelkilnError("unsupported_op", message, EXPORT_A_SAVED_MODEL, operators=dict(places))
+        raise ModelkilnError("unsupported_op", message, RUN_ITS_CODE, operators=dict(places))
 
 
 def _config_evidence(layer: Config, writer: Writer, keras: Any) -> str | None:

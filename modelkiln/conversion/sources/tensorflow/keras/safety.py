@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorflow.python.util.tf_export import get_symbol_from_name
 
-from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.contract.errors import ALLOW_CODE, ModelkilnError, listed
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.keras.architecture import (
     MODELS,
@@ -20,10 +20,14 @@ from modelkiln.conversion.sources.tensorflow.keras.architecture import (
 )
 
 EXPORT_A_SAVED_MODEL = (
-    "Export a SavedModel where that code is available, and upload its folder: "
-    'model = keras.models.load_model(path, custom_objects=…, compile=False, safe_mode=False); model.export("saved") '
-    '(before Keras 2.12, without safe_mode: tf.saved_model.save(model, "saved")).'
+    'Export a SavedModel from the program that builds the model, and upload its folder: model.export("saved") '
+    '(before Keras 2.12: tf.saved_model.save(model, "saved")).'
 )
+RUN_ITS_CODE = (
+    'If you trust it, send {"code": true}, with the Python files that define any layers and functions of your own. '
+    f"{ALLOW_CODE} Otherwise: {EXPORT_A_SAVED_MODEL}"
+)
+_ADD_ITS_CODE = "Upload the Python file that defines each, and name it in `code`."
 _RUNS_CODE = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 _OPERATOR_LAYERS = {"TFOpLambda", "SlicingOpLambda"}
 _UNLISTED_LAYERS = {"AddLoss", "AddMetric", "TensorFlowOpLayer", "TFDConcat", "TFDIdentity"}  # Keras adds these.
@@ -33,27 +37,30 @@ _UNLISTED_ACTIVATIONS = {"leaky_relu", "log_softmax", "relu6"}  # Keras 2 loads 
 _UNSAFE_FUNCTIONS = re.compile(r"(^|\.)(io|data|raw_ops|debugging|summary)\.|py_func|numpy_function|print")
 
 
-def refuse_unsafe_layers(model: Config, keras: Any, supplied: Collection[str]) -> None:
+def refuse_unsafe_layers(model: Config, keras: Any, supplied: Collection[str], *, may_run_code: bool = False) -> None:
     layers = list(layers_in(model))
-    if unsafe := [f"{name_of(layer)} ({layer['class_name']})" for layer in layers if _runs_code(layer)]:
-        message = f"These layers hold code or open files, and uploaded code is never run: {listed(unsafe)}."
-        raise ModelkilnError("unsafe_model", message, EXPORT_A_SAVED_MODEL, layers=unsafe)
+    unsafe = [f"{name_of(layer)} ({layer['class_name']})" for layer in layers if _runs_code(layer)]
+    if unsafe and not may_run_code:
+        message = f"These layers hold code or open files, and uploaded code runs only on request: {listed(unsafe)}."
+        raise ModelkilnError("unsafe_model", message, RUN_ITS_CODE, layers=unsafe)
 
     lacking = defaultdict(list)
-    for layer in layers:
+    for layer in (layer for layer in layers if layer["class_name"] != "__lambda__" or not may_run_code):
         unknown = [name for name in activations_of(layer) if not _is_an_activation(name, keras)]
         for name in [*unknown, *([] if _is_built_in(layer, keras) else [layer["class_name"]])]:
             if name not in supplied:
                 lacking[name].append(name_of(layer))
     if lacking:
         names = "; ".join(f"{name} (at {listed(places, limit=3)})" for name, places in lacking.items())
-        message = f"The model uses layers or activations whose code is not in the file: {names}."
-        raise ModelkilnError("unsupported_op", message, EXPORT_A_SAVED_MODEL, operators=lacking)
+        message = f"The model uses layers or activations whose code is not in the {'upload' if may_run_code else 'file'}: {names}."
+        raise ModelkilnError(
+            "unsupported_op", message, _ADD_ITS_CODE if may_run_code else RUN_ITS_CODE, operators=lacking
+        )
 
-    entries = dictionaries_in(model)
+    entries = () if may_run_code else dictionaries_in(model)
     if foreign := [_qualified(entry) for entry in entries if _imports_foreign_code(entry, keras, supplied)]:
-        message = f"Loading the model would import or run {listed(foreign)}, and uploaded code is never run."
-        raise ModelkilnError("unsafe_model", message, EXPORT_A_SAVED_MODEL)
+        message = f"Loading the model would import or run {listed(foreign)}, and uploaded code runs only on request."
+        raise ModelkilnError("unsafe_model", message, RUN_ITS_CODE)
     if stateful := [name_of(layer) for layer in layers if layer["config"].get("stateful")]:
         raise stateful_model(f"the state of {name}" for name in stateful)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist
-from modelkiln.contract.report import Findings
+from modelkiln.contract.report import Findings, TensorSpec
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.input_shapes import cannot_become
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
@@ -22,6 +22,7 @@ from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import 
 from modelkiln.conversion.sources.tensorflow.keras import compatibility, cutting
 from modelkiln.conversion.sources.tensorflow.keras.files import Writer, read_files
 from modelkiln.conversion.sources.tensorflow.keras.loading import Loaded, load_in_order
+from modelkiln.conversion.sources.tensorflow.keras.own_code import own_objects, with_inputs
 from modelkiln.conversion.sources.tensorflow.keras.runner import KerasOriginal, KerasRunner
 from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, call_of, trace
 from modelkiln.conversion.sources.tensorflow.keras.untouched import load_untouched
@@ -35,6 +36,8 @@ _NO_CHANNELS_FIRST = "Keras 2 cannot run a channels-first model on a CPU."
 def load(found: FoundModel, context: Context) -> Source:
     files = read_files(found, context)
     keras = keras_for(files.writer, context.findings)
+    if context.options.code:
+        files = replace(files, own_objects=own_objects(files.architecture, keras, found, context))
     files = with_chosen_weights(files, keras, found, context)
     files, loaded = load_in_order(files, keras, found, context)
     return source_of(loaded, files.writer, keras, context, lambda: load_untouched(files, loaded, keras, context))
@@ -55,12 +58,17 @@ def source_of(
     """Both halves for a loaded model. `load_whole` gives the upload without our edits, if that proves anything."""
     findings = context.findings
     compatibility.adjust_loaded(loaded.model, loaded.architecture, writer)
-    model, inputs, output_names = cutting.cut(loaded.model, keras, context.options, findings)
+
+    def cut(whole: Any, findings: Findings) -> tuple[Any, list[TensorSpec], list[str]]:
+        whole = with_inputs(whole, loaded.architecture, keras, context) if context.options.code else whole
+        return cutting.cut(whole, keras, context.options, findings)
+
+    model, inputs, output_names = cut(loaded.model, findings)
 
     relaxed = RelaxedShapes(inputs, context.options)
     call = call_of(model, takes_any_size=bool(relaxed.saved_shapes))
     with _batch_statistics_unfused(loaded):
-        frozen = _trace(call, relaxed, output_names)
+        frozen = _trace(call, relaxed, output_names, has_own_code=bool(context.options.code))
     runs_on_cpu = not any(map(is_channels_first, frozen.graph))
     if not runs_on_cpu:
         summary = "The original runs as its traced graph, turned to channels last."
@@ -80,7 +88,7 @@ def source_of(
         if (whole := load_whole()) is None:
             return None
         try:
-            part = cutting.cut(whole, keras, context.options, Findings())[0]
+            part = cut(whole, Findings())[0]
         except ModelkilnError as error:  # The options name a Keras 1 model's input, which Keras 2 calls otherwise.
             raise RunError(gist(error)) from error
         return call_of(part, takes_any_size=bool(relaxed.saved_shapes))
@@ -101,9 +109,9 @@ def _batch_statistics_unfused(loaded: Loaded) -> Iterator[None]:
         layer.fused = True
 
 
-def _trace(call: ModelCall, relaxed: RelaxedShapes, output_names: list[str]) -> Frozen:
+def _trace(call: ModelCall, relaxed: RelaxedShapes, output_names: list[str], *, has_own_code: bool) -> Frozen:
     try:
-        return trace(call, relaxed.inputs, output_names)
+        return trace(call, relaxed.inputs, output_names, has_own_code=has_own_code)
     except (ValueError, TypeError) as error:
         if not relaxed.saved_shapes:
             raise

@@ -38,13 +38,14 @@ def call_of(model: Any, *, takes_any_size: bool) -> ModelCall:
     return call
 
 
-def trace(call: ModelCall, inputs: list[TensorSpec], output_names: list[str]) -> Frozen:
+def trace(call: ModelCall, inputs: list[TensorSpec], output_names: list[str], *, has_own_code: bool = False) -> Frozen:
     """Trace and freeze a model. The batch is left free even where the model fixes it, so nothing bakes it in."""
     signature = [
         tf.TensorSpec([None, *(spec.shape or [])[1:]], spec.dtype, f"input_{number}")
         for number, spec in enumerate(inputs)
     ]
-    function = tf.function(call, autograph=False).get_concrete_function(signature)
+    # As in predict(), AutoGraph turns the author's own `if` on a tensor into a branch. Keras's layers have none.
+    function = tf.function(call, autograph=has_own_code).get_concrete_function(signature)
     graph = graph_from_proto(_with_functions_renumbered(function.graph.as_graph_def()))
     refuse_unsafe(graph)
     inline_calls(graph)

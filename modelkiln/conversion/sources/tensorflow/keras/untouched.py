@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,13 +41,14 @@ def load_untouched(files: KerasFiles, loaded: Loaded, keras: Any, context: Conte
     """The upload as Keras loads it, or None if `loaded` is that already. Raises `RunError`."""
     architecture = copy.deepcopy(files.architecture)
     architecture.pop("compile_config", None)
-    supplied = _lead_to_twins(architecture, files.writer, keras)
+    may_run_code, own = files.own_objects is not None, files.own_objects or {}
+    supplied = _lead_to_twins(architecture, files.writer, keras, spared=[*own, *["Lambda"] * may_run_code])
     is_wired = any(entry.get("training") is True for entry in dictionaries_in(architecture))
     needs_edits = supplied or is_wired or files.writer.backend == "theano" or files.other_weights
     if not needs_edits and _is_as_saved(loaded, files):
         return None
     try:
-        refuse_unsafe_layers(architecture, keras, supplied)
+        refuse_unsafe_layers(architecture, keras, supplied := {**supplied, **own}, may_run_code=may_run_code)
         with tempfile.TemporaryDirectory(dir=context.scratch) as folder:
             model = _load_copy(files, architecture, keras, supplied, Path(folder))
         if files.other_weights and (status := model.load_weights(str(files.other_weights))):
@@ -90,13 +91,13 @@ def _checksum(array: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(array).ravel().view(np.uint8).data)
 
 
-def _lead_to_twins(architecture: Config, writer: Writer, keras: Any) -> dict[str, Any]:
-    """Rename what needs a twin, and return the twins by those names."""
+def _lead_to_twins(architecture: Config, writer: Writer, keras: Any, spared: Collection[str]) -> dict[str, Any]:
+    """Rename what needs a twin, and return the twins by those names. The `spared` classes run as they are."""
     makers = layer_twins(keras) | (keras1_twins(keras) if writer.release < (2,) else {})
     activations, supplied = activation_twins(), dict[str, Any]()
     for layer in list(layers_in(architecture)):
         kind, config = layer["class_name"], layer["config"]
-        if kind in makers and _needs_twin(kind, config, writer):
+        if kind in makers and kind not in spared and _needs_twin(kind, config, writer):
             layer["class_name"] = name = _TWIN + kind
             layer.update({"module": None, "registered_name": name} if "module" in layer else {})
             supplied[name] = _as_class(makers[kind], keras)
@@ -152,7 +153,7 @@ def _load_copy(files: KerasFiles, architecture: Config, keras: Any, supplied: di
                 if name in ("metadata.json", "model.weights.h5") or name.startswith("assets/"):
                     with source.open(name) as member, target.open(name, "w", force_zip64=True) as copied:
                         shutil.copyfileobj(member, copied)
-    return keras.models.load_model(path, supplied, compile=False)
+    return keras.models.load_model(path, supplied, compile=False, safe_mode=files.own_objects is None)
 
 
 def _convolve_as_theano(model: Any, keras: Any) -> None:

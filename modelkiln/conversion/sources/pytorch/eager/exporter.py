@@ -1,0 +1,116 @@
+"""Export a module by whichever way of recording it holds all that its code does."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.options import DEFAULT_OPSET
+from modelkiln.conversion.core.errors import ExportError
+from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.tensors import Shapes, Tensors, tiled
+from modelkiln.conversion.sources.interface import Context, Export, Exporter
+from modelkiln.conversion.sources.pytorch.eager import recording
+from modelkiln.conversion.sources.pytorch.eager.model import EagerModel, as_tensors
+from modelkiln.conversion.sources.pytorch.eager.trace_limits import TraceLimits, trace_limits
+from modelkiln.conversion.sources.pytorch.exporter import TorchExporter, exporter_refusal
+from modelkiln.conversion.sources.pytorch.program import Exportable
+
+_TORCHSCRIPT = "the export through TorchScript"
+
+_log = logging.getLogger(__name__)
+
+_Way = tuple[str, Callable[[], Exportable], Sequence[Edit]]  # Its name, the graph, and what that graph may lack.
+
+
+class EagerExporter(Exporter):
+    """An exporter that traces the module, which is several times as quick as torch.export.
+
+    `result_names` has a name for each tensor that it returns. The two `examples` differ in every free size.
+    """
+
+    fusions = (_TORCHSCRIPT,)
+
+    def __init__(
+        self,
+        model: EagerModel,
+        signature: Signature,
+        result_names: Sequence[str],
+        examples: Sequence[Tensors],
+        context: Context,
+    ) -> None:
+        self._model, self._signature, self._result_names = model, signature, result_names
+        self._examples, self._context = examples, context
+        self._last: tuple[str, Export | ExportError] | None = None  # Each export holds a copy of the weights.
+
+    def choose_opset(self, asked: int | None) -> int:
+        return asked or DEFAULT_OPSET
+
+    def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
+        key = repr((shapes, opset, _TORCHSCRIPT in steps))
+        if not self._last or self._last[0] != key:
+            self._last = None
+            try:
+                self._last = key, self._export(shapes, opset, _TORCHSCRIPT in steps)
+            except ExportError as error:
+                self._last = key, error
+        if isinstance(made := self._last[1], ExportError):
+            raise made
+        return replace(made, model=made.model.clone())
+
+    def _export(self, shapes: Shapes, opset: int, may_use_torchscript: bool) -> Export:
+        example, other = (_fitted(each, shapes) for each in self._examples)
+        pairs = (pair for name in shapes for pair in zip(example[name].shape, other[name].shape, strict=True))
+        free_sizes = {size for size, second in pairs if size != second}
+        try:
+            traced, reads = recording.trace(self._model, example)
+            limits = trace_limits(reads, free_sizes, lambda: recording.trace(self._model, other)[1])
+        except Exception as error:  # The model's code raises whatever it trips over.
+            _log.exception("The model cannot be traced")
+            traced, limits, failure = None, TraceLimits([], [], {}), exporter_refusal(error)
+        else:
+            failure = None
+
+        def ways() -> Iterator[_Way]:
+            names, branches = list(shapes), [*limits.about_values(), *limits.about_branches()]
+            if may_use_torchscript and limits.on_values and self._model.is_called_in_order:
+                yield "torch.jit.script", lambda: recording.as_program(recording.script(self._model), names), ()
+            lacks = [*branches, *limits.about_sizes()]
+            tracing = [("tracing", lambda: recording.as_program(traced, ()), lacks)] if traced else []
+            capturing = ("torch.export", lambda: recording.Captured(self._model, example, shapes), branches)
+            tracing = tracing if may_use_torchscript else []
+            yield from [capturing, *tracing] if limits.on_sizes and not limits.on_values else [*tracing, capturing]
+
+        for name, make, edits in ways():
+            _log.info("Recording the model with %s", name)
+            try:
+                return replace(
+                    self._through(make, example, shapes, opset), edits=edits, branch_sizes=limits.sizes_to_try
+                )
+            except ExportError as error:
+                failure = error if name == "tracing" or not failure else failure
+        assert failure
+        raise failure
+
+    def _through(self, make: Callable[[], Exportable], example: Tensors, shapes: Shapes, opset: int) -> Export:
+        try:
+            program = make()
+        except (MemoryError, ExportError):
+            raise
+        except ModelkilnError as error:
+            raise ExportError("unsupported_op", error.failure.message, error.failure.hint) from error
+        except Exception as error:  # Recording raises whatever it trips over.
+            raise exporter_refusal(error) from error
+        tensors = list(as_tensors(example).values())
+        exporter = TorchExporter(program, self._signature, self._result_names, tensors, self._context)
+        return exporter.export(shapes, opset, ())
+
+
+def _fitted(example: Tensors, shapes: Shapes) -> Tensors:
+    def sizes(name: str) -> list[int]:
+        return [
+            size if isinstance(size, int) else own for size, own in zip(shapes[name], example[name].shape, strict=True)
+        ]
+
+    return {name: tiled(example[name], sizes(name)) for name in shapes}

@@ -1,0 +1,69 @@
+"""Keep what a module holds, to see what a call changes and to undo it."""
+
+import copy
+from collections import deque
+from typing import Any, Self
+
+import torch
+
+_CONTAINERS = (dict, list, set, deque)
+
+
+class Snapshot:
+    """A module's attributes, submodules and buffers. Leaving it as a context puts them back.
+
+    Parameters are too large to copy, so a write to one is noticed and cannot be undone.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._parts = [(f"{name}." * bool(name), part, _copied(vars(part))) for name, part in module.named_modules()]
+        self._versions = {name: (weight, weight._version) for name, weight in module.named_parameters()}
+        held = (value for _, _, saved in self._parts for value in _flat(saved).values())
+        self._contents = {id(each): (each, each.clone()) for each in held if _is_plain_tensor(each)}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        for _, part, saved in self._parts:
+            vars(part).clear()
+            vars(part).update(_copied(saved))
+        for tensor, content in self._contents.values():
+            if not _are_equal(tensor, content):
+                tensor.data = content.clone()
+
+    def changes(self) -> list[str]:
+        """The names of what has other values now."""
+        changed = self.written_parameters()
+        for prefix, part, saved in self._parts:
+            before, now = _flat(saved), _flat(vars(part))
+            changed += [prefix + name for name in now if not self._is_unchanged(before.get(name), now[name])]
+        return changed
+
+    def written_parameters(self) -> list[str]:
+        return [name for name, (weight, version) in self._versions.items() if weight._version != version]
+
+    def _is_unchanged(self, before: Any, now: Any) -> bool:
+        if isinstance(before, torch.Tensor) and isinstance(now, torch.Tensor):
+            return _are_equal(self._contents[id(before)][1], now) if id(before) in self._contents else before is now
+        if isinstance(before, dict) and isinstance(now, dict):
+            before, now = [*before.values()], [*now.values()]
+        if isinstance(before, list | tuple | deque) and isinstance(now, list | tuple | deque):
+            return len(before) == len(now) and all(map(self._is_unchanged, before, now))
+        return before is now or (isinstance(now, int | float | str | set) and before == now)
+
+
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: copy.copy(value) if isinstance(value, _CONTAINERS) else value for name, value in attributes.items()}
+
+
+def _flat(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name != "_buffers"} | dict(attributes["_buffers"])
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu and not value.is_quantized
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.allclose(one, other, 0, 0, equal_nan=True)

@@ -1,0 +1,1 @@
+"""Hugging Face folders, read by transformers, sentence-transformers or timm."""

@@ -1,0 +1,27 @@
+"""One kind of input of a Hugging Face model: text, pictures or sound."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+from modelkiln.conversion.core.original import PreparedFeed
+from modelkiln.conversion.core.tensors import Tensors
+
+
+class Modality(Protocol):
+    """A maker of some of a model's inputs. The first axis of each counts examples."""
+
+    name: str  # For the symbol of that axis, where it is not the batch.
+    axes: Mapping[str, Sequence[str | None]]  # By input, the symbol of each later axis that the model may leave free.
+    has_usual_sizes: bool  # Whether users mostly feed it the sizes of `usual`, so that those may be fixed.
+
+    def usual(self) -> Tensors:
+        """One or two examples at sizes that the model is sure to take."""
+
+    def at_other_sizes(self) -> Iterator[Tensors]:
+        """Feeds that show which sizes are free, best for tracing first: small, odd and unequal."""
+
+    def trials(self, is_free: bool) -> list[PreparedFeed]:
+        """The feeds to check with. The second is small, and has several rows and any padding."""
+
+    def doubts(self) -> list[str]:
+        """Warnings about what those feeds do not reach."""

@@ -1,0 +1,89 @@
+"""Find which kinds of input a transformers model takes, and load the folder's tokenizer or processor for each."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import transformers
+
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.pytorch.huggingface.folder import Folder
+from modelkiln.conversion.sources.pytorch.huggingface.modality import Modality
+from modelkiln.conversion.sources.pytorch.huggingface.pictures import Pictures
+from modelkiln.conversion.sources.pytorch.huggingface.sound import Sound
+from modelkiln.conversion.sources.pytorch.huggingface.text import Text
+
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "spm.model", "tokenizer.model")
+_VOCABULARIES += ("sentencepiece.model", "sentencepiece.bpe.model")
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_USUAL_PICTURE = 224
+
+
+def arguments_of(model: Any) -> list[str]:
+    return list(inspect.signature(model.forward).parameters)
+
+
+def modalities_of(model: Any, folder: Folder, context: Context, *, has_choices: bool) -> list[Modality]:
+    arguments, modalities = arguments_of(model), list[Modality]()
+    if "input_ids" in arguments:
+        tokenizer = _load(lambda: transformers.AutoTokenizer, "tokenizer", _VOCABULARIES, folder, context)
+        modalities.append(Text(model.config, arguments, tokenizer, has_choices=has_choices))
+    if "pixel_values" in arguments:
+        processor = _load(lambda: transformers.AutoImageProcessor, "image processor", _PROCESSORS, folder, context)
+        modalities.append(_pictures(model.config, arguments, processor))
+    if "input_values" in arguments or "input_features" in arguments:
+        extractor = _load(lambda: transformers.AutoFeatureExtractor, "feature extractor", _PROCESSORS, folder, context)
+        own = [name for name in arguments if name != "attention_mask" or not modalities]
+        modalities.append(Sound(extractor or _plain_extractor(model), own))
+    if not modalities:
+        name = type(model).__name__
+        message = f"{name} takes neither text, pictures nor sound, but {listed(arguments, limit=4)}."
+        raise ModelkilnError(
+            "unsupported_op", message, "Export it with torch.export, and upload that.", operators={name: []}
+        )
+    return modalities
+
+
+def _load(auto: Callable[[], Any], what: str, files: Collection[str], folder: Folder, context: Context) -> Any | None:
+    """The folder's own. Without its files the library would make up a default one, so it is not asked then."""
+    if not folder.has(*files):
+        summary = f"The folder has no {what}, so the inputs follow from the configuration."
+        context.findings.record(Edit.inferred("preprocessing", summary, f"It has none of {listed(files)}."))
+        return None
+    for name in ("tokenizer_config.json", "special_tokens_map.json", *_PROCESSORS):
+        folder.read(name)
+    try:
+        return auto().from_pretrained(folder.path, local_files_only=True, trust_remote_code=bool(context.options.code))
+    except MemoryError:
+        raise
+    except Exception as error:  # It raises whatever it trips over.
+        summary = (
+            f"The folder's {what} cannot be loaded, so the inputs follow from the configuration: {gist(error, 200)}"
+        )
+        context.findings.record(Edit.assumed("preprocessing", summary, "transformers refuses its files."))
+        return None
+
+
+def _pictures(config: Any, arguments: Collection[str], processor: Any) -> Pictures:
+    config = getattr(config, "vision_config", None) or config
+    size = getattr(config, "image_size", None) or _USUAL_PICTURE
+    height, width = (size, size) if isinstance(size, int) else tuple(size)[-2:]
+
+    def process(pictures: list[Any]) -> dict[str, Any]:
+        try:
+            given = processor(images=pictures, return_tensors="pt")
+        except (ValueError, RuntimeError):  # It keeps each picture's shape, and so cannot stack unlike ones.
+            given = processor(images=[each.resize(pictures[0].size) for each in pictures], return_tensors="pt")
+        return {name: tensor.numpy() for name, tensor in given.items() if name in arguments}
+
+    return Pictures(process if processor else None, getattr(config, "num_channels", 3), (height, width))
+
+
+def _plain_extractor(model: Any) -> Any:
+    """For a model that takes the samples themselves. As in the library, only one with layer norm takes a mask."""
+    if norm := getattr(model.config, "feat_extract_norm", None) or hasattr(model.config, "conv_stride"):
+        return transformers.Wav2Vec2FeatureExtractor(return_attention_mask=norm != "group")
+    message = f"{type(model).__name__} takes spectra, and the folder has no feature extractor to say how they are made."
+    raise ModelkilnError("missing_files", message, "Add its preprocessor_config.json.")

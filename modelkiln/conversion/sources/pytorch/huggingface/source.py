@@ -1,0 +1,109 @@
+"""Load a Hugging Face folder with the library that wrote it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import huggingface_hub
+import numpy as np
+import transformers
+
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError, listed
+from modelkiln.conversion.core.errors import RunError
+from modelkiln.conversion.core.input_shapes import asked_inputs, cannot_become
+from modelkiln.conversion.core.original import InputFacts
+from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.tensors import Tensors
+from modelkiln.conversion.recognise.found import FoundModel, Kind
+from modelkiln.conversion.sources.interface import Context, Source
+from modelkiln.conversion.sources.pytorch.eager.source import eager_source
+from modelkiln.conversion.sources.pytorch.huggingface import with_sentence_transformers, with_timm, with_transformers
+from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, Folder, lay_out
+from modelkiln.conversion.sources.pytorch.huggingface.free_axes import find_inputs, first_feed
+from modelkiln.conversion.sources.pytorch.huggingface.loaded import Loaded
+from modelkiln.conversion.sources.uploaded_code import UploadedCode
+
+_NO_OBJECT = "no object"  # DETR and its kin have one more score than labels.
+
+
+def load(found: FoundModel, context: Context) -> Source:
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # A configuration may name a backbone or a kernel on the Hub.
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    if isinstance(context.options.code, str):  # It may register classes with the libraries.
+        UploadedCode(found, context).named_module()
+    loaded = _load(lay_out(found, context), context)
+    companions, model, findings = loaded.folder.companions(), loaded.model, context.findings
+    try:
+        model.run(first_feed(loaded.modalities))
+    except RunError as error:
+        name = type(model.module).__name__
+        message = f"{name} does not run on {listed(first_feed(loaded.modalities))} as the folder gives them. {error}"
+        hint = (
+            "Check that its tokenizer or processor is its own. If it needs other inputs, export it with torch.export."
+        )
+        raise ModelkilnError("unsupported_op", message, hint, operators={name: []}) from error
+    inputs = find_inputs(model, loaded.modalities)
+    _refuse_other_sizes(inputs.signature, context)
+    results = model.run(inputs.examples[0])
+    left_out = _outputs_without_weights(loaded, results, context)
+    source = eager_source(model, inputs.signature, inputs.examples, results, context, left_out)
+    source.original.input_facts = InputFacts(prepared=inputs.trials)
+    for doubt in (doubt for modality in loaded.modalities for doubt in modality.doubts()):
+        findings.record(
+            Edit.assumed("declared_shape", f"{doubt} Fix the sizes in `inputs`.", "It would take too long.")
+        )
+    findings.class_labels = _labels(loaded, results, source.original.signature.output_names)
+    return replace(source, companions=companions)
+
+
+def _load(folder: Folder, context: Context) -> Loaded:
+    findings, options = context.findings, context.options
+    if folder.found.main.kind is Kind.HUB_MODULES:
+        if not options.task:
+            findings.library = "sentence-transformers"
+            return with_sentence_transformers.load(folder, context)
+        folder = with_sentence_transformers.body_of(folder)
+    elif folder.has("sentence_bert_config.json", "1_Pooling/config.json") and not options.task:
+        summary = "The folder looks like sentence-transformers', but lacks modules.json, so the result has no pooling. Add that file, or name a `task`."
+        findings.record(Edit.assumed("head", summary, "Only that file says which modules follow the transformer."))
+    folder.choose_weights(context, options.weights)
+    config = folder.read(CONFIG)
+    is_timm = "architecture" in config and "model_type" not in config
+    findings.library = "timm" if is_timm else "transformers"
+    return (with_timm if is_timm else with_transformers).load(folder, context)  # type: ignore[no-any-return]
+
+
+def _refuse_other_sizes(signature: Signature, context: Context) -> None:
+    own = {spec.name: spec.shape or [] for spec in signature.inputs}
+    for name, entry in asked_inputs(signature.inputs, context.options).items():
+        pairs = zip(own[name][1:], (entry.shape or [])[1:], strict=False)
+        if any(isinstance(size, int) and wanted not in (size, None) for size, wanted in pairs):
+            raise cannot_become(name, own[name], entry.shape or [], "the model runs at no other size")
+
+
+def _outputs_without_weights(loaded: Loaded, results: Tensors, context: Context) -> list[str]:
+    """The outputs to leave out, since they need weights that the files lack. Raises if the model is its head."""
+    if not loaded.missing:
+        return []
+    spoilt = [name for name, array in results.items() if array.dtype.kind == "f" and np.isnan(array).any()]
+    lacks = f"The files lack the weights {listed(loaded.missing, limit=6)}"
+    if set(spoilt).difference(loaded.optional_outputs):
+        raise ModelkilnError(
+            "missing_files",
+            f"{lacks}, which {listed(spoilt)} needs. The library would put random numbers in their place.",
+            "Upload the folder of the trained model, or name in `task` a head that these weights have.",
+            weights=list(loaded.missing[:100]),
+        )
+    summary = f"{lacks}, so {listed(spoilt)} is left out." if spoilt else f"{lacks}, which no output needs."
+    evidence = "With NaN in their place, the other outputs have none."
+    context.findings.record(Edit.checked("missing_weights", summary, evidence, loaded.missing))
+    return spoilt
+
+
+def _labels(loaded: Loaded, results: Tensors, outputs: Collection[str]) -> dict[str, list[str]]:
+    """The labels of `logits`, where its last axis has the classes. Triton takes one on each line."""
+    labels = [" ".join(label.split()) for label in loaded.labels]
+    if not labels or "logits" not in outputs or results["logits"].ndim > 3:
+        return {}
+    labels += [_NO_OBJECT] * ("pred_boxes" in results and results["logits"].shape[-1] == len(labels) + 1)
+    return {"logits": labels} if results["logits"].shape[-1] == len(labels) else {}

@@ -1,0 +1,64 @@
+"""Load a timm folder, whose configuration names an architecture and no class."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import ModelkilnError
+from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
+from modelkiln.conversion.sources.pytorch.huggingface import heads
+from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, Folder
+from modelkiln.conversion.sources.pytorch.huggingface.loaded import Loaded, library, loading
+from modelkiln.conversion.sources.pytorch.huggingface.pictures import Pictures
+
+_CLASSIFICATION = "image-classification"
+_TASKS = (_CLASSIFICATION, heads.FEATURES, "image-feature-extraction")
+
+
+def load(folder: Folder, context: Context) -> Loaded:
+    timm, config = library("timm"), folder.read(CONFIG)
+    name, task = str(config["architecture"]), context.options.task and heads.normal_task(context.options.task)
+    if task and task not in _TASKS:
+        raise ModelkilnError(
+            "invalid_options", f"A timm model has no {task} head.", f"Name one of {', '.join(_TASKS)}."
+        )
+    if not timm.is_model(name):
+        message = f"timm {timm.__version__} has no architecture called {name}."
+        raise ModelkilnError("unsupported_op", message, "Have a newer timm installed where jobs run.")
+    with loading(folder, "timm"):  # It refuses weights that are missing or left over.
+        model = timm.create_model(f"local-dir:{folder.path}", pretrained=True).eval()
+        settings = timm.data.resolve_model_data_config(model)
+        transform = timm.data.create_transform(**settings)
+    classifies = bool(model.num_classes) and task in (None, _CLASSIFICATION)
+    summary = f"Converted timm's {name}, {'with' if classifies else 'without'} a classifier."
+    context.findings.record(Edit.inferred("head", summary, "The configuration names it.", [name]))
+    summary = (
+        f"timm prepares its pictures at {list(settings['input_size'])}, in 0…1, less {list(settings['mean'])} and "
+        f"divided by {list(settings['std'])}. That is the caller's work."
+    )
+    context.findings.record(Edit.inferred("preprocessing", summary, "The configuration says so."))
+
+    def call(model: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+        if classifies:
+            return {"logits": model(tensors["pixel_values"])}
+        features = model.forward_features(tensors["pixel_values"])
+        return {"last_hidden_state": features, "pooler_output": model.forward_head(features, pre_logits=True)}
+
+    def process(pictures: list[Any]) -> dict[str, Any]:
+        return {"pixel_values": torch.stack([transform(picture) for picture in pictures]).numpy()}
+
+    channels, height, width = settings["input_size"]
+    pictures = Pictures(process if channels in (1, 3) else None, channels, (height, width))
+    return Loaded(EagerModel(model, call), [pictures], folder, _labels(timm, model))
+
+
+def _labels(timm: Any, model: Any) -> list[str]:
+    """Its own labels; or ImageNet's, where the name of its weights says that they were last trained on that."""
+    settings = model.pretrained_cfg
+    if names := settings.get("label_names"):
+        return [str(name) for name in names] if isinstance(names, list | tuple) else []
+    is_imagenet = str(settings.get("tag")).endswith("in1k") and model.num_classes == 1000
+    return list(timm.data.ImageNetInfo("imagenet-1k").label_descriptions()) if is_imagenet else []

@@ -1,0 +1,1 @@
+"""A sweep of Hugging Face architectures, each with a tiny random configuration."""
