@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import onnx
 import onnxruntime
 
 from modelkiln.contract.options import Options
-from modelkiln.contract.steps import MODEL, Outcome, StepLimits, StepRequest, Workspace
+from modelkiln.contract.steps import MODEL, Launch, Outcome, StepLimits, StepRequest, Workspace
 from modelkiln.conversion import pipeline
+from modelkiln.conversion.hosting.process import HostLauncher
 
 RETREATS = ("step_left_out", "batch_kept")
 
@@ -82,10 +84,11 @@ def convert(path, samples=None, limits=None, step="convert", may_run_code=True, 
         shutil.copy(path, workspace.upload)
     if samples is not None:
         np.savez(workspace.samples, **samples)
-    request = StepRequest(
-        step=step, options=Options.model_validate(options), limits=limits or StepLimits(), may_run_code=may_run_code
-    )
-    return Converted(pipeline.run(request, workspace), workspace.output)
+    request = StepRequest(step=step, options=Options.model_validate(options), limits=limits or StepLimits())
+    if not (request.options.code and may_run_code):
+        return Converted(pipeline.run(request, workspace), workspace.output)
+    with closing(HostLauncher(Launch(root=workspace.root, limits=request.limits))) as hosts:
+        return Converted(pipeline.run(request, workspace, hosts=hosts), workspace.output)
 
 
 def build(converted, **options):

@@ -29,7 +29,6 @@ class Attempt:
     settings: Settings
     storage: Storage
     require_self_test: Callable[[Gpu], None]  # It is told of a GPU that may have been what failed.
-    may_run_code: bool
 
     @property
     def is_the_last(self) -> bool:
@@ -44,12 +43,7 @@ class Attempt:
         self._fetch(workspace)
         reporter.follow(workspace.log)
         request = StepRequest(
-            step=lease.step,
-            options=lease.options,
-            limits=settings.step_limits(),
-            may_run_code=self.may_run_code,
-            report=lease.report,
-            gpu=self.gpu,
+            step=lease.step, options=lease.options, limits=settings.step_limits(), report=lease.report, gpu=self.gpu
         )
         try:
             outcome = child.run(

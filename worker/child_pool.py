@@ -65,9 +65,9 @@ class ChildPool:
         return self._start(self._builder, gpu)
 
     def _start(self, launcher: Launcher, gpu: Gpu | None = None, *, rehearse: bool = False) -> Child:
-        return launcher.start(
-            Launch(root=self.folder / uuid.uuid4().hex, limits=self._settings.step_limits(), gpu=gpu, rehearse=rehearse)
-        )
+        root, limits = self.folder / uuid.uuid4().hex, self._settings.step_limits()
+        may_run_code = launcher is self._converter and self.may_run_code
+        return launcher.start(Launch(root=root, limits=limits, gpu=gpu, may_run_code=may_run_code, rehearse=rehearse))
 
     def dispose(self, child: Child) -> None:
         child.stop()

@@ -75,12 +75,7 @@ class Executor:
             child = self._children.for_an_engine(gpu) if lease.step == "engine" else self._children.for_a_conversion()
             clearing.callback(self._children.dispose, child)
             attempt = Attempt(
-                lease,
-                gpu,
-                self._parts.settings,
-                self._parts.storage,
-                self._capabilities.require_self_test,
-                self._children.may_run_code,
+                lease, gpu, self._parts.settings, self._parts.storage, self._capabilities.require_self_test
             )
             return attempt.run(child, reporter, watch)
 

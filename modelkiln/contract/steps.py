@@ -90,6 +90,11 @@ class Workspace:
         return self.root / "output"
 
     @property
+    def hosts(self) -> Path:
+        """Where each process that runs uploaded code has the one folder that it can write to."""
+        return self.root / "hosts"
+
+    @property
     def log(self) -> Path:
         return self.root / LOG
 
@@ -147,6 +152,7 @@ class Launch(BaseModel):
     limits: StepLimits
     readable: list[Path] = []  # Where links in the upload lead.
     gpu: Gpu | None = None
+    may_run_code: bool = False  # Whether the option `code` is honoured.
     rehearse: bool = False  # It first converts a model of its own, and sends that `Outcome`.
 
 
@@ -156,7 +162,6 @@ class StepRequest(BaseModel):
     step: Step
     options: Options = Options()
     limits: StepLimits = StepLimits()
-    may_run_code: bool = False  # Whether the option `code` is honoured.
     # For the `engine` step.
     report: Report | None = None
     gpu: Gpu | None = None

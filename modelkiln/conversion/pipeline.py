@@ -36,6 +36,7 @@ from modelkiln.conversion.engine.plan import plan_engine
 from modelkiln.conversion.engine.readiness import readiness
 from modelkiln.conversion.engine.step import build_engine
 from modelkiln.conversion.hosting.client import hosted_source
+from modelkiln.conversion.hosting.process import HostLauncher
 from modelkiln.conversion.passes.single_precision import has_doubles
 from modelkiln.conversion.precision.reducer import Reducer, reduction_failure, require_samples
 from modelkiln.conversion.recognise import FoundModel, recognise, record_unused_files
@@ -59,9 +60,17 @@ _log = logging.getLogger(__name__)
 Announce = Callable[[StageStarted | Outcome], None]
 
 
-def run(request: StepRequest, workspace: Workspace, announce: Announce = lambda _event: None) -> Outcome:
-    """Run a step in this process. Every failure comes back in the outcome, and its traceback goes to the log."""
-    outcome = _run_step(request, workspace, announce)
+def run(
+    request: StepRequest,
+    workspace: Workspace,
+    announce: Announce = lambda _event: None,
+    hosts: HostLauncher | None = None,
+) -> Outcome:
+    """Run a step in this process. Every failure comes back in the outcome, and its traceback goes to the log.
+
+    Without `hosts`, the option `code` is refused.
+    """
+    outcome = _run_step(request, workspace, announce, hosts)
     if not (failure := outcome.failure) or not has_suggestions(failure):
         return outcome
 
@@ -71,7 +80,8 @@ def run(request: StepRequest, workspace: Workspace, announce: Announce = lambda 
             beside.upload.symlink_to(workspace.upload)
             beside.samples.symlink_to(workspace.samples)
             beside.create()
-            return _run_step(request.model_copy(update={"options": options}), beside, lambda _event: None).failure
+            changed = request.model_copy(update={"options": options})
+            return _run_step(changed, beside, lambda _event: None, hosts).failure
 
     for details in try_suggestions(failure, request.options, attempt, request.limits.trial_seconds):
         failure.details = details
@@ -79,11 +89,11 @@ def run(request: StepRequest, workspace: Workspace, announce: Announce = lambda 
     return outcome
 
 
-def _run_step(request: StepRequest, workspace: Workspace, announce: Announce) -> Outcome:
+def _run_step(request: StepRequest, workspace: Workspace, announce: Announce, hosts: HostLauncher | None) -> Outcome:
     usual, tempfile.tempdir = tempfile.tempdir, str(workspace.scratch)
     try:
         with ExitStack() as cleanup:
-            return _Step(request, workspace, announce, cleanup).run()
+            return _Step(request, workspace, announce, hosts, cleanup).run()
     finally:
         tempfile.tempdir = usual
 
@@ -110,6 +120,7 @@ class _Step:
     request: StepRequest
     workspace: Workspace
     announce: Announce
+    hosts: HostLauncher | None
     cleanup: ExitStack
 
     def run(self) -> Outcome:
@@ -145,7 +156,7 @@ class _Step:
         samples = self.workspace.samples if self.workspace.samples.exists() else None
         context = Context(options, limits, self.workspace.scratch, findings, samples)
         if options.code:
-            source = self.cleanup.enter_context(hosted_source(found, context, self.request.may_run_code))
+            source = self.cleanup.enter_context(hosted_source(found, context, self.hosts))
         else:
             source = load_source(found, context)
         record_unused_files(found, options, findings)

@@ -26,7 +26,7 @@ class LocalJob:
         self, step: Step, files: Mapping[str, Path], options: Options, samples: Path | None, gpu: Gpu | None = None
     ) -> Outcome:
         """Run a step, and build an engine if the options ask for one: on `gpu`, or else on the first that suits."""
-        request = StepRequest(step=step, options=options, limits=self._settings.step_limits(), may_run_code=True)
+        request = StepRequest(step=step, options=options, limits=self._settings.step_limits())
         with Launcher() as launcher:
             outcome = self._step(launcher, request, files, samples)
             if step == "inspect" or outcome.error or not options.engine:
@@ -54,8 +54,16 @@ class LocalJob:
             if event:
                 self._on_progress(event.stage, event.progress)
 
+        may_run_code = bool(request.options.code) and request.step != "engine"  # The caller trusts its own files.
+        readable = list(links.values())
         child = launcher.start(
-            Launch(root=workspace.root, limits=request.limits, readable=list(links.values()), gpu=request.gpu)
+            Launch(
+                root=workspace.root,
+                limits=request.limits,
+                readable=readable,
+                gpu=request.gpu,
+                may_run_code=may_run_code,
+            )
         )
         seconds = self._settings.build_seconds if request.step == "engine" else self._settings.job_seconds
         try:

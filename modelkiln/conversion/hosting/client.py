@@ -16,7 +16,7 @@ from modelkiln.conversion.core.original import Original, Untouched
 from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.core.tensors import Shapes, Tensors
 from modelkiln.conversion.hosting.messages import Description, Exported, Load, Request, Results
-from modelkiln.conversion.hosting.process import HostProcess
+from modelkiln.conversion.hosting.process import HostLauncher, HostProcess
 from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources import format_for
 from modelkiln.conversion.sources.interface import Context, Export, Exporter, Source
@@ -24,17 +24,17 @@ from modelkiln.conversion.sources.uploaded_code import python_files
 
 
 @contextlib.contextmanager
-def hosted_source(found: FoundModel, context: Context, may_run_code: bool) -> Iterator[Source]:
+def hosted_source(found: FoundModel, context: Context, hosts: HostLauncher | None) -> Iterator[Source]:
     """The source of a job that has the option `code`. Its host lives for as long as the context."""
     options, findings = context.options, context.findings
     format_for(found, options)
-    if not may_run_code:
+    if not hosts:
         hint = f"{ALLOW_CODE} On your own machine, `modelkiln convert` needs only the option `code`."
         raise ModelkilnError(
             "unsafe_model", "`code` asks to run uploaded code, which this service does not allow.", hint
         )
     findings.ran_code = True
-    with contextlib.closing(HostProcess(context.scratch, findings)) as host:
+    with contextlib.closing(HostProcess(hosts, findings)) as host:
         described = host.call(Load(found, options.as_given(), context.limits, context.samples, Findings()), Description)
         files = {file.name: file for file in (*found.others, *found.files)}
         found.also_read.extend(files[name] for name in described.also_read if name in files)

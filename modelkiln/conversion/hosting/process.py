@@ -2,54 +2,79 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import zipfile
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
-import modelkiln
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.report import Findings
+from modelkiln.contract.steps import Launch
 from modelkiln.conversion.core.errors import ExportError, RunError, RunOutOfMemory, RunTimeout
 from modelkiln.conversion.hosting.messages import Load, Reply, Request, parsed, receive, send
 
 _ENTRY = "modelkiln.conversion.process.code_host"
 _RUN_ERRORS = {kind.__name__: kind for kind in (RunError, RunTimeout, RunOutOfMemory)}
+_LONGEST_ANSWER = 2**13
 
 _Value = TypeVar("_Value")
 
 
-class HostProcess:
-    """A new Python that can write only to `folder`. It has none of the job's descriptors, so it cannot answer for it."""
+class HostLauncher:
+    """A handle on the small process that forks a job's hosts, one at a time.
 
-    def __init__(self, scratch: Path, findings: Findings) -> None:
-        self.folder, self._findings = Path(tempfile.mkdtemp(prefix="host-", dir=scratch)), findings
-        # The sandbox hides the folder that holds our package, where that is a checkout.
-        (library := Path(tempfile.mkdtemp(dir=scratch), "modelkiln")).symlink_to(Path(modelkiln.__file__).parent)
-        paths = os.pathsep.join(filter(None, [str(library.parent), os.environ.get("PYTHONPATH")]))
-        places = dict.fromkeys(("HOME", "TMPDIR", "KERAS_HOME", "HF_HOME", "HF_MODULES_CACHE"), str(self.folder))
+    It must start before the job is confined: TensorFlow reads /proc/self, and a job's sandbox shows only the job's.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", _ENTRY], stdin=subprocess.PIPE, pass_fds=[theirs.fileno()]
+            )
+            assert self._process.stdin
+            with self._process.stdin as settings:
+                settings.write(f"{theirs.fileno()}\n{launch.model_dump_json()}".encode())
+
+    def start(self, requests: int, replies: int) -> Path:
+        """Start a host on these ends of two pipes. Returns the one folder that it can write to."""
+        socket.send_fds(self._channel, [b"!"], [requests, replies])
+        return Path(os.fsdecode(self._channel.recv(_LONGEST_ANSWER)))
+
+    def stop(self) -> int:
+        """Kill the host, unless it has ended. Returns its exit status, or minus the signal that ended it."""
+        self._channel.send(b"!")
+        return int(self._channel.recv(_LONGEST_ANSWER))
+
+    def close(self) -> None:
+        self._channel.close()
+        self._process.wait()
+
+
+class HostProcess:
+    """A process in a sandbox of its own. It has none of the job's descriptors, so it cannot answer for the job."""
+
+    def __init__(self, launcher: HostLauncher, findings: Findings) -> None:
+        self._launcher, self._findings = launcher, findings
+        self._status: int | None = None
         (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
         self._requests, self._replies = Connection(requests, readable=False), Connection(replies, writable=False)
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _ENTRY, str(their_requests), str(their_replies)],
-                cwd=self.folder,
-                env=os.environ | places | {"PYTHONPATH": paths},
-                stdin=subprocess.DEVNULL,
-                pass_fds=(their_requests, their_replies),
-            )
+            self.folder = launcher.start(their_requests, their_replies)
         finally:
             os.close(their_requests)
             os.close(their_replies)
 
-    def close(self) -> None:
-        self._requests.close()
-        self._replies.close()
-        self._process.kill()
-        self._process.wait()
+    def close(self) -> int:
+        """End it, and return its exit status."""
+        if self._status is None:
+            self._status = self._launcher.stop()
+            self._requests.close()
+            self._replies.close()
+        return self._status
 
     def call(self, request: Load | Request, kind: type[_Value]) -> _Value:
         """The value of a request. Raises what the host's source raised."""
@@ -82,11 +107,8 @@ class HostProcess:
         self._findings.record(*theirs.edits)
 
     def _ended(self) -> ModelkilnError:
-        try:
-            status = self._process.wait(timeout=5)
-            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        except subprocess.TimeoutExpired:
-            cause = "it closed its pipes"
+        status = self.close()
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         message = f"The process that runs the uploaded code has ended ({cause})."
         return ModelkilnError(
             "corrupt_model", message, "job.log has its last words. Check that the code runs by itself."

@@ -8,6 +8,7 @@ import time
 
 from modelkiln.contract.steps import Launch, Outcome, StageStarted, StepRequest, Workspace
 from modelkiln.conversion import pipeline
+from modelkiln.conversion.hosting.process import HostLauncher
 from modelkiln.conversion.process import sandbox, warm_up
 
 _IDLE_SECONDS = 0.1  # In a burst, the next job comes before a rehearsal could help.
@@ -36,8 +37,9 @@ def main(channel: int, log: int) -> None:
         os.chdir(workspace.scratch)
         os.environ.update(dict.fromkeys(("HOME", "TMPDIR", "KERAS_HOME"), str(workspace.scratch)))
         os.environ["CUDA_VISIBLE_DEVICES"] = launch.gpu.uuid if launch.gpu else "-1"
+        hosts = HostLauncher(launch) if launch.may_run_code else None
         sandbox.confine(launch)
         if launch.rehearse:
             time.sleep(_IDLE_SECONDS)
             send(warm_up.rehearse(workspace.scratch))
-        send(pipeline.run(StepRequest.model_validate_json(requests.readline()), workspace, send))
+        send(pipeline.run(StepRequest.model_validate_json(requests.readline()), workspace, send, hosts))

@@ -32,7 +32,7 @@ def serve(parent: socket.socket, *, with_tensorflow: bool) -> None:
             channel, lifeline, log = descriptors
             if os.fork() == 0:
                 os.dup2(os.open(os.devnull, os.O_RDONLY), parent.fileno())
-                _exit_after(_supervise, socket.socket(fileno=lifeline), channel, log, job.main)
+                exit_after(_supervise, socket.socket(fileno=lifeline), channel, log, job.main)
             for descriptor in descriptors:
                 os.close(descriptor)
 
@@ -44,7 +44,7 @@ def _supervise(lifeline: socket.socket, channel: int, log: int, work: Callable[[
     if pid == 0:
         lifeline.close()
         os.setsid()
-        _exit_after(work, channel, log)
+        exit_after(work, channel, log)
     os.close(channel)
 
     def kill_when_it_closes() -> None:
@@ -62,7 +62,8 @@ def _supervise(lifeline: socket.socket, channel: int, log: int, work: Callable[[
     os.waitpid(pid, 0)
 
 
-def _exit_after(work: Callable[..., None], *arguments: object) -> NoReturn:
+def exit_after(work: Callable[..., None], *arguments: object) -> NoReturn:
+    """Do the work of a forked process, which must not return into its parent's code."""
     try:
         work(*arguments)
     except BaseException:

@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -27,7 +28,6 @@ _FOR_A_GPU = (
 )
 _GPU_DEVICES = ("nvidia*", "dxg")  # In /dev. WSL 2 has only dxg.
 _READ_FILE = AccessFs.READ_FILE | AccessFs.EXECUTE
-_DEVICE = AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE
 _OWN_FOLDER = (AccessFs.READ_FILE | AccessFs.READ_DIR | AccessFs.WRITE_FILE | AccessFs.TRUNCATE | AccessFs.REFER) | (
     AccessFs.MAKE_REG | AccessFs.MAKE_DIR | AccessFs.MAKE_SYM | AccessFs.REMOVE_FILE | AccessFs.REMOVE_DIR
 )
@@ -50,7 +50,10 @@ _CAP_DAC_OVERRIDE = 1 << 1
 
 @cache
 def available() -> Confinement:
-    landlock_abi = _landlock_abi()
+    try:
+        landlock_abi: int | None = int(py_landlock.get_abi_version())
+    except py_landlock.LandlockError:
+        landlock_abi = None
     try:
         import pyseccomp
     except (RuntimeError, OSError):  # libseccomp is not installed.
@@ -58,17 +61,11 @@ def available() -> Confinement:
     return Confinement(landlock_abi=landlock_abi, seccomp=pyseccomp.get_api() > 1)
 
 
-def _landlock_abi() -> int | None:
-    try:
-        return int(py_landlock.get_abi_version())
-    except py_landlock.LandlockError:
-        return None
-
-
-def confine(launch: Launch) -> None:
+def confine(launch: Launch, writable: Sequence[Path] = ()) -> None:
+    """It may write to the `writable` folders, which are by default the job's `scratch` and `output`."""
     _set_limits(launch.limits)
     if available().landlock_abi:
-        _restrict_files(launch)
+        _restrict_files(launch, writable)
     libc = ctypes.CDLL(None)
     if os.geteuid() == 0:  # Root could raise its own limits again.
         kept = (ctypes.c_uint32 * 6)(_CAP_DAC_OVERRIDE, _CAP_DAC_OVERRIDE)
@@ -76,15 +73,6 @@ def confine(launch: Launch) -> None:
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if available().seccomp:
         _restrict_system_calls(has_gpu=launch.gpu is not None)
-
-
-def confine_further(folder: Path) -> None:
-    """Within a job's sandbox, allow writing only to one folder. The job's own process is then out of reach too."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if _landlock_abi():
-        rules = py_landlock.Landlock(strict=False).add_path_rule("/", access=_READ_FILE | AccessFs.READ_DIR)
-        rules.add_path_rule(folder, access=_OWN_FOLDER)
-        rules.add_path_rule(os.devnull, access=_DEVICE).apply()
 
 
 def _set_limits(limits: StepLimits) -> None:
@@ -99,19 +87,19 @@ def _set_limits(limits: StepLimits) -> None:
         resource.setrlimit(kind, (size, size))
 
 
-def _restrict_files(launch: Launch) -> None:
+def _restrict_files(launch: Launch, writable: Sequence[Path]) -> None:
     workspace, rules = Workspace(launch.root), py_landlock.Landlock(strict=False)
     gpu_files = _FOR_A_GPU if launch.gpu else ()
     for path in (*_libraries(workspace), *map(Path, gpu_files), *launch.readable, workspace.root):
         if path.exists():
             rules.add_path_rule(path, access=_READ_FILE | AccessFs.READ_DIR if path.is_dir() else _READ_FILE)
-    rules.add_path_rule(workspace.scratch, workspace.output, access=_OWN_FOLDER)
-    rules.add_path_rule(os.devnull, access=_DEVICE)
+    rules.add_path_rule(*writable or (workspace.scratch, workspace.output), access=_OWN_FOLDER)
+    rules.add_path_rule(os.devnull, access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE)
     if launch.gpu:
         for device in (path for pattern in _GPU_DEVICES for path in Path("/dev").glob(pattern)):
             rules.add_path_rule(device, access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.IOCTL_DEV)
         # The driver names its threads by opening their `comm` with O_TRUNC, and does not start if that fails.
-        rules.add_path_rule("/proc/self/task", access=_DEVICE)
+        rules.add_path_rule("/proc/self/task", access=AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE)
     rules.apply()
 
 
