@@ -5,6 +5,7 @@ The caller has imported the framework already, so nothing here loads one that wa
 
 import contextlib
 import inspect
+import io
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -131,6 +132,6 @@ def _save_keras(model: Any, keras: Any, samples: Path | None, takes_a_dictionary
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", serve, specs)
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         archive.write_out(str(folder / "model"))
     return folder / "model"

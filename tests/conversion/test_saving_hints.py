@@ -35,14 +35,14 @@ def test_exporting_a_model_with_code_of_its_own(keras, tmp_path):
     def own_loss(labels, predictions):
         return predictions
 
-    model = keras.Sequential([keras.Input((3,)), keras.layers.Lambda(lambda x: abs(x), output_shape=(3,))])
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Lambda(lambda x: tf.abs(x))])
     model.compile(loss=own_loss)
     model.save("model.keras")
     hint = convert(tmp_path / "model.keras").failed("unsafe_model").error.hint
     code, older = re.fullmatch(r".*folder: (.*) \(before .*: (.*)\)\.", hint).groups()
 
-    names = {"keras": keras, "tf": tf, "path": "model.keras"}
-    exec(code.replace("…", "{}"), names)
+    names = {"tf": tf, "model": model}
+    exec(code, names)
 
     assert_close(convert(tmp_path / "saved").passed().only_output(X), abs(X))
     if keras is tf_keras:

@@ -1,5 +1,6 @@
 """Run the sweep: `python -m tests.sweep_huggingface [PART_OF_A_NAME...]`."""
 
+import contextlib
 import logging
 import sys
 import tempfile
@@ -23,7 +24,8 @@ def main(*parts):
         with tempfile.TemporaryDirectory() as scratch:
             started = time.monotonic()
             try:
-                outcome, said = judge(name, Path(scratch, "folder"))
+                with contextlib.redirect_stdout(sys.stderr):  # An exporter that fails prints its whole graph.
+                    outcome, said = judge(name, Path(scratch, "folder"))
             except Exception as error:
                 outcome, said = "broken", repr(error)
         counts[outcome] += 1

@@ -61,7 +61,7 @@ class Builder:
         return result
 
     def _at_the_best_sizes(self) -> ValidatedModel:
-        """The model with its sizes free; or, if that is wrong and nobody asked for it, at its processor's sizes."""
+        """The model with its sizes free; or, if that is wrong and nobody asked for it, at its usual sizes."""
         shapes, is_insisted = plan_shapes(self._signature, self._options)
         usual = {symbol: size for symbol, size in self._signature.usual_sizes.items() if symbol in shapes.axes}
         if not usual or any(entry.shape for entry in self._options.inputs):

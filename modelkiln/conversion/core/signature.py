@@ -15,7 +15,7 @@ class Signature:
     batch_axes: Mapping[str, int] = field(default_factory=dict)  # For inputs whose batch is not their first axis.
     # The shapes in the upload, for inputs that the caller wants at other sizes than it has fixed.
     saved_shapes: Mapping[str, list[Dimension]] = field(default_factory=dict)
-    # By symbol, the sizes that the upload's processor gives. If free ones fail the check, the result has these.
+    # By symbol, the sizes at which the model is usually fed. If free ones fail the check, the result has these.
     usual_sizes: Mapping[str, int] = field(default_factory=dict)
 
     @property

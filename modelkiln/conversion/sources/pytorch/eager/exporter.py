@@ -1,7 +1,8 @@
 """Export a module by whichever way of recording it holds all that its code does."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from modelkiln.contract.edits import Edit
@@ -10,18 +11,17 @@ from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Shapes, Tensors, tiled
+from modelkiln.conversion.core.time_limit import TimeIsUp, time_limit
 from modelkiln.conversion.sources.interface import Context, Export, Exporter
 from modelkiln.conversion.sources.pytorch.eager import recording
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel, as_tensors
-from modelkiln.conversion.sources.pytorch.eager.trace_limits import TraceLimits, trace_limits
+from modelkiln.conversion.sources.pytorch.eager.trace_limits import trace_limits
 from modelkiln.conversion.sources.pytorch.exporter import TorchExporter, exporter_refusal
 from modelkiln.conversion.sources.pytorch.program import Exportable
 
 _TORCHSCRIPT = "the export through TorchScript"
 
 _log = logging.getLogger(__name__)
-
-_Way = tuple[str, Callable[[], Exportable], Sequence[Edit]]  # Its name, the graph, and what that graph may lack.
 
 
 class EagerExporter(Exporter):
@@ -63,48 +63,55 @@ class EagerExporter(Exporter):
         example, other = (_fitted(each, shapes) for each in self._examples)
         pairs = (pair for name in shapes for pair in zip(example[name].shape, other[name].shape, strict=True))
         free_sizes = {size for size, second in pairs if size != second}
-        try:
+        with _as_export_errors():
             traced, reads = recording.trace(self._model, example)
             limits = trace_limits(reads, free_sizes, lambda: recording.trace(self._model, other)[1])
-        except Exception as error:  # The model's code raises whatever it trips over.
-            _log.exception("The model cannot be traced")
-            traced, limits, failure = None, TraceLimits([], [], {}), exporter_refusal(error)
-        else:
-            failure = None
+        branches = [*limits.about_values(), *limits.about_branches()]
 
-        def ways() -> Iterator[_Way]:
-            names, branches = list(shapes), [*limits.about_values(), *limits.about_branches()]
-            if may_use_torchscript and limits.on_values and self._model.is_called_in_order:
-                yield "torch.jit.script", lambda: recording.as_program(recording.script(self._model), names), ()
-            lacks = [*branches, *limits.about_sizes()]
-            tracing = [("tracing", lambda: recording.as_program(traced, ()), lacks)] if traced else []
-            capturing = ("torch.export", lambda: recording.Captured(self._model, example, shapes), branches)
-            tracing = tracing if may_use_torchscript else []
-            yield from [capturing, *tracing] if limits.on_sizes and not limits.on_values else [*tracing, capturing]
+        def through(program: Exportable, lacks: Sequence[Edit]) -> Export:
+            tensors = list(as_tensors(example).values())
+            exporter = TorchExporter(program, self._signature, self._result_names, tensors, self._context)
+            return replace(exporter.export(shapes, opset, ()), edits=lacks, branch_sizes=limits.sizes_to_try)
 
-        for name, make, edits in ways():
-            _log.info("Recording the model with %s", name)
+        def by_compiling() -> Export:
+            return through(recording.as_program(recording.script(self._model), list(shapes)), ())
+
+        def by_tracing() -> Export:
+            return through(recording.as_program(traced, ()), [*branches, *limits.about_sizes()])
+
+        def by_capturing() -> Export:
+            # Its reasoning about sizes may go on for hours.
+            with time_limit(self._context.limits.trial_seconds if free_sizes else 0):
+                return through(recording.Captured(self._model, example, shapes), branches)
+
+        ways = [by_capturing, by_tracing] if limits.on_sizes and not limits.on_values else [by_tracing, by_capturing]
+        ways[:0] = [by_compiling] * bool(limits.on_values and self._model.is_called_in_order)
+        failures = {}
+        for way in ways if may_use_torchscript else [by_capturing]:
+            _log.info("Recording the model %s", way.__name__.replace("_", " "))
             try:
-                return replace(
-                    self._through(make, example, shapes, opset), edits=edits, branch_sizes=limits.sizes_to_try
-                )
+                with _as_export_errors():
+                    return way()
             except ExportError as error:
-                failure = error if name == "tracing" or not failure else failure
-        assert failure
-        raise failure
+                failures[way] = error
+        raise failures.get(by_tracing) or failures[by_capturing]
 
-    def _through(self, make: Callable[[], Exportable], example: Tensors, shapes: Shapes, opset: int) -> Export:
-        try:
-            program = make()
-        except (MemoryError, ExportError):
-            raise
-        except ModelkilnError as error:
-            raise ExportError("unsupported_op", error.failure.message, error.failure.hint) from error
-        except Exception as error:  # Recording raises whatever it trips over.
-            raise exporter_refusal(error) from error
-        tensors = list(as_tensors(example).values())
-        exporter = TorchExporter(program, self._signature, self._result_names, tensors, self._context)
-        return exporter.export(shapes, opset, ())
+
+@contextlib.contextmanager
+def _as_export_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ExportError):
+        raise
+    except ModelkilnError as error:
+        raise ExportError("unsupported_op", error.failure.message, error.failure.hint) from error
+    except TimeIsUp as error:
+        message = "torch.export did not finish with the model's free sizes in time."
+        raise ExportError(
+            "limit_exceeded", message, "Fix them in `inputs`, or have MODELKILN_TRIAL_SECONDS raised."
+        ) from error
+    except Exception as error:  # Recording raises whatever the model's code trips over.
+        raise exporter_refusal(error) from error
 
 
 def _fitted(example: Tensors, shapes: Shapes) -> Tensors:

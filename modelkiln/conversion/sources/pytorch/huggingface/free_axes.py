@@ -68,9 +68,7 @@ def find_inputs(model: EagerModel, modalities: Sequence[Modality]) -> Inputs:
                     shape=[batch, *(own.symbols.get(axis or "", size) for axis, size in axes)],
                 )
             )
-            usual_sizes |= {
-                own.symbols[axis]: size for axis, size in axes if axis in own.symbols and modality.has_usual_sizes
-            }
+        usual_sizes |= {own.symbols[axis]: size for axis, size in modality.usual_sizes.items() if axis in own.symbols}
     return Inputs(Signature(specs, [], usual_sizes=usual_sizes), examples, _trials(modalities, sizes, are_apart))
 
 
@@ -98,11 +96,7 @@ def _trials(modalities: Sequence[Modality], sizes: list[_Sizes], are_apart: bool
     lists = [
         [
             *modality.trials(bool(own.symbols)),
-            *(
-                PreparedFeed("inputs of another size", feed)
-                for feed in own.feeds
-                if own.symbols and modality.has_usual_sizes
-            ),
+            *(PreparedFeed("inputs of another size", feed) for feed in own.feeds if own.symbols),
         ]
         for modality, own in zip(modalities, sizes, strict=True)
     ]

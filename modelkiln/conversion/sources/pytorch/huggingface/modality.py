@@ -12,7 +12,7 @@ class Modality(Protocol):
 
     name: str  # For the symbol of that axis, where it is not the batch.
     axes: Mapping[str, Sequence[str | None]]  # By input, the symbol of each later axis that the model may leave free.
-    has_usual_sizes: bool  # Whether users mostly feed it the sizes of `usual`, so that those may be fixed.
+    usual_sizes: Mapping[str, int]  # By symbol: what to fix those axes at, if the export is wrong while they are free.
 
     def usual(self) -> Tensors:
         """One or two examples at sizes that the model is sure to take."""

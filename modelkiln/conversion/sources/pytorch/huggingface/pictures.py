@@ -18,7 +18,6 @@ class Pictures:
     """The pixels that a processor gives, with their mask if it pads. Without a processor they are standardised."""
 
     name = "image"
-    has_usual_sizes = True
 
     def __init__(
         self, process: Callable[[list[Any]], Mapping[str, Any]] | None, channels: int, size: tuple[int, int]
@@ -40,6 +39,7 @@ class Pictures:
             self._one = {name: array[:1] for name, array in self._two.items()}
         self._size: tuple[int, ...] = self._one["pixel_values"].shape[-2:]
         self._small = self._size if max(self._size) <= _SMALL else (_SMALL - _STEP, _SMALL - _STEP)
+        self.usual_sizes = dict(zip(("height", "width"), self._size, strict=True))
         self.axes = {
             name: [*[None] * (array.ndim - 3), "height", "width"]
             if self._is_spatial(name)

@@ -13,10 +13,10 @@ class Sound:
     """The samples or the spectra that a feature extractor gives and a model takes, with their mask."""
 
     name = "audio"
-    has_usual_sizes = False
 
     def __init__(self, extractor: Any, arguments: Collection[str]) -> None:
         self._extractor, self._arguments, self._random = extractor, arguments, np.random.default_rng(0)
+        self.usual_sizes: dict[str, int] = {}
         short, long = self.usual(), self._feed([0.9, 0.4])
         symbol = "samples" if any(array.ndim == 2 and array.dtype.kind == "f" for array in short.values()) else "frames"
         self.axes = {

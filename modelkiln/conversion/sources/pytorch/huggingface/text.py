@@ -20,6 +20,7 @@ _WINDOWS = (
     *("relative_attention_max_distance", "position_buckets", "local_attn_chunk_length", "lsh_attn_chunk_length"),
 )
 _POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_USUAL = 128
 _LONG = 131  # Past the 128 at which relative positions are usually cut off, without a setting for it.
 _LONGEST = 4200
 _CHOICES = 2
@@ -30,7 +31,6 @@ class Text:
     """The ids, mask and segment ids that a tokenizer gives and a model takes."""
 
     name = "text"
-    has_usual_sizes = False
 
     def __init__(
         self,
@@ -56,6 +56,7 @@ class Text:
         self._positions = next(filter(None, map(self._setting, _POSITIONS)), None)
         self._limit = min(filter(None, (self._positions and max(self._positions - _OFFSET_POSITIONS, 1), _LONGEST)))
         self._long = min(max(_LONG, longest or 0), 2 * _LONG)
+        self.usual_sizes = {"sequence": min(_USUAL, self._limit)}
         self._window = max(filter(None, map(self._setting, _WINDOWS)), default=0)
 
     def _setting(self, name: str) -> int | None:

@@ -62,6 +62,7 @@ def examine(folder: Folder, may_run_code: bool) -> Iterator[Edit]:
         raise ModelkilnError("unsupported_op", message, "Upload it as it was before, and set `precision`.")
     targets = [str(target) for target in (config.get("auto_map") or {}).values()]
     own = [target for target in targets if folder.has(f"{target.rpartition('.')[0]}.py")]
+    folder.mark_as_read(*(folder.files[f"{target.rpartition('.')[0]}.py"] for target in own))
     is_known = config.get("model_type") in transformers.CONFIG_MAPPING
     if targets and not may_run_code:
         if own or not is_known:

@@ -1,0 +1,325 @@
+"""Models with code of their own. Most run that code in this process, to save starting another; see test_code_host.py."""
+
+import argparse
+import contextlib
+import runpy
+import sys
+import textwrap
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from keras.src.utils import python_utils
+from safetensors.torch import save_model
+
+from modelkiln.conversion import pipeline
+from modelkiln.conversion.sources import load_source
+from tests.support import assert_close, convert, noise
+
+X = noise(3, 4)
+NET = """
+class Net(nn.Module):
+    def __init__(self, width=5):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Dropout(0.5))
+
+    def forward(self, x, scale=2.0):
+        return self.body(x) if self.training else self.body(x).sigmoid() * scale
+"""
+
+
+@pytest.fixture(autouse=True)
+def unhosted(monkeypatch, tmp_path):
+    """Load in this process, and undo what uploaded code and its loader do to a process."""
+    monkeypatch.setattr(
+        pipeline, "hosted_source", lambda found, context, _: contextlib.nullcontext(load_source(found, context))
+    )
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(python_utils, "func_load", python_utils.func_load)
+    monkeypatch.chdir(tmp_path)
+    yield
+    for name in [name for name, module in sys.modules.items() if str(tmp_path) in str(vars(module).get("__file__"))]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def upload(tmp_path):
+    (folder := tmp_path / "upload").mkdir()
+    return folder
+
+
+def defined(upload, code, name="model.py", module="__main__"):
+    """Write a file of code, and return what it defines."""
+    (upload / name).parent.mkdir(exist_ok=True)
+    (upload / name).write_text(f"import keras\nimport torch\nfrom torch import nn\n{textwrap.dedent(code)}")
+    return argparse.Namespace(**runpy.run_path(str(upload / name), run_name=module))
+
+
+def trained(model):
+    model(torch.from_numpy(noise(8, 4, seed=1)))
+    return model.eval()
+
+
+def with_forward(upload, body, setup="pass", arguments="x"):
+    """A saved module of a few lines, and a function that gives its results."""
+    lines = textwrap.indent(textwrap.dedent(body).strip(), " " * 8)
+    code = f"class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n        self.w = nn.Parameter(torch.rand(4))\n        {setup}\n    def forward(self, {arguments}):\n{lines}\n"
+    model = defined(upload, code).Net().eval()
+    torch.save(model.state_dict(), upload / "weights.pt")
+    return lambda *arrays: model(*map(torch.from_numpy, arrays)).detach()
+
+
+def prefixed(prefix, model):
+    return {prefix + name: tensor for name, tensor in model.state_dict().items()}
+
+
+SAVED = {
+    "state_dict": lambda model, path: torch.save(model.state_dict(), path),
+    "old format": lambda model, path: torch.save(model.state_dict(), path, _use_new_zipfile_serialization=False),
+    "safetensors": lambda model, path: save_model(model, path),
+    "compiled and parallel": lambda model, path: torch.save(prefixed("module._orig_mod.", model), path),
+    "training checkpoint": lambda model, path: torch.save(
+        {
+            "args": argparse.Namespace(rate=0.1),
+            "best": np.float64(0.9),
+            "optimizer": torch.optim.Adam(model.parameters()).state_dict(),
+            "model_state_dict": model.state_dict(),
+        },
+        path,
+    ),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_class_converts_with_its_weights_as_people_save_them(upload, way):
+    model = trained(defined(upload, NET).Net())
+    SAVED[way](model, upload / "weights.pth")
+    result = convert(upload, code="model.py:Net", inputs="x[batch,4]", validation={"strict": True}).passed()
+    assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
+    assert "Left scale=2.0" in result.said
+
+
+def test_a_checkpoints_hyperparameters_build_the_one_class_that_fits(upload):
+    model = trained(defined(upload, f"{NET}\nclass Block(nn.Linear):\n    def forward(self, x): ...").Net(7))
+    torch.save(
+        {"state_dict": prefixed("net.", model), "hyper_parameters": {"width": 7, "rate": 1}}, upload / "last.ckpt"
+    )
+    result = convert(upload, {"x": X.astype(np.float64)}, code=True).passed()
+    assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
+
+
+def test_weights_that_do_not_fit_are_named_and_arguments_cure_it(upload):
+    model = trained(defined(upload, NET).Net(7))
+    torch.save(model.state_dict(), upload / "weights.pt")
+    convert(upload, code="model.py:Net", inputs="x[2,4]").failed("invalid_options", "body.0.weight is [7, 4]")
+    convert(upload, code="model.py:Net(width=7)", inputs="x[2,4]").passed()
+    torch.save(dict(model.named_parameters()), upload / "weights.pt")
+    convert(upload, code="model.py:Net(7)", inputs="x[2,4]").failed("missing_files", "running_mean")
+
+
+def test_a_second_set_of_weights_and_weights_without_a_place_get_warnings(upload):
+    net = defined(upload, NET).Net
+    torch.save(
+        {"model": net().state_dict() | {"head.bias": torch.ones(1)}, "ema": net().state_dict()}, upload / "last.pt"
+    )
+    warnings = " ".join(convert(upload, code="model.py:Net", inputs="x[2,4]").passed().report.warnings)
+    assert ("['ema']" in warnings, "head.bias" in warnings) == (True, True)
+
+
+def test_a_pickled_module_finds_its_class_in_the_uploaded_script(upload, monkeypatch):
+    net = defined(upload, NET).Net
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.modules["__main__"], "Net", net, raising=False)
+        torch.save({"epoch": 3, "model": torch.nn.DataParallel(model := trained(net()).train())}, upload / "whole.pt")
+    convert(upload).failed("unsafe_model", "MODELKILN_ALLOW_CODE", "code")
+    result = convert(upload, code=True, inputs="x[batch,4]").passed()
+    assert_close(result.only_output(X), model.eval()(torch.from_numpy(X)).detach())
+    (upload / "model.py").unlink()
+    convert(upload, code=True, inputs="x[batch,4]").failed("missing_files", "Net")
+
+
+def test_code_in_a_package_imports_its_neighbours_and_opens_its_own_files(upload):
+    model = trained(defined(upload, NET, "nets/parts.py").Net(3))
+    (upload / "nets/__init__.py").write_text("")
+    (upload / "nets/width.txt").write_text("3")
+    builder = "from pathlib import Path\nfrom .parts import Net\ndef make(): return Net(int(Path(__file__).with_name('width.txt').read_text()))"
+    (upload / "nets/types.py").write_text(builder)
+    torch.save(model.state_dict(), upload / "weights.pt")
+    result = convert(upload, code="nets/types.py:make", inputs="x[batch,4]").passed()
+    assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
+    assert "nets/parts.py" in result.report.provenance.sources
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "mention"),
+    [
+        ({"code": "model.py:Net"}, "needs_options", "`samples`"),
+        ({"code": "model.py:Nett"}, "invalid_options", "Net"),
+        ({"code": "modle.py:Net"}, "invalid_options", "model.py"),
+        ({"code": "model.py:Net(os.sep)"}, "invalid_options", "plain values"),
+        ({"code": "model.py:Net(depth=1)"}, "invalid_options", "depth"),
+        ({"code": "model.py:Net", "inputs": "x[2,9]"}, "invalid_options", "does not run"),
+    ],
+)
+def test_options_that_do_not_fit_the_code_say_what_would(upload, options, code, mention):
+    torch.save(defined(upload, NET).Net().state_dict(), upload / "weights.pt")
+    convert(upload, **options).failed(code, mention)
+
+
+def test_inputs_get_their_types_by_running_and_optional_ones_by_name(upload):
+    expected = with_forward(
+        upload,
+        "return self.table(ids).sum(1) * (1 if gain is None else gain)",
+        "self.table = nn.Embedding(9, 4)",
+        "ids, unused=None, gain=None",
+    )
+    result = convert(upload, code=True, inputs="gain[batch,4],ids[batch,length]").passed()
+    ids = np.array([[8, 0, 3]] * 3)
+    assert_close(result.only_output(ids=ids, gain=X), expected(ids) * torch.from_numpy(X))
+
+
+def test_a_branch_on_the_values_is_compiled_with_both_of_its_sides(upload):
+    expected = with_forward(upload, "if x.max() > 5000:\n    return x * 0\nreturn x * self.w")
+    result = convert(upload, code=True, inputs="x[batch,4]", validation={"strict": True}).passed()
+    for x in (X, X * 1e4):
+        assert_close(result.only_output(x), expected(x))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    ["x.sum().item() == 123.25", "len(x[x == 123.25])", "x.numpy().max() == 123.25", "torch.equal(x, x * 0 + 123.25)"],
+)
+def test_a_branch_on_the_values_that_cannot_be_compiled_is_named_with_its_line(upload, condition):
+    with_forward(upload, f"scale = (lambda: 2)()\nif {condition}:\n    return -x\nreturn x * self.w * scale")
+    result = convert(upload, code=True, inputs="x[batch,4]")
+    assert "model.py at line 11" in " ".join(result.report.warnings)
+
+
+def test_assertions_and_fixed_sizes_in_python_get_no_warning(upload):
+    body = """
+        assert x.min() > -1e30 and x.shape[1] < 5000
+        if torch.isnan(x).any():
+            raise ValueError(f"NaN in {x.tolist()}")
+        return x * self.w / float(x.shape[-1]) ** 0.5 if x.shape[-1] < 64 else x
+    """
+    with_forward(upload, body)
+    assert convert(upload, code=True, inputs="x[batch,length,4]").passed().report.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("condition", "mention"),
+    [
+        ("x.shape[1] > 700", "length at 788"),
+        ("x[:, ::8].shape[1] >= 100", "length at 8"),
+        ("x.shape[0] > 100", "batch at 113"),
+        ("x.shape[1] > 50000", "about 50000"),
+        ("int(x.shape[1]) // 3000", "model.py at line 10"),
+    ],
+)
+def test_a_branch_at_a_size_beyond_the_ordinary_trials_gets_a_warning(upload, condition, mention):
+    with_forward(upload, f"return -x if {condition} else x * self.w")
+    result = convert(upload, code=True, inputs="x[batch,length,4]")
+    assert mention in " ".join(result.report.warnings), result.said
+
+
+def test_a_size_that_python_computes_with_is_captured_as_a_symbol(upload):
+    expected = with_forward(
+        upload, "return (x * self.w).reshape(len(x), -1)[:, : math.ceil(x.shape[1] / 3)]", "global math; import math"
+    )
+    result = convert(upload, code=True, inputs="x[batch,length,4]")
+    assert result.error or result.report.warnings or np.allclose(result.only_output(x := noise(5, 100, 4)), expected(x))
+
+
+@pytest.mark.parametrize(
+    ("setup", "body"),
+    [
+        ("self.register_buffer('last', torch.zeros(4))", "y = x - self.last\nself.last.data[:] = x[0]\nreturn y"),
+        ("self.last = []", "self.last.append(x.mean())\nreturn x + self.last[0]"),
+    ],
+)
+def test_a_model_that_remembers_its_last_call_is_refused(upload, setup, body):
+    with_forward(upload, body, setup)
+    convert(upload, code=True, inputs="x[batch,4]").failed("unsupported_op", "keeps state", "last")
+
+
+def test_a_counter_gets_a_warning_and_a_cache_does_not(upload):
+    body = "self.calls += 1\nself.seen = x\nself.table = torch.arange(4.0)\nreturn x * self.table * (self.calls < 500)"
+    with_forward(upload, body, "self.calls = 0")
+    (warning,) = convert(upload, code=True, inputs="x[batch,4]").passed().report.warnings
+    assert warning.startswith("Every call changes calls,")
+
+
+def test_random_values_that_no_state_dict_holds_are_refused(upload):
+    with_forward(upload, "return x @ self.projection", "self.projection = torch.randn(4, 2)")
+    convert(upload, code=True, inputs="x[batch,4]").failed("missing_files", "register_buffer")
+
+
+LAYERS = """
+@keras.saving.register_keras_serializable("Mine")
+class Gate(keras.layers.Layer):
+    def __init__(self, limit, **settings):
+        super().__init__(**settings)
+        self.limit, self.dense = limit, keras.layers.Dense(4)
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    def call(self, x):
+        return keras.ops.minimum(self.dense(x), self.limit)
+
+    def get_config(self):
+        return super().get_config() | {"limit": self.limit}
+
+class LayerNormalization(keras.layers.Layer):
+    def call(self, x):
+        return x / (1 + keras.ops.abs(x))
+
+def bent(x):
+    return keras.ops.sin(x) + x
+
+class Whole(keras.Model):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.dense = keras.layers.Dense(2)
+
+    def call(self, x):
+        return {"scores": bent(self.dense(x))}
+
+SCALE = 3
+"""
+
+
+@pytest.fixture
+def own(upload):
+    yield defined(upload, LAYERS, "layers.py")
+    keras.saving.get_custom_objects().clear()
+
+
+@pytest.mark.parametrize(("name", "code"), [("model.keras", True), ("model.h5", "layers.py")])
+def test_keras_layers_activations_and_namesakes_of_the_authors_own(upload, own, name, code):
+    parts = [own.Gate(0.5), own.LayerNormalization(), keras.layers.Dense(3, activation=own.bent)]
+    model = keras.Sequential([keras.Input((4,)), *parts])
+    model.save(upload / name)
+    keras.saving.get_custom_objects().clear()
+    convert(upload).failed("unsupported_op", "MODELKILN_ALLOW_CODE")
+    assert_close(convert(upload, code=code).passed().only_output(X), model(X))
+    (upload / "layers.py").write_text("")
+    keras.saving.get_custom_objects().clear()
+    convert(upload, code=code).failed("unsupported_op", "Gate", "Upload the Python file")
+
+
+def test_a_subclassed_keras_model_takes_its_inputs_from_the_option(upload, own):
+    (model := own.Whole())(X)
+    model.save(upload / "model.keras")
+    result = convert(upload, code="layers.py", inputs="x[batch,4]").passed()
+    assert_close(result.run(x=X)["scores"], model(X)["scores"])
+
+
+def test_a_lambda_gets_the_names_that_keras_does_not_save(upload, own):
+    function = eval("lambda x: tf.math.l2_normalize(x, -1) * SCALE", {"tf": tf, "SCALE": own.SCALE})
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Lambda(function), keras.layers.Dense(2)])
+    model.save(upload / "model.keras")
+    assert_close(convert(upload, code="layers.py").passed().only_output(X), model(X))
+    convert(upload, code=True).failed("missing_files", "SCALE")
