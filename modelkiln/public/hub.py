@@ -18,7 +18,7 @@ def is_on_the_hub(path: Path) -> bool:
 
 
 def fetch(name: str) -> dict[str, Path]:
-    """The files of `hf:OWNER/NAME` or `hf:OWNER/NAME@REVISION`, in the Hub's cache, by the names to upload them under."""
+    """The files of `hf:OWNER/NAME[@REVISION]`, in the Hub's cache, by the names to upload them under."""
     repository, _, revision = name.removeprefix(PREFIX).partition("@")
     try:
         hub = import_module("huggingface_hub")

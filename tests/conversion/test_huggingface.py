@@ -57,9 +57,7 @@ def test_a_classifier_in_a_zip_needs_no_options_and_comes_with_its_tokenizer_and
     result = convert(tmp_path / "model.zip", validation={"strict": True}).passed()
 
     assert (result.report.format, result.report.library, result.report.warnings) == ("pytorch", "transformers", [])
-    assert shapes(result.report) == dict.fromkeys(
-        ("input_ids", "attention_mask", "token_type_ids"), ["batch", "sequence"]
-    )
+    assert shapes(result.report) == {name: ["batch", "sequence"] for name in encoded()}
     for side in ("left", "right"):
         assert_same(result, model, encoded(padding_side=side, text_pair=["a", "b c"]))
     assert (result.output / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()

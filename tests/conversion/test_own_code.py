@@ -1,4 +1,4 @@
-"""Models with code of their own. Most run that code in this process, to save starting another; see test_code_host.py."""
+"""Models with code of their own. These run it in this process, to save time; test_code_host.py has the real host."""
 
 import argparse
 import contextlib
@@ -65,7 +65,10 @@ def trained(model):
 def with_forward(upload, body, setup="pass", arguments="x"):
     """A saved module of a few lines, and a function that gives its results."""
     lines = textwrap.indent(textwrap.dedent(body).strip(), " " * 8)
-    code = f"class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n        self.w = nn.Parameter(torch.rand(4))\n        {setup}\n    def forward(self, {arguments}):\n{lines}\n"
+    code = (
+        "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        f"        self.w = nn.Parameter(torch.rand(4))\n        {setup}\n    def forward(self, {arguments}):\n{lines}\n"
+    )
     model = defined(upload, code).Net().eval()
     torch.save(model.state_dict(), upload / "weights.pt")
     return lambda *arrays: model(*map(torch.from_numpy, arrays)).detach()
@@ -144,7 +147,10 @@ def test_code_in_a_package_imports_its_neighbours_and_opens_its_own_files(upload
     model = trained(defined(upload, NET, "nets/parts.py").Net(3))
     (upload / "nets/__init__.py").write_text("")
     (upload / "nets/width.txt").write_text("3")
-    builder = "from pathlib import Path\nfrom .parts import Net\ndef make(): return Net(int(Path(__file__).with_name('width.txt').read_text()))"
+    builder = (
+        "from pathlib import Path\nfrom .parts import Net\n"
+        "def make(): return Net(int(Path(__file__).with_name('width.txt').read_text()))"
+    )
     (upload / "nets/types.py").write_text(builder)
     torch.save(model.state_dict(), upload / "weights.pt")
     result = convert(upload, code="nets/types.py:make", inputs="x[batch,4]").passed()

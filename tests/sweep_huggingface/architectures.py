@@ -73,7 +73,7 @@ PICTURES = {
     "MobileNetV2ForImageClassification": {"depth_multiplier": 0.25},
     "MobileViTForImageClassification": {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "image_size": 64},
     "PoolFormerForImageClassification": _STAGES,
-    "CvtForImageClassification": {"embed_dim": [8, 12, 18], "depth": [1, 1, 1], "num_heads": [1, 2, 2]},
+    "CvtForImageClassification": {"embed_dim": [8, 12, 18], "depth": [1, 2, 3], "num_heads": [1, 2, 2]},
     "PvtV2ForImageClassification": _STAGES | {"num_attention_heads": [1, 2, 2, 2], "image_size": 64},
     "SegformerForSemanticSegmentation": _STAGES
     | {"num_attention_heads": [1, 2, 2, 2], "decoder_hidden_size": 8, "image_size": 64},

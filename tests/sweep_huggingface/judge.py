@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from tests.support import convert
-from tests.sweep_huggingface.architectures import TIMM, TRANSFORMERS
+from tests.sweep_huggingface.architectures import PICTURES, TIMM, TRANSFORMERS
 from tests.sweep_huggingface.tiny import library_outputs, tiny_model, token_ids, with_lively_weights
 
 RIGHT, WARNED, REFUSED, FAILED, WRONG = OUTCOMES = ("right", "warned", "refused", "failed the check", "silently wrong")
@@ -31,12 +31,24 @@ def save(name, folder):
         timm.models._hub.save_for_hf(model, folder, safe_serialization=True)
         return lambda feed: {"logits": model(torch.from_numpy(feed["pixel_values"])).detach().numpy()}
     model = tiny_model(name, **TRANSFORMERS[name])
+    if name in PICTURES:
+        _adapt_batch_norms(model)
     model.save_pretrained(folder)
     if name in _EXTRACTORS:
         _EXTRACTORS[name]().save_pretrained(folder)
     elif "Detr" in name:
         transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 96}).save_pretrained(folder)
     return lambda feed: library_outputs(type(model).from_pretrained(folder, attn_implementation="eager"), feed)
+
+
+def _adapt_batch_norms(model):
+    """Give them the statistics of some pictures. With their first ones, a deep network's signal dies out."""
+    for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
+        norm.train().momentum = 1
+    if any(each.training for each in model.modules()):
+        with torch.no_grad():
+            model(pixel_values=torch.randn(8, 3, 96, 96))
+    model.eval()
 
 
 def judge(name, folder):

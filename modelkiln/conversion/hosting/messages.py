@@ -127,4 +127,4 @@ def parsed(value: Any, kind: type[_Message]) -> _Message:
     return _adapter(kind).validate_python(value)  # type: ignore[no-any-return]
 
 
-_adapter = functools.cache(TypeAdapter)
+_adapter: Any = functools.cache(TypeAdapter)

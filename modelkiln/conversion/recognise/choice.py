@@ -66,7 +66,7 @@ def _best(models: list[File], folders: list[File], options: Options) -> list[Fil
 
 
 def _for_torch_code(files: list[File], models: list[File], options: Options) -> File | None:
-    """The pickled module, or the weights for a module that uploaded code builds, unless that code is another model's."""
+    """The pickled module, or the weights for a module that uploaded code builds, unless it is another model's code."""
     weights = [file for file in files if file.kind in TORCH_WEIGHTS]
     rivals = (Kind.KERAS_ZIP, Kind.KERAS_H5, Kind.KERAS_JSON, *(() if ":" in str(options.code) else FOLDER_KINDS))
     if not weights or any(file.kind in rivals for file in models):

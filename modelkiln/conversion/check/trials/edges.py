@@ -96,7 +96,7 @@ class EdgeTrials:
     def _past_branches(self) -> Iterator[Trial]:
         """One axis at a time, which keeps the cost down, at and past each size at which the model's code branches."""
         single = {BATCH: 1} if self._shapes.batched and not self._shapes.own_batch else {}
-        for size in (size + step for size in self._constants.branch_sizes for step in (0, 1 + size // 8)):
+        for size in (at + step for at in self._constants.branch_sizes for step in (0, 1 + at // 8)):
             for choice in (single | {symbol: size} for symbol in self._shapes.axes):
                 if sum(map(math.prod, self._shapes.at(self._sizes | choice).values())) <= _ELEMENTS_FOR_A_BRANCH:
                     yield from self._at(choice)

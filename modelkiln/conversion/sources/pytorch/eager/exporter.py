@@ -6,16 +6,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from modelkiln.contract.edits import Edit
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.conversion.core.errors import ExportError
+from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Shapes, Tensors, tiled
 from modelkiln.conversion.core.time_limit import TimeIsUp, time_limit
 from modelkiln.conversion.sources.interface import Context, Export, Exporter
 from modelkiln.conversion.sources.pytorch.eager import recording
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel, as_tensors
-from modelkiln.conversion.sources.pytorch.eager.trace_limits import trace_limits
+from modelkiln.conversion.sources.pytorch.eager.python_reads import PythonRead
+from modelkiln.conversion.sources.pytorch.eager.trace_limits import TraceLimits, differing_branches, trace_limits
 from modelkiln.conversion.sources.pytorch.exporter import TorchExporter, exporter_refusal
 from modelkiln.conversion.sources.pytorch.program import Exportable
 
@@ -80,6 +82,8 @@ class EagerExporter(Exporter):
             return through(recording.as_program(traced, ()), [*branches, *limits.about_sizes()])
 
         def by_capturing() -> Export:
+            if free_sizes and self._signature.usual_sizes:
+                self._refuse_size_logic(example, shapes, reads, limits)
             # Its reasoning about sizes may go on for hours.
             with time_limit(self._context.limits.trial_seconds if free_sizes else 0):
                 return through(recording.Captured(self._model, example, shapes), branches)
@@ -95,6 +99,18 @@ class EagerExporter(Exporter):
             except ExportError as error:
                 failures[way] = error
         raise failures.get(by_tracing) or failures[by_capturing]
+
+    def _refuse_size_logic(
+        self, example: Tensors, shapes: Shapes, reads: Sequence[PythonRead], limits: TraceLimits
+    ) -> None:
+        """Spare torch.export code that follows the sizes in Python, where the usual ones can be fixed instead."""
+        usual = InputShapes({name: [*shape] for name, shape in shapes.items()}).with_sizes(self._signature.usual_sizes)
+        places = limits.on_sizes or differing_branches(
+            reads, recording.trace(self._model, _fitted(example, usual.shapes))[1]
+        )
+        if places:
+            message = f"The code does something else at other sizes, in {listed(places, 4)}."
+            raise ExportError("unsupported_op", message, "Fix the sizes in `inputs`.")
 
 
 @contextlib.contextmanager

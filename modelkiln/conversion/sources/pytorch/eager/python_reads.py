@@ -44,12 +44,16 @@ class PythonRead:
 
     file: str
     line: int
-    is_branch: bool  # It is a truth value, and not a number.
+    answer: bool | None  # None if it is a number, and not a truth value.
     origin: Origin
 
     @property
+    def is_branch(self) -> bool:
+        return self.answer is not None
+
+    @property
     def place(self) -> str:
-        return f"{Path(self.file).name}, line {self.line}"
+        return f"{Path(self.file).name} at line {self.line}"
 
 
 class PythonReads(TorchFunctionMode):
@@ -58,7 +62,7 @@ class PythonReads(TorchFunctionMode):
     def __init__(self, inputs: list[torch.Tensor]) -> None:
         super().__init__()
         self.reads: list[PythonRead] = []
-        self._origins = WeakIdKeyDictionary(dict.fromkeys(inputs, Origin(is_data=True)))  # type: ignore[no-untyped-call]
+        self._origins: Any = WeakIdKeyDictionary(dict.fromkeys(inputs, Origin(is_data=True)))
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
@@ -72,7 +76,7 @@ class PythonReads(TorchFunctionMode):
     def _follow(self, name: str, args: Any, result: Any, origin: Origin) -> None:
         is_size = name in _SIZES or isinstance(result, torch.Size)
         if name in _BRANCHES or name in _NUMBERS:
-            self._note(name in _BRANCHES, _of_size(result, origin) if is_size else origin)
+            self._note(result if name in _BRANCHES else None, _of_size(result, origin) if is_size else origin)
             return
         if name in _OF_THE_SHAPE_ALONE:
             origin = Origin(origin.is_selection, origin.is_selection, frozenset(result.shape))
@@ -85,28 +89,29 @@ class PythonReads(TorchFunctionMode):
                 self._origins[each] = _of_size(int(each), origin) if is_size else origin
 
     def _compared(self, args: Any) -> tuple[float, float] | None:
-        size, constant = args[:2] if len(args) > 1 else (None, None)
+        size, constant = (*args, None)[:2]
         is_size = isinstance(size, torch.Tensor) and not size.dim() and not self._origins.get(size, Origin()).is_data
         return (float(size), float(constant)) if is_size and isinstance(constant, int | float) else None
 
-    def _note(self, is_branch: bool, origin: Origin) -> None:
+    def _note(self, answer: bool | None, origin: Origin) -> None:
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_filename in _DISPATCH:
             frame = frame.f_back
         # PyTorch's own modules are written to be traced.
-        if frame and not (file := frame.f_code.co_filename).startswith(f"{_TORCH}/"):
-            if frame.f_lineno not in _lines_that_only_check(file):
-                self.reads.append(PythonRead(file, frame.f_lineno, is_branch, origin))
+        if not frame or (file := frame.f_code.co_filename).startswith(f"{_TORCH}/"):
+            return
+        if frame.f_lineno not in _lines_that_only_check(file):
+            self.reads.append(PythonRead(file, frame.f_lineno, answer, origin))
 
 
 @contextlib.contextmanager
 def _untraced() -> Iterator[None]:
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def _leaves(value: Any) -> list[Any]:

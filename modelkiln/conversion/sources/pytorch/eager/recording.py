@@ -68,7 +68,7 @@ def as_program(module: torch.jit.ScriptModule, inputs: Sequence[str]) -> TorchSc
 
 
 class Captured:
-    """The module as torch.export captures it, with a symbol for each free size. That fails where code needs its value."""
+    """The module as torch.export captures it, with a symbol for each free size."""
 
     opset = ExportedProgram.opset
 

@@ -28,7 +28,7 @@ class TraceLimits:
     def about_values(self) -> Iterator[Edit]:
         if self.on_values:
             summary = (
-                f"The code takes values of its inputs into Python ({_shown(self.on_values)}), and the result holds "
+                f"The code takes values of its inputs into Python ({listed(self.on_values, 4)}), and the result holds "
                 "only what it did for one example. Write that with tensor operations, such as torch.where."
             )
             yield Edit.assumed("branch_removed", summary, "A trace records operators, and not Python.", self.on_values)
@@ -36,7 +36,7 @@ class TraceLimits:
     def about_sizes(self) -> Iterator[Edit]:
         if self.on_sizes:
             summary = (
-                f"The code takes a free size into Python ({_shown(self.on_sizes)}), and the result holds the number "
+                f"The code takes a free size into Python ({listed(self.on_sizes, 4)}), and the result holds the number "
                 "from one example. It may be wrong at sizes that no trial had. Fix the sizes in `inputs`."
             )
             yield Edit.assumed("resized", summary, "A trace records operators, and not Python.", self.on_sizes)
@@ -44,7 +44,7 @@ class TraceLimits:
     def about_branches(self) -> Iterator[Edit]:
         if untried := {place: size for size, place in self.branches.items() if size not in self.sizes_to_try}:
             summary = (
-                f"The code takes another branch from a size of about {min(untried.values())} ({_shown(untried)}), "
+                f"The code takes another branch from a size of about {min(untried.values())} ({listed(untried, 4)}), "
                 "which no trial has. Keep to smaller sizes, or fix them in `inputs`."
             )
             yield Edit.assumed("branch_removed", summary, "The result holds one side of each branch.", untried)
@@ -83,5 +83,7 @@ def _turning_sizes(read: PythonRead, free_sizes: Collection[int]) -> list[int]:
     return [round(constant * each / size) for each in own]
 
 
-def _shown(places: Collection[str]) -> str:
-    return listed((place.replace(", ", " at ") for place in places), limit=4)
+def differing_branches(reads: Sequence[PythonRead], others: Sequence[PythonRead]) -> list[str]:
+    """The places at which two calls have taken different branches, so that no one recording serves both."""
+    one, other = ({(read.place, read.answer) for read in each if read.is_branch} for each in (reads, others))
+    return sorted({place for place, _ in one ^ other})

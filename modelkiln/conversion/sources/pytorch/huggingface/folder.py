@@ -117,8 +117,10 @@ class Folder:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise index.damaged(gist(error)) from error
         beside = {PurePosixPath(file.name).name: file for file in self.found.others if file.folder == index.folder}
-        if missing := [str(name) for name in names if name not in beside] or not names:
-            message = f"{index.name} lists shards that the upload lacks: {listed(missing) if names else 'none at all'}."
+        if not names:
+            raise index.damaged("It lists no weights.")
+        if missing := [str(name) for name in names if name not in beside]:
+            message = f"{index.name} lists shards that the upload lacks: {listed(missing)}."
             raise ModelkilnError("missing_files", message, "Upload the whole folder.")
         shards = {name: _whole(beside[name]) for name in names}
         return {_SINGLE[shards[names[0]].kind] + _INDEX: index} | shards

@@ -56,7 +56,7 @@ def find_inputs(model: EagerModel, modalities: Sequence[Modality]) -> Inputs:
         _joined([each.feeds[at] for each in sizes], rows(first))
         for at, first in zip((0, -1), _EXAMPLE_ROWS, strict=True)
     ]
-    specs, usual_sizes = [], {}
+    specs, usual_sizes = [], dict[str, int]()
     for at, (modality, own) in enumerate(zip(modalities, sizes, strict=True)):
         batch: Dimension = (f"{modality.name}_{BATCH}" if are_apart and at else BATCH) if is_batched else 1
         for name, array in modality.usual().items():

@@ -11,8 +11,14 @@ class Modality(Protocol):
     """A maker of some of a model's inputs. The first axis of each counts examples."""
 
     name: str  # For the symbol of that axis, where it is not the batch.
-    axes: Mapping[str, Sequence[str | None]]  # By input, the symbol of each later axis that the model may leave free.
-    usual_sizes: Mapping[str, int]  # By symbol: what to fix those axes at, if the export is wrong while they are free.
+
+    @property
+    def axes(self) -> Mapping[str, Sequence[str | None]]:
+        """By input, the symbol of each later axis that the model may leave free."""
+
+    @property
+    def usual_sizes(self) -> Mapping[str, int]:
+        """By symbol, what to fix those axes at if the export is wrong while they are free."""
 
     def usual(self) -> Tensors:
         """One or two examples at sizes that the model is sure to take."""

@@ -26,7 +26,7 @@ class Pictures:
         if process:
             mode = "L" if channels == 1 else "RGB"
             photos = [
-                Image.fromarray(np.uint8(255 * _scene(random, 3, *size)).transpose(1, 2, 0)).convert(mode)
+                Image.fromarray((255 * _scene(random, 3, *size)).astype(np.uint8).transpose(1, 2, 0)).convert(mode)
                 for size in _PHOTOS
             ]
             self._one, self._two = (
@@ -97,9 +97,7 @@ def _mirrored(array: Array) -> Array:
 
 def _scene(random: np.random.Generator, channels: int, height: int, width: int) -> Array:
     """A picture in 0…1 with patches of several sizes, since pooling averages plain noise into the same grey."""
-    layers = ((random.random((channels, cells, cells)), weight) for cells, weight in ((3, 0.5), (11, 0.3), (64, 0.2)))
-    rows, columns = np.arange(height)[:, None], np.arange(width)
-    scene: Array = sum(
-        weight * cells[:, rows * len(cells[0]) // height, columns * len(cells[0]) // width] for cells, weight in layers
-    )
+    scene, rows, columns = np.zeros((channels, height, width)), np.arange(height)[:, None], np.arange(width)
+    for cells, weight in ((3, 0.5), (11, 0.3), (64, 0.2)):
+        scene += weight * random.random((channels, cells, cells))[:, rows * cells // height, columns * cells // width]
     return scene

@@ -8,6 +8,7 @@ import transformers
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist, listed
+from modelkiln.contract.steps import PREPROCESSING_FILES
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.pytorch.huggingface.folder import Folder
 from modelkiln.conversion.sources.pytorch.huggingface.modality import Modality
@@ -15,8 +16,9 @@ from modelkiln.conversion.sources.pytorch.huggingface.pictures import Pictures
 from modelkiln.conversion.sources.pytorch.huggingface.sound import Sound
 from modelkiln.conversion.sources.pytorch.huggingface.text import Text
 
-_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "spm.model", "tokenizer.model")
-_VOCABULARIES += ("sentencepiece.model", "sentencepiece.bpe.model")
+_VOCABULARIES = [
+    name for name in PREPROCESSING_FILES if name.startswith(("tokenizer.", "vocab.")) or name.endswith(".model")
+]
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _USUAL_PICTURE = 224
 
@@ -76,7 +78,7 @@ def _pictures(config: Any, arguments: Collection[str], processor: Any) -> Pictur
             given = processor(images=pictures, return_tensors="pt")
         except (ValueError, RuntimeError):  # It keeps each picture's shape, and so cannot stack unlike ones.
             given = processor(images=[each.resize(pictures[0].size) for each in pictures], return_tensors="pt")
-        return {name: tensor.numpy() for name, tensor in given.items() if name in arguments}
+        return {name: given[name].numpy() for name in arguments if name in given}
 
     return Pictures(process if processor else None, getattr(config, "num_channels", 3), (height, width))
 
@@ -84,6 +86,6 @@ def _pictures(config: Any, arguments: Collection[str], processor: Any) -> Pictur
 def _plain_extractor(model: Any) -> Any:
     """For a model that takes the samples themselves. As in the library, only one with layer norm takes a mask."""
     if norm := getattr(model.config, "feat_extract_norm", None) or hasattr(model.config, "conv_stride"):
-        return transformers.Wav2Vec2FeatureExtractor(return_attention_mask=norm != "group")
+        return transformers.Wav2Vec2FeatureExtractor(return_attention_mask=norm != "group")  # type: ignore[no-untyped-call]
     message = f"{type(model).__name__} takes spectra, and the folder has no feature extractor to say how they are made."
     raise ModelkilnError("missing_files", message, "Add its preprocessor_config.json.")

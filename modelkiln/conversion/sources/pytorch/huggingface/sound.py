@@ -50,7 +50,7 @@ class Sound:
         # Whisper's pads to the one length that its model takes, unless it is told to pad otherwise.
         padding = {} if hasattr(self._extractor, "chunk_length") else {"padding": True}
         given = self._extractor(sounds, sampling_rate=rate, return_tensors="pt", **padding)
-        arrays = {name: np.asarray(tensor) for name, tensor in given.items() if name in self._arguments}
+        arrays = {name: np.asarray(given[name]) for name in self._arguments if name in given}
         return {
             name: array.astype(np.float32 if array.dtype.kind == "f" else array.dtype) for name, array in arrays.items()
         }

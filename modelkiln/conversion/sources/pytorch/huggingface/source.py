@@ -64,7 +64,10 @@ def _load(folder: Folder, context: Context) -> Loaded:
             return with_sentence_transformers.load(folder, context)
         folder = with_sentence_transformers.body_of(folder)
     elif folder.has("sentence_bert_config.json", "1_Pooling/config.json") and not options.task:
-        summary = "The folder looks like sentence-transformers', but lacks modules.json, so the result has no pooling. Add that file, or name a `task`."
+        summary = (
+            "The folder looks like sentence-transformers', but lacks modules.json, so the result has no pooling. "
+            "Add that file, or name a `task`."
+        )
         findings.record(Edit.assumed("head", summary, "Only that file says which modules follow the transformer."))
     folder.choose_weights(context, options.weights)
     config = folder.read(CONFIG)

@@ -10,10 +10,11 @@ from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.conversion.core.original import PreparedFeed
 from modelkiln.conversion.core.tensors import Tensors
 
-_WORDS = (
+_TEXT = (
     "The kiln reached 1,240 °C at dawn, and Mira opened it on Tuesday. Weren't the glazes wonderful? Two bowls had "
-    "cracked; the rest went to Lisbon, Kyōto and São Paulo. Der Ofen kühlt langsam ab. 窑里的温度很高。 I hated waiting!"
-).split()
+    "cracked; the rest went to Lisbon and São Paulo. Der Ofen kühlt langsam ab. 窑很热。 I hated waiting!"
+)
+_WORDS = _TEXT.split()
 # Settings past which attention or its positions work in another way.
 _WINDOWS = (
     *("sliding_window", "local_attention", "attention_window", "attention_chunk_size", "window_size", "local_radius"),

@@ -107,7 +107,10 @@ def _decisions(model: Any, body: Folder) -> Iterator[Edit]:
         "preprocessing", f"To match the library, {' and '.join(steps)}.", "The folder's settings say so."
     )
     if any(getattr(module, "include_prompt", True) is False for module in model):
-        summary = "The library leaves a prompt's tokens out of the pooling, and the result pools every token of its mask. With a prompt, pool token_embeddings yourself."
+        summary = (
+            "The library leaves a prompt's tokens out of the pooling, and the result pools every token of its mask. "
+            "With a prompt, pool token_embeddings yourself."
+        )
         yield Edit.assumed("preprocessing", summary, "No input says how long the prompt is.")
     if type(activation := getattr(model, "activation_fn", None)).__name__ not in ("NoneType", "Identity"):
         summary = f"The library's predict() applies {type(activation).__name__} to the scores, and the result does not."

@@ -1,4 +1,4 @@
-"""Work out a module's inputs from its forward(), the option `inputs` and the samples, and find examples that it takes."""
+"""Work out a module's inputs from its forward(), the option `inputs` and the samples, and find examples of them."""
 
 import inspect
 import itertools

@@ -74,7 +74,7 @@ def load_weights(module: torch.nn.Module, content: Any, file: File) -> list[Edit
     evidence = "It has each of the module's parameters and buffers, with their shapes."
     edits = [Edit.inferred("weights_choice", f"Took the weights from {file.name}, at {place}.", evidence, [file.name])]
     if left_over:
-        summary = f"{name} has no place for {listed(left_over)} in {file.name}. Check that `code` builds the model that was trained."
+        summary = f"{name} has no place for {listed(left_over)} in {file.name}. Check that `code` builds that model."
         edits.append(Edit.assumed("unused_weights", summary, "They are left out.", left_over))
     return [*edits, *_about_rivals(file, place, sets)]
 

@@ -135,5 +135,8 @@ def _refuse_made_up_values(
     if again is model.module or are_the_same(results, replace(model, module=again).run(example)):
         return
     message = f"Each time that the model is built and given {file.name}, it computes something else."
-    hint = "It draws random values that no state_dict holds. Keep them with register_buffer(), or upload what torch.save(model) writes."
+    hint = (
+        "It draws random values that no state_dict holds. Keep them with register_buffer(), or upload what "
+        "torch.save(model) writes."
+    )
     raise ModelkilnError("missing_files", message, hint)

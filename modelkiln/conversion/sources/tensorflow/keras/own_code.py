@@ -37,7 +37,7 @@ def own_objects(architecture: Config, keras: Any, found: FoundModel, context: Co
         _stand_for_keras(keras)
     code = UploadedCode(found, context)
     if code.builder:
-        hint = f'Name only the file, as in {{"code": "{code.named and code.named.name}"}}, and upload what model.save() writes.'
+        hint = 'Name only the file, as in {"code": "layers.py"}, and upload what model.save() writes.'
         raise ModelkilnError("invalid_options", "A Keras file says itself how its model is built.", hint)
     named, own = code.named_module(), {}
     _supply_globals(keras, code, context)
@@ -47,7 +47,7 @@ def own_objects(architecture: Config, keras: Any, found: FoundModel, context: Co
         each = getattr(named, name, None) if is_keras_own else code.find(name, module)
         if callable(each) and str(getattr(each, "__module__", "")).partition(".")[0] not in ("keras", "tf_keras"):
             own[key] = own[name] = each
-    return own | keras.utils.get_custom_objects()
+    return {**own, **keras.utils.get_custom_objects()}
 
 
 def _names_in(architecture: Config, keras: Any) -> Iterator[tuple[str, str | None, bool]]:
@@ -85,7 +85,7 @@ def _stand_for_keras(keras: Any) -> None:
 
 def _supply_globals(keras: Any, code: UploadedCode, context: Context) -> None:
     """A Lambda is saved without the names around it, such as `tf`, so Keras cannot run most of those that it loads."""
-    utilities = import_module(
+    utilities: Any = import_module(
         f"{keras.__name__}.src.utils.{'python_utils' if keras.__name__ == 'keras' else 'generic_utils'}"
     )
     usual_load = utilities.func_load
@@ -96,7 +96,7 @@ def _supply_globals(keras: Any, code: UploadedCode, context: Context) -> None:
         if name in _MODULES or hasattr(builtins, name):
             return import_module(_MODULES[name]) if name in _MODULES else getattr(builtins, name)
         if part := getattr(tf.keras, _PARTS_OF_KERAS.get(name, ""), None):
-            summary = f"A Lambda uses {name}, which is taken to be keras.{_PARTS_OF_KERAS[name]}. A file in `code` can define it."
+            summary = f"A Lambda's {name} is taken to be keras.{_PARTS_OF_KERAS[name]}. A file in `code` can define it."
             context.findings.record(Edit.assumed("code", summary, "The model's file holds only the name.", [name]))
             return part
         message = f"A Lambda uses {name} from the script that made it, and the model's file does not hold that."
@@ -123,7 +123,7 @@ def _of_this_python(encoded: str) -> CodeType:
             return code  # type: ignore[no-any-return]
     except (ValueError, EOFError, TypeError, AttributeError):
         pass
-    message = f"A Lambda holds the bytecode of another Python than {sys.version_info.major}.{sys.version_info.minor}, which cannot run here."
+    message = f"A Lambda holds bytecode that was not written by Python 3.{sys.version_info.minor}, which runs here."
     raise ModelkilnError("unsupported_op", message, EXPORT_A_SAVED_MODEL)
 
 

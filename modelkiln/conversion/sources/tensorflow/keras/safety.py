@@ -52,7 +52,8 @@ def refuse_unsafe_layers(model: Config, keras: Any, supplied: Collection[str], *
                 lacking[name].append(name_of(layer))
     if lacking:
         names = "; ".join(f"{name} (at {listed(places, limit=3)})" for name, places in lacking.items())
-        message = f"The model uses layers or activations whose code is not in the {'upload' if may_run_code else 'file'}: {names}."
+        place = "upload" if may_run_code else "file"
+        message = f"The model uses layers or activations whose code is not in the {place}: {names}."
         raise ModelkilnError(
             "unsupported_op", message, _ADD_ITS_CODE if may_run_code else RUN_ITS_CODE, operators=lacking
         )
