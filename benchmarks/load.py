@@ -71,7 +71,9 @@ def time_among_waiting_clients(http: httpx.Client, data: Path) -> None:
     model = onnx.parser.parse_model(ENDLESS).SerializeToString()
     jobs = [http.post("/v1/jobs", files={"files": ("m.onnx", model)}).headers["location"] for _ in range(CLIENTS // 2)]
     with (
-        service.running(service.MODELKILN, "worker", "--data", data, preload_tensorflow=False),
+        service.running(
+            service.MODELKILN, "worker", "--data", data, preload_tensorflow=False, preload_huggingface=False
+        ),
         contextlib.ExitStack() as clients,
     ):
         service.wait_until(lambda: http.get(jobs[0]).json()["stage"] == "validate")

@@ -36,6 +36,7 @@ class Deployment:
             "lease_seconds": 3,
             "max_attempts": 10,
             "preload_tensorflow": False,
+            "preload_huggingface": False,
         }
         self._commands = {
             "Redis": ["redis-server", "--bind", "127.0.0.1", "--port", broker, "--save", ""],

@@ -28,7 +28,9 @@ class ChildPool:
 
     def __init__(self, settings: Settings, *, converts: bool) -> None:
         self._settings, self._converts = settings, converts
-        self._converter = Launcher(with_tensorflow=settings.preload_tensorflow)
+        self._converter = Launcher(
+            with_tensorflow=settings.preload_tensorflow, with_huggingface=settings.preload_huggingface
+        )
         self._builder = Launcher()  # TensorRT is kept apart from TensorFlow, which brings CUDA symbols of its own.
         self._spares: queue.SimpleQueue[Child] = queue.SimpleQueue()
         self.folder = settings.folder(f"work/{uuid.uuid4().hex}")

@@ -5,4 +5,4 @@ import sys
 
 from modelkiln.conversion.process.launcher import serve
 
-serve(socket.socket(fileno=0), with_tensorflow="--tensorflow" in sys.argv)
+serve(socket.socket(fileno=0), with_tensorflow="--tensorflow" in sys.argv, with_huggingface="--huggingface" in sys.argv)

@@ -18,11 +18,12 @@ from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.found import File
 
 
-def provenance(found: FoundModel, workspace: Workspace) -> Provenance:
+def record_provenance(found: FoundModel, workspace: Workspace, report: Report) -> None:
     files = {file.name: file.path for file in found.files}
     if workspace.samples.exists():
         files["(samples)"] = workspace.samples
-    return Provenance(sources={name: _sha256(files[name]) for name in sorted(files)}, versions=library_versions())
+    sources = {name: _sha256(files[name]) for name in sorted(files)}
+    report.provenance = Provenance(sources=sources, versions=library_versions())
 
 
 def _sha256(path: Path) -> str:

@@ -4,6 +4,7 @@ import errno
 import logging
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -175,7 +176,10 @@ class _Step:
         options, workspace = self.request.options, self.workspace
         require_samples(options, workspace.samples.exists())
         found, source, for_the_result = self._load(report)
-        report.provenance = artifacts.provenance(found, workspace)
+        # Hashing large files takes seconds, and the export leaves a core free.
+        hashing = self.cleanup.enter_context(ThreadPoolExecutor(1)).submit(
+            artifacts.record_provenance, found, workspace, report
+        )
         original = source.original
         if frozen_graph := source.exporter.frozen_graph():
             artifacts.write(workspace.output / FROZEN_GRAPH, frozen_graph)
@@ -183,6 +187,7 @@ class _Step:
         samples = read_samples(workspace.samples, original.signature.inputs) if workspace.samples.exists() else None
 
         result, failure = self._build(source, for_the_result, samples, report)
+        hashing.result()
         plan = None
         try:
             if options.engine and not failure:  # Before delivery, since the verdict is written into the model.

@@ -20,6 +20,7 @@ _ENVIRONMENT = {
     "PYTHONFAULTHANDLER": "1",
     "CUDA_VISIBLE_DEVICES": "-1",
     "ORT_DISABLE_TELEMETRY": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # PyTorch then asks for huge pages for large tensors, as NumPy does.
     "TF_CPP_MIN_LOG_LEVEL": "2",
 }
 
@@ -30,9 +31,10 @@ class Launcher:
     The server starts on first use, and again if it has died. It exits with this process.
     """
 
-    def __init__(self, *, with_tensorflow: bool = False) -> None:
+    def __init__(self, *, with_tensorflow: bool = False, with_huggingface: bool = False) -> None:
         # Without -P, a file in the working folder could shadow a library.
-        self._command = [sys.executable, "-P", "-m", "modelkiln.conversion", *["--tensorflow"] * with_tensorflow]
+        flags = ["--tensorflow"] * with_tensorflow + ["--huggingface"] * with_huggingface
+        self._command = [sys.executable, "-P", "-m", "modelkiln.conversion", *flags]
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket, Confinement] | None = None
 

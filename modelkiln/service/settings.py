@@ -50,6 +50,7 @@ class Settings(BaseSettings):
     queues: Annotated[list[Work], NoDecode, _COMMA_SEPARATED] = []
     concurrency: PositiveInt = 1
     preload_tensorflow: bool = True
+    preload_huggingface: bool = True
     heartbeat_file: Path | None = None
     require_sandbox: bool = False
     allow_code: bool = False

@@ -219,6 +219,7 @@ def test_assertions_and_fixed_sizes_in_python_get_no_warning(upload):
     [
         ("x.shape[1] > 700", "length at 788"),
         ("x[:, ::8].shape[1] >= 100", "length at 8"),
+        ("torch.zeros(900).size(0) < x.shape[1]", "length at 1013"),
         ("x.shape[0] > 100", "batch at 113"),
         ("x.shape[1] > 50000", "about 50000"),
         ("int(x.shape[1]) // 3000", "model.py at line 10"),

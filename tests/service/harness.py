@@ -34,7 +34,8 @@ def eventually(condition, seconds=60):
 @contextlib.contextmanager
 def running(*command, cwd, output=None, **settings):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MODELKILN_")}
-    settings = {"preload_tensorflow": False} | settings  # Most tests convert only ONNX, and start sooner without it.
+    # Most tests convert only ONNX, and start sooner without these.
+    settings = {"preload_tensorflow": False, "preload_huggingface": False} | settings
     environment |= {f"MODELKILN_{name.upper()}": str(value) for name, value in settings.items()}
     process = subprocess.Popen(
         [str(part) for part in command], cwd=cwd, env=environment, stdout=output, stderr=output, start_new_session=True

@@ -92,7 +92,7 @@ SOUND = {
     "UniSpeechSatForXVector": _WAVE | {"tdnn_dim": [8, 8], "tdnn_kernel": [3, 1], "tdnn_dilation": [2, 1]},
     "Data2VecAudioForCTC": _WAVE,
     "SEWForCTC": _WAVE,
-    "Wav2Vec2ConformerModel": _WAVE | {"max_source_positions": 400},
+    "Wav2Vec2ConformerModel": _WAVE,
     "Wav2Vec2BertModel": {"output_hidden_size": 16},
     "WhisperForAudioClassification": {"max_source_positions": 50},
     "ASTForAudioClassification": {"max_length": 64, "num_mel_bins": 32},

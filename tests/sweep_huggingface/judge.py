@@ -13,7 +13,6 @@ RIGHT, WARNED, REFUSED, FAILED, WRONG = OUTCOMES = ("right", "warned", "refused"
 _EXTRACTORS = {
     "Wav2Vec2BertModel": transformers.SeamlessM4TFeatureExtractor,
     "WhisperForAudioClassification": lambda: transformers.WhisperFeatureExtractor(chunk_length=1),
-    "ASTForAudioClassification": lambda: transformers.ASTFeatureExtractor(max_length=64, num_mel_bins=32),
 }
 # Each is a round of sizes that the trials do not have.
 _SIZES = (
@@ -62,7 +61,7 @@ def judge(name, folder):
         feed = _feed(result.report.inputs, sizes, number)
         try:
             expected = expected_for(feed)
-        except (RuntimeError, ValueError, IndexError):  # The library takes no such sizes.
+        except (RuntimeError, ValueError, IndexError, AssertionError):  # The library takes no such sizes.
             continue
         compared += 1
         if fault := _difference(result, feed, expected):

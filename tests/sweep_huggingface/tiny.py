@@ -13,8 +13,15 @@ _SMALL = {
     **dict.fromkeys(("num_attention_heads", "encoder_attention_heads", "decoder_attention_heads", "n_head"), 2),
     **dict.fromkeys(("n_heads", "num_key_value_heads"), 2),
     **dict.fromkeys(("head_dim", "d_kv", "d_head"), 8),
-    "vocab_size": 60, "max_position_embeddings": 80, "n_positions": 80, "image_size": 32,
-    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "cls_token_id": 1, "sep_token_id": 2,
+    "vocab_size": 60,
+    "max_position_embeddings": 80,
+    "n_positions": 80,
+    "image_size": 32,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "cls_token_id": 1,
+    "sep_token_id": 2,
 }
 
 

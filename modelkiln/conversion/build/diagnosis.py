@@ -43,7 +43,7 @@ def _mismatch_error(result: ValidatedModel, source: Source, opset: int, validato
         "Do not use this model.onnx. If such inputs never occur in use, send real ones as `samples`. "
         "Otherwise try another `opset`, and report the fault with job.log."
     )
-    if lacks := [edit.summary for edit in result.candidate.edits if edit.status == "assumed"]:
+    if lacks := [edit.summary for edit in result.candidate.edits if edit.kind in ("branch_removed", "resized")]:
         message = f"{message} {' '.join(lacks)}"  # A trace that lacks a branch is the likeliest cause.
     mismatch = result.comparison.mismatch if result.comparison else None
     first = _locate(mismatch.place, result.shapes, source, opset, validator) if mismatch else None

@@ -58,7 +58,9 @@ class Allowance:
         if self.is_the_callers:
             return (self.options.atol or 0) + (self.options.rtol or 0) * sizes
         nonzero = sizes[sizes > 0]
-        typical, largest = (float(np.median(nonzero)), float(nonzero.max())) if nonzero.size else (0, 0)
+        typical, largest = (
+            (float(np.median(nonzero, overwrite_input=True)), float(nonzero.max())) if nonzero.size else (0, 0)
+        )
         # A few large values, or columns of them, must not hide errors in the rest: boxes beside scores, say.
         columns = sizes.reshape(-1, sizes.shape[-1])
         by_column = columns.max(axis=0) if len(columns) >= _ROWS_FOR_A_COLUMN_SCALE else typical
@@ -86,13 +88,14 @@ def compare(expected: Array, actual: Array, allowance: Allowance) -> Difference:
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     expected, actual = expected.astype(wide), actual.astype(wide)
     finite = np.isfinite(expected)
-    if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
+    if not (np.array_equal(finite, np.isfinite(actual)) and np.array_equal(expected[~finite], actual[~finite], True)):
         return _outright("has NaN or infinity in other places than the original")
     if budget and budget.limits.typical:
         share = budget.share_used(expected, actual)
         error = float(np.abs(actual[finite] - expected[finite]).max(initial=0))
         return Difference(error, share, f"is off by up to {error:.3g}, {share:.3g} times what is allowed")
-    expected, actual = np.atleast_1d(np.where(finite, expected, 0), np.where(finite, actual, 0))
+    expected, actual, finite = np.atleast_1d(expected, actual, finite)
+    expected[~finite] = actual[~finite] = 0  # Both are copies.
     errors = np.abs(actual - expected)
     if not errors.any():
         return Difference(0, 0, "is equal")

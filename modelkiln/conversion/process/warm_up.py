@@ -1,5 +1,6 @@
 """Work that every job would repeat, done before a job is waiting for it."""
 
+import contextlib
 import logging
 import shutil
 import warnings
@@ -9,7 +10,7 @@ from pathlib import Path
 import onnx
 
 from modelkiln.contract.steps import Outcome, StepRequest, Workspace
-from modelkiln.contract.versions import library_versions
+from modelkiln.contract.versions import has_extra, library_versions
 from modelkiln.conversion import pipeline
 
 _ALWAYS = ("modelkiln.conversion.sources.onnx.source", "numpy.ma", "numpy.random", "onnx.reference.ops")
@@ -19,13 +20,23 @@ _TENSORFLOW = (
     "tf_keras.src.engine.sequential",
     "keras",
 )
+_HUGGINGFACE = (
+    "modelkiln.conversion.sources.pytorch.huggingface.source",
+    "transformers.models.bert.modeling_bert",  # With all that the architectures share.
+    "transformers.models.auto.image_processing_auto",
+    "sentence_transformers",
+    "timm",
+)
 
 
-def import_libraries(*, with_tensorflow: bool) -> None:
-    """Import what jobs need. Nothing may run TensorFlow or ONNX Runtime, whose thread pools a fork would lack."""
+def import_libraries(*, with_tensorflow: bool, with_huggingface: bool) -> None:
+    """Import what jobs need. Nothing may run a framework, whose thread pools a fork would lack."""
     with warnings.catch_warnings(action="ignore"):
         for module in (*_ALWAYS, *(_TENSORFLOW if with_tensorflow else ())):
             import_module(module)
+        for module in _HUGGINGFACE if with_huggingface and has_extra("huggingface") else ():
+            with contextlib.suppress(ImportError, RuntimeError):  # A job that needs it says what is wrong.
+                import_module(module)
     library_versions()
     onnx.defs.has("Add")  # The first question registers every schema.
     if with_tensorflow:

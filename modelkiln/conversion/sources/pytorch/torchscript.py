@@ -9,12 +9,10 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch._export.converter import TS2EPConverter
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import gist, listed
 from modelkiln.contract.options import MIN_OPSET
-from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
@@ -31,8 +29,9 @@ from modelkiln.conversion.sources.pytorch.libraries import refuse_missing_operat
 from modelkiln.conversion.sources.pytorch.program import Weights
 from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
 from modelkiln.conversion.sources.pytorch.script_arguments import ScriptArguments, required
+from modelkiln.conversion.sources.pytorch.script_export import export_script
 from modelkiln.conversion.sources.pytorch.traced_inputs import read_traced_inputs
-from modelkiln.conversion.sources.pytorch.translations import Untranslatable, symbolics_registered
+from modelkiln.conversion.sources.pytorch.translations import Untranslatable
 
 _NEWEST_OPSET = 20
 _SCRIPTED_CODE = re.compile(rb"self\.training\b|\.nn\.functional\.|: Final\[|^ +if ", re.MULTILINE)
@@ -45,6 +44,7 @@ class TorchScript:
 
     example: list[torch.Tensor] | None = None
     kernels: QuantisedKernels | None = None
+    exports_quickly = False  # It suits a fresh trace, which has no branches whose shapes would have to be joined.
 
     def __init__(self, file: File, asked_inputs: Collection[str] = ()) -> None:
         """`asked_inputs` may name arguments that have a default, which are otherwise left at it."""
@@ -81,6 +81,12 @@ class TorchScript:
 
     def weights(self) -> Weights:
         return dict(self._module.state_dict())
+
+    def share_parameters(self, contents: Weights) -> None:
+        """Make its parameters views of these tensors, whatever their shapes were."""
+        for name, parameter in self._module.named_parameters():
+            parameter.data = contents[name]
+        self._flow = None
 
     def parameter_names(self) -> list[str]:
         return [name for name, _ in self._module.named_parameters()]
@@ -165,6 +171,8 @@ class TorchScript:
             # The newer exporter has more operators, and loses no ranks.
             _log.exception("The TorchScript exporter failed")
             try:
+                from torch._export.converter import TS2EPConverter  # It takes seconds to import.
+
                 program = TS2EPConverter(self._module, tuple(self._arguments.given(examples).values())).convert()
                 return to_onnx(program, opset)
             except Exception:
@@ -172,19 +180,13 @@ class TorchScript:
                 raise refusal from None
 
     def _export(self, examples: Sequence[torch.Tensor], free: dict[str, dict[int, str]], opset: int) -> ir.Model:
-        path = onnx_files.new_path()
-        opset = min(opset, _NEWEST_OPSET)
-        with symbolics_registered(opset):
-            torch.onnx.export(
-                self._module,
-                tuple(self._arguments.given(examples).values()),
-                str(path),
-                input_names=list(free),
-                dynamic_axes=free,
-                opset_version=opset,
-                dynamo=False,
-            )
-        return onnx_files.load(path)
+        return export_script(
+            self._module,
+            [*self._arguments.given(examples).values()],
+            free,
+            min(opset, _NEWEST_OPSET),
+            is_quick=self.exports_quickly,
+        )
 
 
 def _load(file: File) -> Any:

@@ -82,16 +82,23 @@ class PythonReads(TorchFunctionMode):
             origin = Origin(origin.is_selection, origin.is_selection, frozenset(result.shape))
         elif origin.is_data and _selects(name, args):
             origin = replace(origin, is_selection=True)
-        origin = replace(origin, compared=self._compared(args) if name in _COMPARISONS else None)
+        origin = replace(origin, compared=self._compared(args) if name in _COMPARISONS and not origin.is_data else None)
         is_a_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         for each in [args[0], getattr(args[0], "_base", None)] if is_a_write else _leaves(result):
             if isinstance(each, torch.Tensor):
                 self._origins[each] = _of_size(int(each), origin) if is_size else origin
 
     def _compared(self, args: Any) -> tuple[float, float] | None:
-        size, constant = (*args, None)[:2]
-        is_size = isinstance(size, torch.Tensor) and not size.dim() and not self._origins.get(size, Origin()).is_data
-        return (float(size), float(constant)) if is_size and isinstance(constant, int | float) else None
+        """A size and what it is held against: a number, a buffer's size, or else the larger of two sizes."""
+        numbers = [
+            each for each in args[:2] if isinstance(each, int | float) or (torch.is_tensor(each) and not each.dim())
+        ]
+        if len(numbers) < 2:
+            return None
+        size, limit = sorted(
+            numbers, key=lambda each: (not (torch.is_tensor(each) and each in self._origins), float(each))
+        )
+        return float(size), float(limit)
 
     def _note(self, answer: bool | None, origin: Origin) -> None:
         frame: FrameType | None = sys._getframe()

@@ -59,10 +59,23 @@ def script(model: EagerModel) -> torch.jit.ScriptModule:
 
 
 def as_program(module: torch.jit.ScriptModule, inputs: Sequence[str]) -> TorchScript:
-    """A copy that is ready for export. Saving it drops the example's sizes, which the exporter would bake in."""
+    """A copy that is ready for export. Saving it drops the example's sizes, which the exporter would bake in.
+
+    The parameters stay out of the file, and the copy reads the module's own. Nothing writes to them.
+    """
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    contents = {name: parameter.data for name, parameter in parameters.items()}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        module.save(path := Path(folder, "model.pt"))
+        try:
+            for parameter in parameters.values():
+                parameter.data = parameter.new_empty(0)
+            module.save(path := Path(folder, "model.pt"))
+        finally:
+            for name, parameter in parameters.items():
+                parameter.data = contents[name]
         program = TorchScript(File("The model", path, Kind.TORCHSCRIPT), inputs)
+    program.share_parameters(contents)
+    program.exports_quickly = isinstance(module, torch.jit.TopLevelTracedModule)
     program.resolve_flags(is_eval=True)
     return program
 

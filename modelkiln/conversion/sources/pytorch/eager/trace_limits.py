@@ -20,6 +20,7 @@ class TraceLimits:
     on_values: list[str]  # The code reads the values of the inputs here.
     on_sizes: list[str]  # It computes in Python with a free size.
     branches: dict[int, str]  # It compares a free size, and the answer changes near this size of an input.
+    on_shapes: list[str]  # It branches on any size, free or not.
 
     @property
     def sizes_to_try(self) -> list[int]:
@@ -42,6 +43,11 @@ class TraceLimits:
             yield Edit.assumed("resized", summary, "A trace records operators, and not Python.", self.on_sizes)
 
     def about_branches(self) -> Iterator[Edit]:
+        if self.on_shapes:
+            summary = f"The result holds one side of each branch on a size: {listed(self.on_shapes, 4)}."
+            yield Edit.checked(
+                "branch_removed", summary, "The original takes either, at the trials' sizes.", self.on_shapes
+            )
         if untried := {place: size for size, place in self.branches.items() if size not in self.sizes_to_try}:
             summary = (
                 f"The code takes another branch from a size of about {min(untried.values())} ({listed(untried, 4)}), "
@@ -66,6 +72,7 @@ def trace_limits(
         list(dict.fromkeys(read.place for read in reads if read.origin.is_data)),
         list(dict.fromkeys(read.place for read in doubtful if not read.is_branch)),
         {size: branches[size] for size in sorted(branches) if 1 < size <= _LARGEST_LIKELY},
+        list(dict.fromkeys(read.place for read in reads if free_sizes and read.is_branch and not read.origin.is_data)),
     )
 
 

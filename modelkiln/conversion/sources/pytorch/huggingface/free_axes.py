@@ -96,7 +96,7 @@ def _trials(modalities: Sequence[Modality], sizes: list[_Sizes], are_apart: bool
     lists = [
         [
             *modality.trials(bool(own.symbols)),
-            *(PreparedFeed("inputs of another size", feed) for feed in own.feeds if own.symbols),
+            *(PreparedFeed("inputs of another size", feed) for feed in own.feeds if "height" in own.symbols),
         ]
         for modality, own in zip(modalities, sizes, strict=True)
     ]

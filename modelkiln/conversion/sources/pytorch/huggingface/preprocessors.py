@@ -13,7 +13,7 @@ from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.pytorch.huggingface.folder import Folder
 from modelkiln.conversion.sources.pytorch.huggingface.modality import Modality
 from modelkiln.conversion.sources.pytorch.huggingface.pictures import Pictures
-from modelkiln.conversion.sources.pytorch.huggingface.sound import Sound
+from modelkiln.conversion.sources.pytorch.huggingface.sound import RandomSpectra, Sound
 from modelkiln.conversion.sources.pytorch.huggingface.text import Text
 
 _VOCABULARIES = [
@@ -84,8 +84,14 @@ def _pictures(config: Any, arguments: Collection[str], processor: Any) -> Pictur
 
 
 def _plain_extractor(model: Any) -> Any:
-    """For a model that takes the samples themselves. As in the library, only one with layer norm takes a mask."""
-    if norm := getattr(model.config, "feat_extract_norm", None) or hasattr(model.config, "conv_stride"):
-        return transformers.Wav2Vec2FeatureExtractor(return_attention_mask=norm != "group")  # type: ignore[no-untyped-call]
+    """One that suits the configuration. As in the library, a model with group norm takes no mask."""
+    config = model.config
+    if hasattr(config, "conv_stride"):
+        takes_a_mask = getattr(config, "feat_extract_norm", None) != "group"
+        return transformers.Wav2Vec2FeatureExtractor(return_attention_mask=takes_a_mask)  # type: ignore[no-untyped-call]
+    if config.model_type == "whisper":
+        return RandomSpectra("input_features", (config.num_mel_bins, 2 * config.max_source_positions))
+    if config.model_type == "audio-spectrogram-transformer":
+        return RandomSpectra("input_values", (config.max_length, config.num_mel_bins))
     message = f"{type(model).__name__} takes spectra, and the folder has no feature extractor to say how they are made."
     raise ModelkilnError("missing_files", message, "Add its preprocessor_config.json.")

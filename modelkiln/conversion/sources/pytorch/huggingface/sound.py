@@ -1,12 +1,25 @@
 """Make a speech model's inputs, with its feature extractor if the folder has one."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from modelkiln.conversion.core.original import PreparedFeed
 from modelkiln.conversion.core.tensors import Array, Tensors
+
+
+@dataclass(frozen=True)
+class RandomSpectra:
+    """A stand-in for a feature extractor, where the configuration fixes the shape of what that gives."""
+
+    name: str
+    shape: tuple[int, int]
+    sampling_rate = 16000
+
+    def __call__(self, sounds: Sequence[Array], **_settings: Any) -> Tensors:
+        return {self.name: np.random.default_rng(len(sounds[0])).standard_normal((len(sounds), *self.shape))}
 
 
 class Sound:
