@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # pip compiles bytecode as it installs, which halves the time that importing TensorFlow takes.
 INSTALL := $(BIN)/pip install --quiet --compile
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
-TORCH := torch==2.13.0
+TORCH := torch==2.14.1 torchvision==0.29.1 sentence-transformers==6.3.0 timm==1.0.32
 # The quick parts of the sweeps and of the probes, and the tests that generate their models.
 SAMPLES := $(wildcard tests/test_sweep*.py tests/conversion/test_*_probes.py tests/conversion/test_*_properties.py)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -24,7 +24,7 @@ $(VENV)/installed: requirements.txt pyproject.toml
 
 install-dev: $(VENV)/installed-dev
 
-# torch is not in the lock, so that pip takes a CPU build where it is offered one.
+# torch and what depends on it are not in the lock, so that pip takes a CPU build where it is offered one.
 $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt requirements/triton.txt
 	$(INSTALL) --require-hashes --requirement requirements/dev.txt
 	$(INSTALL) --require-hashes --no-deps --upgrade --target $(VENV)/triton --requirement requirements/triton.txt
