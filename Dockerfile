@@ -20,7 +20,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 lib
 COPY requirements.txt .
 RUN pip install --require-hashes --requirement requirements.txt
 COPY . .
-# Comma-separated: torch, paddle, tensorrt-rtx.
+# Comma-separated: torch, huggingface, paddle, tensorrt-rtx.
 ARG EXTRAS=""
 RUN pip install --no-build-isolation ".${EXTRAS:+[$EXTRAS]}"
 USER 10001

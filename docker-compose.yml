@@ -36,7 +36,9 @@ services:
       target: worker
       args: { EXTRAS: "${MODELKILN_EXTRAS:-}" }
     command: [modelkiln, worker]
-    environment: *settings
+    environment:
+      <<: *settings
+      MODELKILN_ALLOW_CODE: ${MODELKILN_ALLOW_CODE:-false}
 
   gpu-worker:
     <<: *modelkiln

@@ -135,7 +135,7 @@ def an_input_beside_its_own_copy(folder):
     return upload(tf_keras.Model(x, {"z": [y, x], "a": tf.nn.relu(y), "m": y}), folder / "model.h5", noise(2, 3))
 
 
-@probe(refused="StringToHashBucketFast")
+@probe
 def hashed_ids(folder):
     """Ids in the billions, hashed into buckets."""
     x = keras.Input((1,), dtype="int64")

@@ -18,7 +18,7 @@ def eight_bit_weights_in_two_signatures(folder):
     return Upload(path, calls(path, {"x": np.float32(noise(3, 32) > 0)}, key="score"), {"signature": "score"})
 
 
-@probe(refused="READ_VARIABLE")
+@probe
 def a_signature_that_another_trains(folder):
     """On-device training: the chosen signature reads a variable that the other writes."""
     module = tf.Module()

@@ -1,8 +1,5 @@
-import os
 import re
 import subprocess
-import sys
-from pathlib import Path
 
 import onnx
 import pytest
@@ -10,15 +7,13 @@ import pytest
 from modelkiln.contract.options import Options, TensorRTOptions
 from modelkiln.service.settings import Settings
 from tests import onnx_models
+from tests.service.manual import ROOT, examples_in, run_example
 
-ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 RECIPES = [
     pytest.param(language, code, id=f"{page}-{number}")
     for page in ("recipes", "clients")
-    for number, (language, code) in enumerate(
-        re.findall(r"```(\w+)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    )
+    for number, (language, code) in enumerate(examples_in(page))
 ]
 
 
@@ -52,13 +47,7 @@ def test_on_a_failure_the_recipe_shows_the_hint_and_leaves_nothing(run_recipe, t
 def test_each_recipe_runs(service, find_program, tmp_path, language, code):
     find_program("curl"), find_program("jq")
     (tmp_path / "model.h5").write_bytes(onnx_models.doubling())
-    code = code.replace("localhost:8000", service.http.base_url.netloc.decode())
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
-    result = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True, timeout=120
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
+    run_example(language, code, service, tmp_path)
 
 
 def test_every_setting_and_option_is_described():

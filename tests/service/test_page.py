@@ -1,43 +1,23 @@
 """The web page and the API's page, in Chromium."""
 
-import contextlib
 import subprocess
 import sys
 
 import onnx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests import onnx_models
+from tests.service.browser import chromium, downloaded, expect_a_match, visit
 from tests.service.harness import start_service
 
 MARKUP = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
 def browser(find_program):
-    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_program("chromium"), args=flags)
-
-
-@contextlib.contextmanager
-def visit(browser, service, path="/", **settings):
-    """Fails if a script does, or if anything is asked of another host. Such a request is never sent."""
-    home, faults = str(service.http.base_url), []
-    with browser.new_context(**settings) as context:
-        context.route(
-            lambda url: not url.startswith((home, "blob:")),
-            lambda route: (faults.append(route.request.url), route.abort()),
-        )
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error.message))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog.message))
-        page.goto(home + path)
-        yield page
-    assert faults == []
+    with chromium(find_program) as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -48,17 +28,6 @@ def page(browser, service):
 
 def upload(page, name, content):
     page.locator("input[multiple]").set_input_files({"name": name, "mimeType": "", "buffer": content})
-
-
-def expect_a_match(page):
-    expect(page.get_by_role("status")).to_contain_text("It matches the original")
-
-
-def downloaded(page, name, folder):
-    with page.expect_download() as download:
-        page.get_by_role("link", name=name).click()
-    download.value.save_as(folder / download.value.suggested_filename)
-    return folder / name
 
 
 def test_the_example_by_keyboard_gives_a_result_that_survives_a_reload_and_opens_in_netron(page):
