@@ -75,7 +75,7 @@ def as_program(module: torch.jit.ScriptModule, inputs: Sequence[str]) -> TorchSc
                 parameter.data = contents[name]
         program = TorchScript(File("The model", path, Kind.TORCHSCRIPT), inputs)
     program.share_parameters(contents)
-    program.exports_quickly = isinstance(module, torch.jit.TopLevelTracedModule)
+    program.exports_quickly = isinstance(module, torch.jit._trace.TopLevelTracedModule)
     program.resolve_flags(is_eval=True)
     return program
 
