@@ -266,7 +266,7 @@ def test_an_export_that_mistreats_an_input_fails_the_check(folder, monkeypatch, 
     convert(folder).failed("validation_failed")
 
 
-def test_an_export_that_lacks_a_long_attention_window_fails_the_check(folder, monkeypatch):
+def test_an_export_that_lacks_a_long_attention_window_is_kept_to_a_length_within_it(folder, monkeypatch):
     tiny_model("MistralModel", sliding_window=300, max_position_embeddings=2000, num_hidden_layers=1).save_pretrained(
         folder
     )
@@ -279,4 +279,7 @@ def test_an_export_that_lacks_a_long_attention_window_fails_the_check(folder, mo
 
     monkeypatch.setattr(recording, "trace", trace)
     monkeypatch.setattr(recording, "Captured", None)
-    convert(folder).failed("validation_failed", "long ids")
+    report = convert(folder).report
+    assert report.inputs[0].shape == ["batch", 128]
+    (fixing,) = (edit for edit in report.edits if edit.kind == "resized")
+    assert (fixing.status, "long ids" in fixing.evidence) == ("assumed", True)

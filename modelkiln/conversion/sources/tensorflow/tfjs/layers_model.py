@@ -35,7 +35,7 @@ def load(found: FoundModel, context: Context) -> Source:
         message = f"Keras cannot load {found.main.name}: {gist(error)}"
         raise ModelkilnError("corrupt_model", message, layer_meaning.UPLOAD_ITS_SOURCE) from error
     except ModelkilnError as error:
-        if error.failure.hint == EXPORT_A_SAVED_MODEL:  # That loads a Keras file, which this is not.
+        if error.failure.hint.endswith(EXPORT_A_SAVED_MODEL):  # That advice is for a Keras file, which this is not.
             error.failure.hint = layer_meaning.UPLOAD_ITS_SOURCE
         raise
     apply_statistics(loaded.model, keras)
