@@ -28,11 +28,11 @@ def fetch(name: str) -> dict[str, Path]:
     try:
         model = hub.model_info(repository, revision=revision or None)
         names = _needed([file.rfilename for file in model.siblings])
-        folder = hub.snapshot_download(repository, revision=model.sha, allow_patterns=names) if names else ""
+        paths = {own: Path(hub.hf_hub_download(repository, own, revision=model.sha)) for own in names}
     except Exception as error:  # Its own errors and those of its HTTP library share no base class.
         hint = "Check the name, and the network. A private or gated model needs `hf auth login` or HF_TOKEN."
         raise ModelkilnError("missing_files", f"{name} cannot be fetched: {gist(error)}", hint) from error
-    return {f"{repository.rpartition('/')[2]}/{own}": Path(folder, own) for own in names}
+    return {f"{repository.rpartition('/')[2]}/{own}": path for own, path in paths.items()}
 
 
 def _needed(names: list[str]) -> list[str]:
