@@ -14,13 +14,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import httpx
 import numpy as np
 import onnxruntime
 import torch
 import transformers
 from PIL import Image
 
+import modelkiln
 from benchmarks import service
+from benchmarks.speed import REST_SECONDS, stage_seconds
 from modelkiln.public.hub import fetch
 
 # With Optimum's name for each one's task, since it cannot infer that from a folder.
@@ -44,20 +47,29 @@ TEXTS = ["Wolfgang lives in Berlin and repairs old clocks for the museum there. 
 
 
 def measured(*command: object) -> tuple[float, float, bool]:
-    """Seconds, the peak of all its processes' resident megabytes, and whether it succeeded."""
+    """Seconds, the peak resident megabytes of its largest process, and whether it succeeded."""
     started = time.perf_counter()
     quiet, offline = subprocess.DEVNULL, os.environ | {"HF_HUB_OFFLINE": "1"}
     process = subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, env=offline)
 
     def megabytes() -> float:
-        return (
-            sum(service.counter(pid, "smaps_rollup", "Pss") for pid in (process.pid, *service.descendants(process.pid)))
-            / 1024
-        )
+        processes = (process.pid, *service.descendants(process.pid))
+        return max(service.counter(pid, "status", "VmHWM") for pid in processes) / 1024
 
     with service.sampling(megabytes, 0.25) as memory:
         status = process.wait()
     return time.perf_counter() - started, max(memory), status == 0
+
+
+def on_a_service(http: httpx.Client, folder: Path, scratch: Path) -> tuple[float, float]:
+    """Seconds from the first byte uploaded to the last byte downloaded, and those of them that validation took."""
+    time.sleep(REST_SECONDS)
+    with modelkiln.Client(str(http.base_url)) as client:
+        before, started = stage_seconds(http), time.perf_counter()
+        client.download(job := client.wait(client.submit(folder)), "model.onnx", to=scratch)
+        seconds = time.perf_counter() - started
+        client.delete(job)
+    return seconds, (stage_seconds(http) - before)["validate"]
 
 
 def library_run(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, torch.Tensor]]:
@@ -122,7 +134,7 @@ def latencies(sessions: list[onnxruntime.InferenceSession], feed: dict[str, np.n
     return [statistics.median(own) for own in times]
 
 
-def try_model(name: str, optimum: str | None, scratch: Path) -> bool:
+def try_model(name: str, optimum: str | None, http: httpx.Client, scratch: Path) -> bool:
     folder = next(
         path for own, path in fetch(f"hf:{name}").items() if own.endswith(f"{name.rpartition('/')[2]}/config.json")
     ).parent
@@ -143,6 +155,8 @@ def try_model(name: str, optimum: str | None, scratch: Path) -> bool:
         flush=True,
     )
     if optimum and (task := MODELS.get(name)):
+        seconds, validating = on_a_service(http, folder, scratch)
+        print(f"    On a service at rest: {seconds:.1f} s, of which {validating:.1f} are validation")
         seconds, megabytes, is_exported = measured(
             optimum, "export", "onnx", "--model", folder, "--task", task, scratch / "theirs"
         )
@@ -161,7 +175,13 @@ if __name__ == "__main__":
     arguments, are_right = parser.parse_args(), []
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for each in arguments.names:
-        with tempfile.TemporaryDirectory() as place:
-            are_right.append(try_model(each, arguments.optimum, Path(place)))
+    with (
+        tempfile.TemporaryDirectory() as data,
+        service.api(Path(data)) as (api, _),
+        service.running(service.MODELKILN, "worker", "--data", data),
+    ):
+        service.wait_until(lambda: api.get("/readyz").is_success)
+        for each in arguments.names:
+            with tempfile.TemporaryDirectory() as place:
+                are_right.append(try_model(each, arguments.optimum, api, Path(place)))
     sys.exit(not all(are_right))
