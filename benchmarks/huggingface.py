@@ -6,7 +6,6 @@ environment of its own, time, memory and latency are measured side by side.
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -49,8 +48,7 @@ TEXTS = ["Wolfgang lives in Berlin and repairs old clocks for the museum there. 
 def measured(*command: object) -> tuple[float, float, bool]:
     """Seconds, the peak resident megabytes of its largest process, and whether it succeeded."""
     started = time.perf_counter()
-    quiet, offline = subprocess.DEVNULL, os.environ | {"HF_HUB_OFFLINE": "1"}
-    process = subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, env=offline)
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def megabytes() -> float:
         processes = (process.pid, *service.descendants(process.pid))

@@ -9,7 +9,8 @@ import tf_keras
 import torch
 
 import modelkiln
-from modelkiln.public import hub, live
+from modelkiln.contract.steps import Outcome
+from modelkiln.public import conversion, hub, live
 from tests.support import assert_close, convert, noise
 
 X = noise(3, 4)
@@ -63,6 +64,14 @@ def test_a_subclassed_keras_model_takes_its_inputs_from_the_samples(tmp_path):
     (model := Sum())({"one": X, "other": X})
     result = converted(model, tmp_path, {"one": X, "other": X.astype(np.float64)})
     assert_close(result.only_output(one=X, other=X + 1), -X - 2)
+
+
+def test_a_config_json_that_is_not_ours_is_not_overwritten(tmp_path):
+    (made := tmp_path / "made").mkdir()
+    (tmp_path / "config.json").write_text("theirs")
+    (made / "config.json").write_text("ours")
+    conversion._write_artifacts({"config.json": made / "config.json"}, Outcome(), tmp_path, keep={})
+    assert [(tmp_path / name).read_text() for name in ("config.json", "model.config.json")] == ["theirs", "ours"]
 
 
 def test_the_hub_is_asked_for_one_set_of_weights_and_no_other_format():

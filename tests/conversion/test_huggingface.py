@@ -6,6 +6,7 @@ import shutil
 import zipfile
 
 import pytest
+import safetensors.torch
 import sentence_transformers
 import timm
 import torch
@@ -113,6 +114,12 @@ def test_weights_that_are_left_over_get_a_warning(folder, change, mention):
     bert_folder(folder, num_hidden_layers=2)
     edit_json(folder / "config.json", **change)
     assert mention in " ".join(inspected(folder).warnings)
+
+
+def test_a_batch_norms_count_of_training_steps_is_no_weight(folder):
+    weights = bert_folder(folder).state_dict() | {"bert.embeddings.norm.num_batches_tracked": torch.tensor(9)}
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    assert convert(folder).passed().report.warnings == []
 
 
 def test_other_weights_beside_the_folders_own_get_a_warning_and_can_be_chosen(folder):

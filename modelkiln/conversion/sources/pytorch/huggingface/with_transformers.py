@@ -96,7 +96,9 @@ def from_pretrained(maker: Any, folder: Folder, may_run_code: bool) -> tuple[Any
     ]:
         message = f"The weights do not fit the configuration: {listed(misfits, limit=4)}."
         raise ModelkilnError("corrupt_model", message, "Upload the config.json that was saved with these weights.")
-    return model.eval(), spoil(model, sorted(info["missing_keys"])), sorted(info["unexpected_keys"])
+    # A batch norm counts its training steps, and the frozen kind that detectors use has no place for that count.
+    left_over = [name for name in sorted(info["unexpected_keys"]) if not name.endswith(".num_batches_tracked")]
+    return model.eval(), spoil(model, sorted(info["missing_keys"])), left_over
 
 
 def spoil(model: torch.nn.Module, missing: Sequence[str]) -> list[str]:
