@@ -203,6 +203,20 @@ def test_a_branch_on_the_values_that_cannot_be_compiled_is_named_with_its_line(u
     assert "model.py at line 11" in " ".join(result.report.warnings)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if x.max() == 123.25: print('rare'); x = -x",
+        "if x.max() == 123.25:\n    if self.w is not None:\n        return -x\n    raise ValueError",
+        "try:\n    assert x.max() != 123.25\nexcept AssertionError:\n    x = -x",
+        "try:\n    x = x + torch.ones(300, 1)[: x.shape[0]]\nexcept RuntimeError:\n    pass",
+    ],
+)
+def test_a_branch_that_looks_like_a_check_is_named(upload, body):
+    with_forward(upload, f"{body}\nreturn x * self.w * (lambda: 2)()")
+    assert "model.py at line 1" in " ".join(convert(upload, code=True, inputs="x[batch,4]").report.warnings)
+
+
 def test_assertions_and_fixed_sizes_in_python_get_no_warning(upload):
     body = """
         assert x.min() > -1e30 and x.shape[1] < 5000
@@ -217,12 +231,18 @@ def test_assertions_and_fixed_sizes_in_python_get_no_warning(upload):
 @pytest.mark.parametrize(
     ("condition", "mention"),
     [
-        ("x.shape[1] > 700", "length at 788"),
+        ("x.shape[1] > 700", "length at 701"),
         ("x[:, ::8].shape[1] >= 100", "length at 8"),
-        ("torch.zeros(900).size(0) < x.shape[1]", "length at 1013"),
-        ("x.shape[0] > 100", "batch at 113"),
-        ("x.shape[1] > 50000", "about 50000"),
+        ("torch.zeros(900).size(0) < x.shape[1]", "length at 901"),
+        ("x.shape[0] > 100", "batch at 101"),
+        ("x.shape[1] > 50000", "about 50"),
         ("int(x.shape[1]) // 3000", "model.py at line 10"),
+        ("x.shape[1] % 300 == 0", "length at 300"),
+        ("x.shape[1] // 300", "length at 300"),
+        ("x.shape[1] - 300 > 0", "length at 301"),
+        ("x.view(-1, 32, 4).shape[0] and x.shape[1] > 700", "length at 7"),
+        ("x.shape[1] in {277, 299}", "model.py at line 10"),
+        ("f'{x.shape[1]}' == '277'", "model.py at line 10"),
     ],
 )
 def test_a_branch_at_a_size_beyond_the_ordinary_trials_gets_a_warning(upload, condition, mention):

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -96,10 +97,17 @@ class EdgeTrials:
     def _past_branches(self) -> Iterator[Trial]:
         """One axis at a time, which keeps the cost down, at and past each size at which the model's code branches."""
         single = {BATCH: 1} if self._shapes.batched and not self._shapes.own_batch else {}
-        for size in (at + step for at in self._constants.branch_sizes for step in (0, 1 + at // 8)):
-            for choice in (single | {symbol: size} for symbol in self._shapes.axes):
-                if sum(map(math.prod, self._shapes.at(self._sizes | choice).values())) <= _ELEMENTS_FOR_A_BRANCH:
-                    yield from self._at(choice)
+
+        def at(symbol: str, size: int) -> list[Trial]:
+            choice = single | {symbol: size}
+            elements = sum(map(math.prod, self._shapes.at(self._sizes | choice).values()))
+            return self._at(choice) if elements <= _ELEMENTS_FOR_A_BRANCH else []
+
+        for size, symbol in product(self._constants.branch_sizes, self._shapes.axes):
+            # A model that takes only some sizes, as a U-Net does, mostly takes the multiples of one that it took.
+            multiple = math.ceil(size / self._sizes[symbol]) * self._sizes[symbol]
+            yield from at(symbol, size)
+            yield from at(symbol, size + 1 + size // 8) or at(symbol, multiple)
 
     def _at_sizes(self) -> Iterator[Trial]:
         symbols = [axis.symbol for axis in self._shapes.other_axes]

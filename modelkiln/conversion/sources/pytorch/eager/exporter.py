@@ -68,7 +68,7 @@ class EagerExporter(Exporter):
         with _as_export_errors():
             traced, reads = recording.trace(self._model, example)
             limits = trace_limits(reads, free_sizes, lambda: recording.trace(self._model, other)[1])
-        branches = [*limits.about_values(), *limits.about_branches()]
+        branches = [*limits.about_values(), *limits.about_errors(), *limits.about_keys(), *limits.about_branches()]
 
         def through(program: Exportable, lacks: Sequence[Edit]) -> Export:
             tensors = list(as_tensors(example).values())

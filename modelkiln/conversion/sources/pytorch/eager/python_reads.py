@@ -1,31 +1,38 @@
 """Find where a model's code takes a tensor's value or size into Python, which a trace then holds as a constant."""
 
-import ast
 import contextlib
 import functools
-import linecache
+import itertools
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from modelkiln.conversion.sources.pytorch.eager.size_formulas import Formula, applied
+from modelkiln.conversion.sources.pytorch.eager.source_lines import lines_that_only_check, lines_whose_errors_are_caught
+
 _BRANCHES = {"__bool__", "__contains__", "is_nonzero", "equal", "allclose"}
-_NUMBERS = {"__int__", "__index__", "__float__", "__len__", "item", "tolist", "numpy", "__array__"}
-_COMPARISONS = {name for stem in ("lt", "le", "gt", "ge", "eq", "ne") for name in (stem, f"__{stem}__")}
+_NUMBERS = {"__int__", "__index__", "__float__", "__len__", "item", "tolist", "numpy", "__array__", "__format__"}
 _SIZES = {"size", "numel", "nelement", "__len__"}
 _OF_THE_SHAPE_ALONE = {"new_empty", "new_full", "new_ones", "new_zeros", "full_like", "ones_like", "zeros_like"}
 _OF_THE_FIRST_ALONE = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 _SELECTIONS = {"argwhere", "masked_select", "nms", "nonzero", "unique", "unique_consecutive"}
-_MESSAGES = {"debug", "info", "print", "warn", "warning", "warning_once"}
 _TORCH = str(Path(torch.__file__).parent)
+_INSTALLED = (str(Path(_TORCH).parent), sysconfig.get_path("stdlib"), str(Path(__file__).parents[3]))
 _DISPATCH = (__file__, f"{_TORCH}/_tensor.py", f"{_TORCH}/overrides.py")
+
+# A key is looked up or written into a text. An error is no value, but whether an operator raises one.
+Use = Literal["value", "key", "error"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Origin:
     is_data: bool = False  # The values of the inputs.
     is_selection: bool = False  # Those values decide its shape too.
     sizes: frozenset[int] = frozenset()  # Sizes of tensors, as they are in this call.
-    compared: tuple[float, float] | None = None  # Set for a comparison of a size with a constant: the two.
+    formula: Formula | None = None  # Set for a single number that follows from sizes alone.
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class PythonRead:
     line: int
     answer: bool | None  # None if it is a number, and not a truth value.
     origin: Origin
+    use: Use = "value"
 
     @property
     def is_branch(self) -> bool:
@@ -62,53 +70,94 @@ class PythonReads(TorchFunctionMode):
     def __init__(self, inputs: list[torch.Tensor]) -> None:
         super().__init__()
         self.reads: list[PythonRead] = []
+        self._caller = sys._getframe(1)
         self._origins: Any = WeakIdKeyDictionary(dict.fromkeys(inputs, Origin(is_data=True)))
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         operands = args[:1] if name in _OF_THE_FIRST_ALONE else _leaves((args, kwargs))
         known = [self._origins[each] for each in operands if isinstance(each, torch.Tensor) and each in self._origins]
-        if known:
-            with _untraced():
-                self._follow(name, args, result, _joined(known))
+        if not known:
+            return func(*args, **kwargs)
+        self._note_handlers()
+        origin = _joined(known)
+        formula = None if origin.is_data else self._formula(func, args, kwargs)
+        result = func(*args, **kwargs)
+        with _untraced():
+            self._follow(name, args, result, replace(origin, formula=formula))
         return result
 
     def _follow(self, name: str, args: Any, result: Any, origin: Origin) -> None:
         is_size = name in _SIZES or isinstance(result, torch.Size)
         if name in _BRANCHES or name in _NUMBERS:
-            self._note(result if name in _BRANCHES else None, _of_size(result, origin) if is_size else origin)
+            # Only the truth of a single number can be worked out again for other sizes.
+            asked = origin.formula.operands[0] if origin.formula and name in ("__bool__", "is_nonzero") else None
+            origin = replace(origin, formula=asked)
+            use: Use = "key" if name == "__format__" else "value"
+            self._note(result if name in _BRANCHES else None, _of_size(result, origin) if is_size else origin, use)
             return
         if name in _OF_THE_SHAPE_ALONE:
             origin = Origin(origin.is_selection, origin.is_selection, frozenset(result.shape))
         elif origin.is_data and _selects(name, args):
             origin = replace(origin, is_selection=True)
-        origin = replace(origin, compared=self._compared(args) if name in _COMPARISONS and not origin.is_data else None)
         is_a_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         for each in [args[0], getattr(args[0], "_base", None)] if is_a_write else _leaves(result):
             if isinstance(each, torch.Tensor):
                 self._origins[each] = _of_size(int(each), origin) if is_size else origin
 
-    def _compared(self, args: Any) -> tuple[float, float] | None:
-        """A size and what it is held against: a number, a buffer's size, or else the larger of two sizes."""
-        numbers = [
-            each for each in args[:2] if isinstance(each, int | float) or (torch.is_tensor(each) and not each.dim())
-        ]
-        if len(numbers) < 2:
+    def _formula(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Formula | None:
+        """The formula for a call on single numbers that follow from sizes alone. It must be made before the call."""
+        tensors = [each for each in _leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        origins = [self._origins[each] for each in tensors if each in self._origins]
+        if not origins or any(each.dim() for each in tensors) or any(each.is_data for each in origins):
             return None
-        size, limit = sorted(
-            numbers, key=lambda each: (not (torch.is_tensor(each) and each in self._origins), float(each))
-        )
-        return float(size), float(limit)
 
-    def _note(self, answer: bool | None, origin: Origin) -> None:
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_code.co_filename in _DISPATCH:
-            frame = frame.f_back
+        def operand(value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and value in self._origins:
+                return self._origins[value].formula or Formula((value.item(),))
+            return value.clone() if isinstance(value, torch.Tensor) else value
+
+        with _untraced():
+            return applied(func, tuple(map(operand, args)), kwargs)
+
+    def _note(self, answer: bool | None, origin: Origin, use: Use = "value") -> None:
+        frame = next(_frames(), None)
         # PyTorch's own modules are written to be traced.
         if not frame or (file := frame.f_code.co_filename).startswith(f"{_TORCH}/"):
             return
-        if frame.f_lineno not in _lines_that_only_check(file):
-            self.reads.append(PythonRead(file, frame.f_lineno, answer, origin))
+        if frame.f_lineno not in lines_that_only_check(file):
+            self.reads.append(PythonRead(file, frame.f_lineno, answer, origin, use))
+
+    def _note_handlers(self) -> None:
+        """An error that the author's code catches is a branch too. The libraries catch only to explain."""
+        for frame in itertools.takewhile(lambda each: each is not self._caller, _frames()):
+            file, line = frame.f_code.co_filename, frame.f_lineno
+            if _is_the_authors(file) and line in lines_whose_errors_are_caught(file):
+                self.reads.append(PythonRead(file, line, None, Origin(), "error"))
+
+    @contextlib.contextmanager
+    def watching_keys(self) -> Iterator[None]:
+        """In a trace a size is a tensor, so it matches no key of a dictionary or a set. No mode is told of that."""
+
+        def hashed(tensor: torch.Tensor) -> int:
+            origin, frame = self._origins.get(tensor), sys._getframe(1)
+            if origin and origin.formula and _is_the_authors(frame.f_code.co_filename):
+                self._note(None, origin, "key")
+            return id(tensor)
+
+        with patch.object(torch.Tensor, "__hash__", hashed):
+            yield
+
+
+def _frames() -> Iterator[FrameType]:
+    """The callers, from the one that has called a tensor's method."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return itertools.dropwhile(lambda frame: frame.f_code.co_filename in _DISPATCH, frames)
+
+
+@functools.cache
+def _is_the_authors(file: str) -> bool:
+    return not file.startswith(_INSTALLED)
 
 
 @contextlib.contextmanager
@@ -141,29 +190,10 @@ def _joined(origins: list[Origin]) -> Origin:
 
 
 def _of_size(size: int, whole: Origin) -> Origin:
-    return Origin(is_data=whole.is_selection, sizes=frozenset([size]))
+    return Origin(whole.is_selection, sizes=frozenset([size]), formula=None if whole.is_selection else Formula((size,)))
 
 
 def _selects(name: str, args: Any) -> bool:
     if name == "__getitem__":
         return any(isinstance(each, torch.Tensor) and each.dtype == torch.bool for each in _leaves(args[1]))
     return name in _SELECTIONS or (name == "where" and len(args) == 1)
-
-
-@functools.cache
-def _lines_that_only_check(file: str) -> set[int]:
-    """The lines of assertions and messages, and of conditions whose other branch only raises or prints."""
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except SyntaxError:
-        return set()
-    checks = [node.test if isinstance(node, ast.If) else node for node in nodes if _only_checks(node)]
-    return {line for node in checks for line in range(node.lineno, (node.end_lineno or 0) + 1)}  # type: ignore[attr-defined]
-
-
-def _only_checks(node: ast.AST) -> bool:
-    if isinstance(node, ast.If):
-        return not node.orelse and (isinstance(node.body[-1], ast.Raise) or all(map(_only_checks, node.body)))
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return ast.unparse(node.value.func).rpartition(".")[2] in _MESSAGES
-    return isinstance(node, ast.Assert | ast.Raise)

@@ -37,7 +37,7 @@ class _Watched(_Flat):
     reads: Sequence[PythonRead] = ()
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with PythonReads(list(tensors)) as watch:
+        with PythonReads(list(tensors)) as watch, watch.watching_keys():
             results = super().forward(*tensors)
         self.reads = watch.reads
         return results
