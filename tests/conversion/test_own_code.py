@@ -241,6 +241,8 @@ def test_assertions_and_fixed_sizes_in_python_get_no_warning(upload):
         ("x.shape[1] // 300", "length at 300"),
         ("x.shape[1] - 300 > 0", "length at 301"),
         ("x.view(-1, 32, 4).shape[0] and x.shape[1] > 700", "length at 7"),
+        ("(torch.arange(x.shape[1]) > 300).any()", "model.py at line 10"),
+        ("len(x.split(300, dim=1)) > 1", "length at 301"),
         ("x.shape[1] in {277, 299}", "model.py at line 10"),
         ("f'{x.shape[1]}' == '277'", "model.py at line 10"),
     ],

@@ -85,16 +85,14 @@ class PythonReads(TorchFunctionMode):
         result = func(*args, **kwargs)
         with _untraced():
             self._follow(name, args, result, replace(origin, formula=formula))
+            if name == "split" and len(args) > 1:
+                self._count_pieces(len(result), origin, *args[:2], *args[2:3] or [kwargs.get("dim", 0)])
         return result
 
     def _follow(self, name: str, args: Any, result: Any, origin: Origin) -> None:
         is_size = name in _SIZES or isinstance(result, torch.Size)
         if name in _BRANCHES or name in _NUMBERS:
-            # Only the truth of a single number can be worked out again for other sizes.
-            asked = origin.formula.operands[0] if origin.formula and name in ("__bool__", "is_nonzero") else None
-            origin = replace(origin, formula=asked)
-            use: Use = "key" if name == "__format__" else "value"
-            self._note(result if name in _BRANCHES else None, _of_size(result, origin) if is_size else origin, use)
+            self._read(name, result, _of_size(result, origin) if is_size else origin)
             return
         if name in _OF_THE_SHAPE_ALONE:
             origin = Origin(origin.is_selection, origin.is_selection, frozenset(result.shape))
@@ -104,6 +102,19 @@ class PythonReads(TorchFunctionMode):
         for each in [args[0], getattr(args[0], "_base", None)] if is_a_write else _leaves(result):
             if isinstance(each, torch.Tensor):
                 self._origins[each] = _of_size(int(each), origin) if is_size else origin
+
+    def _read(self, name: str, result: Any, origin: Origin) -> None:
+        # Only the truth of a single number can be worked out again for other sizes. Any other is as good as a number.
+        asked = origin.formula.operands[0] if origin.formula and name in ("__bool__", "is_nonzero") else None
+        is_known = asked and not any(isinstance(size, bool) for size in asked.sizes)
+        answer = result if name in _BRANCHES and (is_known or origin.is_data) else None
+        self._note(answer, replace(origin, formula=asked), "key" if name == "__format__" else "value")
+
+    def _count_pieces(self, count: int, origin: Origin, whole: torch.Tensor, step: Any, dim: int) -> None:
+        """A trace holds the number of pieces that a tensor is split into, so one more is a branch on its size."""
+        if type(step) is int:
+            own = _of_size(whole.shape[dim], origin)
+            self._note(False, replace(own, formula=applied(torch.gt, (own.formula, step * count), {})))
 
     def _formula(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Formula | None:
         """The formula for a call on single numbers that follow from sizes alone. It must be made before the call."""
