@@ -6,7 +6,7 @@ from tests.sweep_huggingface.judge import RIGHT, judge
 
 QUICK = """
     BertForMultipleChoice DistilBertForQuestionAnswering ModernBertForMaskedLM ResNetBackbone DetrForObjectDetection
-    Wav2Vec2ForSequenceClassification WhisperForAudioClassification
+    Wav2Vec2ForSequenceClassification WhisperForAudioClassification test_vit
 """
 
 

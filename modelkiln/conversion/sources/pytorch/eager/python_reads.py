@@ -136,7 +136,8 @@ class PythonReads(TorchFunctionMode):
         # PyTorch's own modules are written to be traced.
         if not frame or (file := frame.f_code.co_filename).startswith(f"{_TORCH}/"):
             return
-        if frame.f_lineno not in lines_that_only_check(file):
+        # The libraries make keys and texts of sizes only for their caches and messages.
+        if frame.f_lineno not in lines_that_only_check(file) and (use != "key" or _is_the_authors(file)):
             self.reads.append(PythonRead(file, frame.f_lineno, answer, origin, use))
 
     def _note_handlers(self) -> None:
@@ -151,8 +152,7 @@ class PythonReads(TorchFunctionMode):
         """In a trace a size is a tensor, so it matches no key of a dictionary or a set. No mode is told of that."""
 
         def hashed(tensor: torch.Tensor) -> int:
-            origin, frame = self._origins.get(tensor), sys._getframe(1)
-            if origin and origin.formula and _is_the_authors(frame.f_code.co_filename):
+            if (origin := self._origins.get(tensor)) and origin.formula:
                 self._note(None, origin, "key")
             return id(tensor)
 

@@ -5,7 +5,7 @@ import functools
 import linecache
 from collections.abc import Iterable
 
-_MESSAGES = {"debug", "info", "print", "warn", "warning", "warning_once"}
+_MESSAGES = {"_assert", "debug", "info", "print", "warn", "warning", "warning_once"}
 
 
 @functools.cache
