@@ -7,9 +7,12 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 TORCH := torch==2.14.1 torchvision==0.29.1 sentence-transformers==6.3.0 timm==1.0.32
 # The quick parts of the sweeps and of the probes, and the tests that generate their models.
 SAMPLES := $(wildcard tests/test_sweep*.py tests/conversion/test_*_probes.py tests/conversion/test_*_properties.py)
+# The tests that spend their time in starting, killing and waiting for processes.
+DEPLOYMENTS := tests/test_gpus.py $(patsubst %,tests/service/test_%.py,folders_and_code gpu_workers many_machines processes resilience)
+# In the files' own order, since by default a file of a few slow tests would come last and run alone.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve install install-dev test test-sweeps test-gpu test-images lint lock
+.PHONY: serve install install-dev test test-deployments test-sweeps test-gpu test-images lint lock
 
 serve: install
 	$(BIN)/modelkiln serve $(ARGS)
@@ -31,9 +34,11 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt requirements/trito
 	$(INSTALL) $(TORCH)
 	touch $@
 
-# In the files' own order, since by default the few slow tests of GPU workers would come last and run alone.
 test: install-dev
-	$(PYTEST) $(addprefix --ignore=,$(SAMPLES)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(DEPLOYMENTS) $(SAMPLES)) $(ARGS)
+
+test-deployments: install-dev
+	$(PYTEST) $(DEPLOYMENTS) $(ARGS)
 
 test-sweeps: install-dev
 	$(PYTEST) $(SAMPLES) $(ARGS)
