@@ -10,10 +10,7 @@ from torch import nn
 from modelkiln.conversion.sources.pytorch.libraries import has_torchvision
 from tests.sweep_pytorch.case import Input, case, layer, real, whole
 
-
-def operators():
-    has_torchvision()
-    return torch.ops.torchvision
+has_torchvision()  # It registers the operators, by an import that cannot run inside a trace.
 
 
 def corners(random, shape):
@@ -33,14 +30,13 @@ MAPS = real(2, 4, 9, 11)
 
 def _by_class(boxes, scores, classes):
     """As torchvision's batched_nms moves each class's boxes apart."""
-    return operators().nms(boxes + (classes * (boxes.max() + 1))[:, None], scores, 0.3)
+    return torch.ops.torchvision.nms(boxes + (classes * (boxes.max() + 1))[:, None], scores, 0.3)
 
 
 class Detector(nn.Module):
     def __init__(self):
         super().__init__()
         self.head = nn.Conv2d(3, 5, 3, 2)
-        operators()
 
     def forward(self, image):
         cells = self.head(image).sigmoid()[0].flatten(1).t()
@@ -56,7 +52,6 @@ class Pooling(nn.Module):
     def __init__(self):
         super().__init__()
         self.head = nn.Linear(11, 4)
-        operators()
 
     def forward(self, maps):
         sides = self.head(maps[0, 0]).sigmoid() * 6
@@ -73,7 +68,6 @@ class Deforming(nn.Module):
         self.offsets, self.mask = (nn.Conv2d(4, count * taps, kernel, stride, padding, dilation) for count in (2, 1))
         self.weight, self.bias = nn.Parameter(torch.empty(6, 4 // groups, *kernel)), nn.Parameter(torch.empty(6))
         self.sizes, self.uses_mask = (*stride, *padding, *dilation, groups, moves), uses_mask
-        operators()
 
     def forward(self, x):
         mask = self.mask(x).sigmoid() if self.uses_mask else torch.zeros(x.size(0), 1)
@@ -86,7 +80,10 @@ class Deforming(nn.Module):
 def suppression():
     for threshold in (0.0, 0.3, 0.7, 1.5):
         yield case(
-            f"nms-at-{threshold}", partial(lambda at, *given: operators().nms(*given, at), threshold), BOXES, SCORES
+            f"nms-at-{threshold}",
+            partial(lambda at, *given: torch.ops.torchvision.nms(*given, at), threshold),
+            BOXES,
+            SCORES,
         )
     yield case("nms-by-class", _by_class, BOXES, SCORES, whole(30, within=(0, 2)))
     yield layer("nms-detector", Detector, real(1, 3, 12, 12))
@@ -96,12 +93,14 @@ def suppression():
 
 def pooling():
     def align(ratio, is_aligned, maps, boxes):
-        return operators().roi_align(maps, boxes, 0.75, 3, 2, ratio, is_aligned)
+        return torch.ops.torchvision.roi_align(maps, boxes, 0.75, 3, 2, ratio, is_aligned)
 
     for ratio, is_aligned in product((-1, 2), (False, True)):
         yield case(f"roi_align-{ratio}{'-aligned' * is_aligned}", partial(align, ratio, is_aligned), MAPS, REGIONS)
     yield layer("roi_align-predicted", Pooling, real(1, 4, 9, 11))
-    yield case("roi_pool", lambda maps, boxes: operators().roi_pool(maps, boxes, 0.75, 3, 2)[0], MAPS, REGIONS)
+    yield case(
+        "roi_pool", lambda maps, boxes: torch.ops.torchvision.roi_pool(maps, boxes, 0.75, 3, 2)[0], MAPS, REGIONS
+    )
 
 
 def deforming():
