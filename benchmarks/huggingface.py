@@ -22,7 +22,7 @@ from PIL import Image
 
 import modelkiln
 from benchmarks import service
-from benchmarks.speed import REST_SECONDS, stage_seconds
+from benchmarks.speed import REST_SECONDS, deployment, stage_seconds
 from modelkiln.public.hub import fetch
 
 # With Optimum's name for each one's task, since it cannot infer that from a folder.
@@ -173,12 +173,7 @@ if __name__ == "__main__":
     arguments, are_right = parser.parse_args(), []
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with (
-        tempfile.TemporaryDirectory() as data,
-        service.api(Path(data)) as (api, _),
-        service.running(service.MODELKILN, "worker", "--data", data),
-    ):
-        service.wait_until(lambda: api.get("/readyz").is_success)
+    with deployment([]) as (api, _):
         for each in arguments.names:
             with tempfile.TemporaryDirectory() as place:
                 are_right.append(try_model(each, arguments.optimum, api, Path(place)))

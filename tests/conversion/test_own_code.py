@@ -235,7 +235,7 @@ def test_assertions_and_fixed_sizes_in_python_get_no_warning(upload):
         ("x[:, ::8].shape[1] >= 100", "length at 8"),
         ("torch.zeros(900).size(0) < x.shape[1]", "length at 901"),
         ("x.shape[0] > 100", "batch at 101"),
-        ("x.shape[1] > 50000", "about 50"),
+        ("x.shape[1] > 50000", "about 50147"),
         ("int(x.shape[1]) // 3000", "model.py at line 10"),
         ("x.shape[1] % 300 == 0", "length at 300"),
         ("x.shape[1] // 300", "length at 300"),

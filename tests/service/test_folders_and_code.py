@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from modelkiln.contract.steps import Confinement
 from tests.conversion.hub_folders import bert_folder, encoded
 from tests.service.browser import chromium, downloaded, expect_a_match, visit
 from tests.service.harness import start_service
@@ -22,7 +23,7 @@ def trusting(tmp_path_factory, cannot_run):
     settings = {"allow_code": True, "preload_tensorflow": True, "preload_huggingface": True}
     with start_service(tmp_path_factory.mktemp("trusting"), **settings) as started:
         capabilities = started.http.get("/v1/capabilities").json()
-        if not capabilities["sandbox"]["seccomp"] or (capabilities["sandbox"]["landlock_abi"] or 0) < 6:
+        if not Confinement.model_validate(capabilities["sandbox"]).holds_code:
             cannot_run("this kernel has no complete sandbox")
         assert capabilities["code"]
         yield started

@@ -11,6 +11,7 @@ from modelkiln.conversion.sources.pytorch.eager.size_formulas import nearest_tur
 
 _LARGEST_TRIED = 4096
 _MOST_SIZES = 6
+_ONLY_OPERATORS = "A trace records operators, and not Python."
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class TraceLimits:
                 f"The code takes values of its inputs into Python ({listed(self.on_values, 4)}), and the result holds "
                 "only what it did for one example. Write that with tensor operations, such as torch.where."
             )
-            yield Edit.assumed("branch_removed", summary, "A trace records operators, and not Python.", self.on_values)
+            yield Edit.assumed("branch_removed", summary, _ONLY_OPERATORS, self.on_values)
 
     def about_errors(self) -> Iterator[Edit]:
         if self.on_errors:
@@ -42,7 +43,7 @@ class TraceLimits:
                 f"The code catches errors ({listed(self.on_errors, 4)}), and the result holds only what it did for one "
                 "example. On inputs for which that `try` ends otherwise, the result may fail or differ."
             )
-            yield Edit.assumed("branch_removed", summary, "A trace records operators, and not Python.", self.on_errors)
+            yield Edit.assumed("branch_removed", summary, _ONLY_OPERATORS, self.on_errors)
 
     def about_keys(self) -> Iterator[Edit]:
         if self.on_keys:
@@ -50,7 +51,7 @@ class TraceLimits:
                 f"The code uses a free size as a key or a name ({listed(self.on_keys, 4)}), which the result cannot "
                 "follow. Unless that is only for a cache or a message, fix the sizes in `inputs`."
             )
-            yield Edit.assumed("resized", summary, "A trace records operators, and not Python.", self.on_keys)
+            yield Edit.assumed("resized", summary, _ONLY_OPERATORS, self.on_keys)
 
     def about_sizes(self) -> Iterator[Edit]:
         if self.on_sizes:
@@ -58,7 +59,7 @@ class TraceLimits:
                 f"The code takes a free size into Python ({listed(self.on_sizes, 4)}), and the result holds the number "
                 "from one example. It may be wrong at sizes that no trial had. Fix the sizes in `inputs`."
             )
-            yield Edit.assumed("resized", summary, "A trace records operators, and not Python.", self.on_sizes)
+            yield Edit.assumed("resized", summary, _ONLY_OPERATORS, self.on_sizes)
 
     def about_branches(self) -> Iterator[Edit]:
         if self.on_shapes:
