@@ -93,10 +93,13 @@ class Original(ABC):
 
     @abstractmethod
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
-        """Run it. `names` and `feed` may also hold the tensors of `intermediates`. Raises `RunError`."""
+        """Make one call. `names` and `feed` may also hold the tensors of `intermediates`. Raises `RunError`.
 
-    def reset(self) -> None:  # noqa: B027  Models with state are refused, so by default there is none to forget.
-        """Forget whatever state earlier calls have left."""
+        An original with state advances all of it once, whichever tensors are asked for.
+        """
+
+    def reset(self) -> None:  # noqa: B027  Most models have no state.
+        """Go back to the state that the model was saved with."""
 
     def untouched(self) -> Untouched | None:
         """Load the upload afresh, to prove this runner by. None if this is that already. Raises `RunError`."""

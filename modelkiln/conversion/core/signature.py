@@ -1,9 +1,10 @@
 """A model's inputs and outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelkiln.contract.report import Dimension, TensorSpec
+from modelkiln.conversion.core.state import State
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Signature:
     saved_shapes: Mapping[str, list[Dimension]] = field(default_factory=dict)
     # By symbol, the sizes at which the model is usually fed. If free ones fail the check, the result has these.
     usual_sizes: Mapping[str, int] = field(default_factory=dict)
+    # What the original keeps to itself between calls. Only the result has these further inputs and outputs.
+    state: Sequence[State] = ()
 
     @property
     def input_names(self) -> list[str]:

@@ -55,8 +55,9 @@ class Exporter(ABC):
     def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
         """Export with the optional `steps`, for inputs of these shapes. Raises `ExportError`.
 
-        The model has the names of the original's signature, and may still have its batch size baked in. The `exposed`
-        intermediate tensors follow the outputs, named by `probe_name`.
+        The model has the names of the original's signature, and may still have its batch size baked in. Its state
+        follows the other inputs and outputs, in the signature's order, and has its shapes in `shapes` too. The
+        `exposed` intermediate tensors come last, named by `probe_name`.
         """
 
     def can_expose(self, intermediate: str) -> bool:
