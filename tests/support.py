@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 
 from modelkiln.contract.options import Options
-from modelkiln.contract.steps import MODEL, Launch, Outcome, StepLimits, StepRequest, Workspace
+from modelkiln.contract.steps import INITIAL_STATE, MODEL, Launch, Outcome, StepLimits, StepRequest, Workspace
 from modelkiln.conversion import pipeline
 from modelkiln.conversion.hosting.process import HostLauncher
 
@@ -68,6 +68,20 @@ class Converted:
         session = onnxruntime.InferenceSession(self.output / MODEL)
         feed = {spec.name: array for spec, array in zip(session.get_inputs(), arrays, strict=False)} | by_name
         return dict(zip((spec.name for spec in session.get_outputs()), session.run(None, feed), strict=True))
+
+    def stream(self, feeds, model=MODEL):
+        """The other outputs of consecutive calls, with the state fed back. A state with one row gets the batch's."""
+        session = onnxruntime.InferenceSession(self.output / model)
+        names, shapes = [spec.name for spec in session.get_outputs()], {x.name: x.shape for x in session.get_inputs()}
+        sizes = {at: size for name, x in feeds[0].items() for at, size in zip(shapes[name], x.shape, strict=True)}
+        state, results = dict(np.load(self.output / INITIAL_STATE)), []
+        for name in state:
+            if "batch" in shapes[name]:
+                state[name] = state[name].repeat(sizes["batch"], shapes[name].index("batch"))
+        for feed in feeds:
+            results.append(dict(zip(names, session.run(None, feed | state), strict=True)))
+            state = {pair.input: results[-1].pop(pair.output) for pair in self.report.state}
+        return results
 
     def only_output(self, *arrays, **by_name):
         (result,) = self.run(*arrays, **by_name).values()

@@ -20,6 +20,13 @@ class TensorSpec(BaseModel):
     shape: list[Dimension] | None = Field(description="Sizes and symbols; null where not known.")
 
 
+class StatePair(BaseModel):
+    """One piece of state. Each call's `output` is the next call's `input`."""
+
+    input: str
+    output: str
+
+
 class OutputCheck(BaseModel):
     """How closely one tensor matched the original's, over all trials."""
 
@@ -37,6 +44,7 @@ class Validation(BaseModel):
     reason: str | None = None
     inputs: Literal["generated", "samples"] | None = None
     trials: int = 0
+    longest_sequence: int | None = Field(None, description="For a model with state: the most calls in one trial.")
     edge_trials: int = Field(0, description="Further trials, on the values and sizes at which exports go wrong.")
     edge_differences: list[str] = Field([], description="The edge trials and ties on which the two differ.")
     explained: list[str] = Field([], description="Differences that were excused, each with its cause.")
@@ -150,6 +158,7 @@ class Findings(BaseModel):
     library: str | None = Field(None, description="Where `format` does not say enough, such as `transformers`.")
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []
+    state: list[StatePair] = Field([], description="What to feed back. initial_state.npz has the first values.")
     candidate_outputs: list[str] = []
     signatures: list[str] = []
     unused_files: list[str] = Field([], description="Uploaded files that could hold a model or weights.")

@@ -24,6 +24,7 @@ ENGINE = "model.plan"
 TRITON = "triton.zip"
 FROZEN_GRAPH = "frozen.pb"
 TRIALS = "validation.npz"
+INITIAL_STATE = "initial_state.npz"
 REPORT = "report.json"
 LOG = "job.log"
 TIMING_CACHE = "timing.cache"
@@ -54,6 +55,7 @@ _MADE_BY_THE_CHILD = (
     TRITON,
     FROZEN_GRAPH,
     TRIALS,
+    INITIAL_STATE,
     *PREPROCESSING_FILES,
 )
 ARTIFACT_NAMES = (*_MADE_BY_THE_CHILD, REPORT, LOG)

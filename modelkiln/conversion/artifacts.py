@@ -6,13 +6,17 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import listed
 from modelkiln.contract.options import Options
-from modelkiln.contract.report import Provenance, Report, Validation
-from modelkiln.contract.steps import METADATA_PREFIX, TRIALS, Workspace
+from modelkiln.contract.report import Findings, Provenance, Report, StatePair, Validation
+from modelkiln.contract.steps import INITIAL_STATE, METADATA_PREFIX, TRIALS, Workspace
 from modelkiln.contract.versions import library_versions
 from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.core import onnx_files, trial_files
 from modelkiln.conversion.core.onnx_specs import input_specs, output_specs
+from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.tensors import BATCH
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.found import File
@@ -38,14 +42,33 @@ def write(path: Path, content: bytes) -> None:
     draft.rename(path)
 
 
+def describe(signature: Signature, findings: Findings) -> None:
+    """State the inputs, the outputs and the state that the result will have."""
+    state = signature.state
+    findings.inputs = [*signature.inputs, *(piece.spec for piece in state)]
+    findings.outputs = [*signature.outputs, *(piece.output_spec for piece in state)]
+    findings.state = [StatePair(input=piece.input, output=piece.output) for piece in state]
+    if state:
+        names = [piece.input for piece in state]
+        summary = (
+            f"The model keeps state between calls, so the result also takes {listed(names, limit=4)}. Begin with "
+            f"{INITIAL_STATE}, and feed back the outputs that `report.state` names."
+        )
+        evidence = "The original keeps its own state over a sequence of calls, while the result's is fed back."
+        findings.record(Edit.checked("state", summary, evidence, names))
+
+
 def deliver(result: ValidatedModel, options: Options, report: Report, folder: Path) -> None:
     """Move model.onnx into the folder, store its trials beside it, and describe it in the report."""
-    model = result.file.model
+    model, shapes = result.file.model, result.shapes
     report.warnings += result.doubts
     report.validation, report.optimisation = result.validation, result.optimisation
     report.opset = opset_of(model) or report.opset
     report.inputs, report.outputs = input_specs(model), output_specs(model)
     deliver_model(result.file.path, report.validation, options, report, folder)
+    if shapes.state:
+        sizes = {BATCH: shapes.new_batch or 1}
+        trial_files.write_arrays(folder / INITIAL_STATE, {each.input: each.first_value(sizes) for each in shapes.state})
     if result.trials:
         trial_files.write(folder / TRIALS, [*result.trials, *result.differing_trials])
 

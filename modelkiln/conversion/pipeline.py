@@ -164,7 +164,7 @@ class _Step:
         findings.candidate_outputs = findings.candidate_outputs or source.original.signature.output_names
         findings.record(*asked_edits(source.original.signature, options))
         source, options = with_adapted_io(source, options, findings)
-        findings.inputs, findings.outputs = source.original.signature.inputs, source.original.signature.outputs
+        artifacts.describe(source.original.signature, findings)
         refuse_complex_ends(source.original.signature)
         return found, source, options
 

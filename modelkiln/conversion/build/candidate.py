@@ -13,7 +13,7 @@ from modelkiln.contract.errors import REPORT_IT, ModelkilnError, gist
 from modelkiln.contract.report import ModelFigures, Optimisation
 from modelkiln.contract.steps import METADATA_PREFIX
 from modelkiln.contract.versions import library_versions
-from modelkiln.conversion.check.trials.graph_constants import GraphConstants, graph_constants
+from modelkiln.conversion.check.trials.graph_constants import GraphConstants, graph_constants, state_constants
 from modelkiln.conversion.check.trials.input_usage import Usage, usages
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.batch_axes import Layouts
@@ -22,7 +22,8 @@ from modelkiln.conversion.core.errors import ExportError, RunError
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import is_a_decision, random_nodes
-from modelkiln.conversion.core.tensors import Shapes, Tensors
+from modelkiln.conversion.core.state import after_a_call
+from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.core.trial import Trial, calls_of
 from modelkiln.conversion.passes import (
     OPTIMISATIONS,
@@ -61,11 +62,13 @@ class Candidate:
     def __init__(
         self, source: Source, shapes: InputShapes, opset: int, steps: Collection[str], exposed: Sequence[str]
     ) -> None:
-        export = source.exporter.export(shapes.shapes, opset, steps, exposed)
-        self._model, self._shapes, self._steps, self._probe_count = export.model, shapes, steps, len(exposed)
+        self.shapes, self._shapes = shapes, shapes.with_state_as_inputs()
+        export = source.exporter.export(self._shapes.shapes, opset, steps, exposed)
+        self._model, self._steps, self._probe_count = export.model, steps, len(exposed)
         self._optimisations = [make for name, make in OPTIMISATIONS.items() if name in steps]
         self._unoptimised = (export.unoptimised or export.model.clone()) if self._optimisations else None
-        self._outputs, self._facts = source.original.signature.output_names, source.original.input_facts
+        self._outputs = [*source.original.signature.output_names, *(piece.output for piece in shapes.state)]
+        self._facts = source.original.input_facts
         self._claimed = {str(value.name): value.shape for value in export.model.graph.outputs}
         self.edits, self._branch_sizes = list(export.edits), tuple(export.branch_sizes)
         self.layouts: Layouts = {}
@@ -106,6 +109,10 @@ class Candidate:
         own = graph_constants(self._model)
         return replace(own, compared=(*own.compared, *self._facts.compared), branch_sizes=self._branch_sizes)
 
+    def state_limits(self) -> dict[str, GraphConstants]:
+        """For each state input, the constants that it is held against."""
+        return {piece.input: state_constants(self._model, piece, self.shapes.shapes) for piece in self.shapes.state}
+
     def random_operators(self) -> list[str]:
         return random_nodes(self._model)
 
@@ -128,19 +135,27 @@ class Candidate:
         data = flow.downstream(graph.inputs)
         decisions = [node for node in graph.all_nodes() if is_a_decision(node) and not data.isdisjoint(node.inputs)]
         decided = flow.downstream(value for node in decisions for value in node.outputs)
+        ends = {str(value.name): value for value in (*graph.inputs, *graph.outputs)}
+        for _ in self.shapes.state:  # A decision in one call reaches later calls through the state.
+            carried = [ends[piece.input] for piece in self.shapes.state if ends[piece.output] in decided]
+            if decided.issuperset(carried):
+                break
+            decided |= flow.downstream(carried)
         return {str(value.name) for value in graph.outputs if value in decided}
 
-    def save(self, shapes: Shapes, trials: Sequence[Trial]) -> OnnxFile:
-        """The model for delivery, with these input shapes and with output shapes that the trials bear out."""
-        model = self._model.clone()
+    def save(self, batch: int | str, trials: Sequence[Trial]) -> OnnxFile:
+        """The model for delivery, with this size or symbol as its batch and output shapes that trials bear out."""
+        model, shapes, symbol = self._model.clone(), self._shapes.with_batch(batch), self._shapes.batch_symbol
+        feeds = (self.shapes.first_state(trial.first.feed) | trial.first.feed for trial in trials[:1])
+        state = {piece.output: after_a_call(shapes[piece.input], symbol) for piece in self.shapes.state}
         model.graph.outputs[:] = model.graph.outputs[: len(self._outputs)]
         _apply(model, RemoveUnusedNodesPass(), InferShapesPass(shapes))
         if self._optimisations and self._shapes.new_batch:  # What follows from the batch is constant again.
             model = _apply(self._optimised(model), InferShapesPass(shapes))
         _apply(
             model,
-            *(CompleteRanksPass(trial.first.input_sizes) for trial in trials[:1]),
-            DeclareOutputShapesPass(self._claimed, calls_of(trials), self._shapes.batch_symbol),
+            *(CompleteRanksPass({name: array.shape for name, array in feed.items()}) for feed in feeds),
+            DeclareOutputShapesPass(self._claimed, calls_of(trials), symbol, state),
         )
         model.producer_name, model.producer_version = "modelkiln", library_versions()["modelkiln"]
         for key in [key for key in model.metadata_props if key.startswith(METADATA_PREFIX)]:
@@ -152,6 +167,7 @@ class Candidate:
         plain = self._unoptimised
         if plain is None:
             return None
+        feed = self.shapes.first_state(feed) | feed
         plain.graph.outputs[:] = plain.graph.outputs[: len(self._outputs)]
         path = onnx_files.save_draft(_apply(plain, LowerIrVersionPass(), ResetShapesPass(self._shapes.shapes)))
         try:

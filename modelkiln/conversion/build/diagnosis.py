@@ -88,6 +88,7 @@ def why_rows_differ(result: ValidatedModel, validator: Validator) -> str | None:
     if feed is None:
         sizes, inputs = shapes.at(shapes.free_sizes | {BATCH: enough}), validator.original.signature.inputs
         feed = values.generate(inputs, sizes, candidate.usages, values.UNIT, seed=0)
-    if mixing := mixing_node(candidate.literal, shapes, feed, validator.seconds):
+    feed = shapes.first_state(feed) | feed
+    if mixing := mixing_node(candidate.literal, shapes.with_state_as_inputs(), feed, validator.seconds):
         return mixing
     return candidate.batch_obstacle and f"{candidate.batch_obstacle} takes no other batch size."

@@ -47,7 +47,9 @@ def with_first_axes_named(
 ) -> Signature:
     """The original's signature. Where it takes these inputs with unequal first axes, each such axis has a symbol."""
     signature = validator.original.signature
-    tied = InputShapes(shapes.shapes | {name: [BATCH, *shapes.shapes[name][1:]] for name in unnamed})
+    tied = InputShapes(
+        shapes.shapes | {name: [BATCH, *shapes.shapes[name][1:]] for name in unnamed}, state=shapes.state
+    )
     ignored = candidate.ignored_inputs()
     used = [name for name in unnamed if name not in ignored]
     groups = _groups(used, candidate.literal, _probe(candidate, tied, validator))
@@ -87,6 +89,7 @@ def _probe(candidate: Candidate, tied: InputShapes, validator: Validator) -> Cal
         for name, axis in tied.batch_axes.items():
             sizes[name][axis] = counts[name] + (name in names)
         try:
+            original.reset()
             original.run(resized(base, sizes, usages), original.signature.output_names)
         except RunError:
             return False

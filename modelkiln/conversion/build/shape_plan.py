@@ -9,6 +9,7 @@ from modelkiln.contract.options import InputOption, Options
 from modelkiln.contract.report import Dimension, TensorSpec
 from modelkiln.conversion.core.input_shapes import InputShapes, asked_inputs, batch_axis, cannot_become, normal_dtype
 from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.state import State
 from modelkiln.conversion.core.tensors import BATCH
 
 
@@ -21,7 +22,22 @@ def plan_shapes(signature: Signature, options: Options) -> tuple[InputShapes, bo
         for size, saved in zip(shapes.shapes[name], saved_shape, strict=True)
         if isinstance(size, str) and size != BATCH and isinstance(saved, int)
     }
-    return replace(shapes, saved_sizes=saved_sizes), insisted
+    state = [_with_the_planned_batch(piece, shapes, signature) for piece in signature.state]
+    return replace(shapes, saved_sizes=saved_sizes, state=state, history_mask=signature.history_mask), insisted
+
+
+def _with_the_planned_batch(piece: State, shapes: InputShapes, signature: Signature) -> State:
+    """A piece of state with rows for the result's batch. Validation shows whether each row is a stream of its own."""
+    axis = piece.batch_axis
+    if shapes.own_batch:
+        has_rows = len(piece.shape) > 1 and piece.shape[axis] == shapes.own_batch
+        if has_rows and (piece.initial == piece.initial.take([0], axis)).all():  # Else a new row has no first value.
+            return replace(piece, shape=[*piece.shape[:axis], BATCH, *piece.shape[axis + 1 :]])
+        return piece
+    if shapes.batched or BATCH not in piece.shape:
+        return piece
+    leader = next(spec for spec in signature.inputs if spec.shape)
+    return piece.with_batch(shapes.shapes[leader.name][batch_axis(leader, None, signature.batch_axes)])
 
 
 class _Planner:

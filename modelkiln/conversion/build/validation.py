@@ -20,6 +20,7 @@ from modelkiln.conversion.check.comparison import check
 from modelkiln.conversion.check.edge_check import check_edges
 from modelkiln.conversion.check.randomness import find_pins, pins_warning, unrepeatable_output
 from modelkiln.conversion.check.reference import NotRowByRow, Reference, ResultCache
+from modelkiln.conversion.check.state_coverage import coverage_warnings
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.trials.edges import EdgeTrials
 from modelkiln.conversion.check.trials.free_sizes import cropped_trial, refuse_resizing, size_warnings, sizes_tried
@@ -31,6 +32,7 @@ from modelkiln.conversion.check.trials.generation import (
     trials_from_samples,
 )
 from modelkiln.conversion.check.trials.input_usage import Usage
+from modelkiln.conversion.check.trials.long_sequence import long_sequence
 from modelkiln.conversion.check.trials.prepared import prepared_trials
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.check.upload import compare_with_upload
@@ -106,7 +108,7 @@ class Validator:
         reference = Reference(self.original, shapes, candidate.layouts, self.cache)
 
         def unchecked(reason: str | None, trials: list[Trial]) -> ValidatedModel:
-            file = candidate.save(shapes.with_batch(batch), trials)
+            file = candidate.save(batch, trials)
             return ValidatedModel(candidate, shapes, file, Validation(verdict="not_run", reason=reason), trials)
 
         if self.original.why_it_cannot_run:
@@ -178,10 +180,12 @@ class Validator:
         validation, shapes, trials, runner = result.validation, result.shapes, result.trials, result.runner
         assert runner
         tolerance = tolerance_for(self.original, result.file.model, self.options)
-        comparison = result.comparison = check(reference, runner, trials, tolerance)
+        result.comparison = check(reference, runner, trials, tolerance)
+        of_state = self._check_state(result, reference, tolerance) if shapes.is_a_stream else []
+        comparison = result.comparison
         runner.release_twins()
         comparison.write_into(validation)
-        validation.trials, result.warnings = len(trials), comparison.warnings()
+        validation.trials, result.warnings = len(trials), [*comparison.warnings(), *of_state]
         validation.batch_sizes = sorted({call.batch for call in calls_of(trials) if call.batch} or _fixed_batch(shapes))
         if validation.reason:
             return result.fail(validation.reason)
@@ -202,6 +206,22 @@ class Validator:
         result.optimisation = result.candidate.optimisation(result.file, runner, feed, self.seconds)
         return result
 
+    def _check_state(self, result: ValidatedModel, reference: Reference, tolerance: Tolerance) -> list[str]:
+        """Add the long sequence to a stream's trials and to its comparison. Returns the warnings about its state."""
+        runner, trials = result.runner, result.trials
+        assert runner and result.comparison
+        if result.comparison.mismatch:
+            return []
+        long = long_sequence(reference, runner.loop, trials[0], result.candidate.state_limits(), self.seconds)
+        trials.append(long.trial)
+        result.comparison += check(reference, runner, [long.trial], tolerance)
+        if result.comparison.mismatch:
+            return []
+        if not all(_has_the_declared_sizes(result.file.model, trial) for trial in trials):
+            result.file = result.candidate.save(result.shapes.new_batch or result.shapes.batch_symbol, trials)
+        inner = [each.name for each in result.comparison.intermediate_results]
+        return [*long.warnings(), *coverage_warnings(runner.loop, result.shapes.state, trials, inner, tolerance)]
+
     def _check_edges(self, result: ValidatedModel, tolerance: Tolerance) -> None:
         candidate, shapes, runner = result.candidate, result.shapes, result.runner
         assert runner
@@ -213,7 +233,7 @@ class Validator:
         runner.release_twins()
         result.edges.write_into(result.validation)
         if not all(_has_the_declared_sizes(result.file.model, trial) for trial in result.edges.trials):
-            result.file = candidate.save(shapes.with_batch(shapes.batch_symbol), [*result.trials, *result.edges.trials])
+            result.file = candidate.save(shapes.batch_symbol, [*result.trials, *result.edges.trials])
             result.runner = CandidateRunner(candidate, result.file.path, self.seconds)
 
 
@@ -221,7 +241,9 @@ def _has_the_declared_sizes(model: ir.Model, trial: Trial) -> bool:
     return all(
         not isinstance(declared, int) or declared == size
         for value in model.graph.outputs
-        for declared, size in zip(value.shape or (), trial.first.expected[str(value.name)].shape, strict=False)
+        for call in trial.calls
+        if value.name in call.expected
+        for declared, size in zip(value.shape or (), call.expected[str(value.name)].shape, strict=False)
     )
 
 

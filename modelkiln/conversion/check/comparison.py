@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.weakness import weakness
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.runner import Inspectable, Intermediate, Perturbable, Runner
+from modelkiln.conversion.core.state_loop import replay
 from modelkiln.conversion.core.tensors import Array, Tensors
 from modelkiln.conversion.core.trial import Trial, calls_of
 
@@ -40,12 +41,15 @@ class _Check:
             Causes(original, candidate, tolerance) if original and isinstance(candidate, Perturbable) else None
         )
         self._unexcused: dict[str, TensorResult] = {}  # For each output, its first tie as the difference that it is.
+        self._moved_trial: Trial | None = None
+        self._moved_runs: dict[str, list[list[Tensors]]] = {}  # For that trial: by tensor, run and call.
 
     def run(self) -> Comparison:
         for trial in self._trials:
             self._candidate.reset()
             for position in range(len(trial.calls)):
-                self._compare_outputs(CallInTrial(trial, position))
+                if not self._compare_outputs(CallInTrial(trial, position)):
+                    break
         if self._tolerance.is_for_edges:
             return self._result
         for name, arrays in self._expected.items():
@@ -56,7 +60,8 @@ class _Check:
                 self._back_with_upstream(name)
         return self._result
 
-    def _compare_outputs(self, place: CallInTrial) -> None:
+    def _compare_outputs(self, place: CallInTrial) -> bool:
+        """Compare one call. Returns whether to go on: behind a fault the state is spoilt, and causes are costly."""
         expected = place.call.expected
         try:
             actual = self._candidate.run(place.call.feed, list(expected))
@@ -64,7 +69,7 @@ class _Check:
             raise  # That is no evidence that the model is wrong.
         except RunError as error:
             self._result.run_failure = self._result.run_failure or Mismatch(None, f"does not run: {error}", place)
-            return
+            return False
         for name in expected:
             ours = _where_defined(expected[name], actual[name]) if self._tolerance.is_for_edges else actual[name]
             difference = compare(expected[name], ours, self._allowances[name])
@@ -72,6 +77,8 @@ class _Check:
                 difference = self._excused(name, ours, difference, place)
             agreement = top1_agreement(expected[name], ours) if self._tolerance.loss else None
             self._result.output_results.append(TensorResult(name, difference, place, agreement))
+        latest = self._result.output_results[-len(expected) :]
+        return self._original is None or all(result.difference.acceptable for result in latest)
 
     def _excused(self, name: str, actual: Array, difference: Difference, place: CallInTrial) -> Difference:
         """An output's difference, which is acceptable if its cause can be shown. The cause is then recorded."""
@@ -101,17 +108,31 @@ class _Check:
         difference = compare(expected, actual, allowance)
         if difference.acceptable or math.isinf(difference.tolerance_used) or self._original is None:
             return difference
-        original, feed = self._original, place.call.original_feed
-        quantised_inputs = self._tolerance.rounding.quantised_inputs
         try:
-            if quantised_inputs is not None and name in self._expected and not forced:
-                feeds = with_other_rounding(feed, quantised_inputs)
-                moved = (place.rerun(original, [name], each)[name] for each in feeds)
+            if forced:
+                nudged = place.rerun(self._original, [name], in_the_last_bit(place.call.original_feed) | forced)[name]
+            elif self._tolerance.rounding.quantised_inputs is not None and name in self._expected:
+                moved = self._moved(name, place, self._tolerance.rounding.quantised_inputs)
                 return compare(expected, actual, replace(allowance, rounding=largest_change(expected, moved)))
-            nudged = place.rerun(original, [name], in_the_last_bit(feed) | forced)[name]
+            else:
+                (nudged,) = self._moved(name, place, None)
         except RunError:
             return difference
         return compare(expected, actual, replace(allowance, noise=noise_between(expected, nudged)))
+
+    def _moved(self, name: str, place: CallInTrial, quantised_inputs: Collection[str] | None) -> list[Array]:
+        """The original's tensor at a call when all of the trial's inputs round otherwise, since state adds that up."""
+        assert self._original
+        if place.trial is not self._moved_trial:
+            self._moved_trial, self._moved_runs = place.trial, {}
+        if name not in self._moved_runs:
+            by_call = [
+                [in_the_last_bit(feed)] if quantised_inputs is None else with_other_rounding(feed, quantised_inputs)
+                for feed in place.trial.original_feeds
+            ]
+            runs = zip(*by_call, strict=True)
+            self._moved_runs[name] = [list(replay(self._original, feeds, [name])) for feeds in runs]
+        return [run[place.position][name] for run in self._moved_runs[name]]
 
     def _upstream_of(self, output: str) -> Sequence[Intermediate]:
         return self._original.upstream_of(output) if isinstance(self._original, Inspectable) else ()
@@ -155,10 +176,9 @@ class _Check:
         """Compare these tensors on every call. Returns whether any was compared and is not weak itself."""
         names, seen = [tensor.name for tensor in tensors], defaultdict[str, list[Array]](list)
         decided = [trial for trial in self._trials if all(tie.place.trial is not trial for tie in self._result.ties)]
-        for place in (CallInTrial(trial, at) for trial in decided for at in range(len(trial.calls))):
-            forced: Tensors = {}
-            try:
-                ours, theirs = place.rerun(self._candidate, names, place.call.feed), self._fetch(names, place, {})
+        try:
+            for place, ours, theirs in self._on_both_sides(decided, names):
+                forced: Tensors = {}
                 for name, tensor in zip(names, tensors, strict=True):
                     difference = self._compare(name, theirs[name], ours[name], place, {})
                     if not difference.acceptable and forced:  # An earlier tie may have fallen the other way.
@@ -167,9 +187,19 @@ class _Check:
                     self._result.intermediate_results.append(TensorResult(name, difference, place))
                     seen[name].append(theirs[name])
                     forced |= {name: ours[name]} if tensor.is_decisive else {}
-            except RunError:
-                return False
+                if not all(result.difference.acceptable for result in self._result.intermediate_results[-len(names) :]):
+                    break
+        except RunError:
+            return False
         return any(not weakness(arrays) for arrays in seen.values())
+
+    def _on_both_sides(self, trials: list[Trial], names: list[str]) -> Iterator[tuple[CallInTrial, Tensors, Tensors]]:
+        """Each call with our tensors and the original's. A trial runs whole, since a rerun would disturb its state."""
+        assert self._original
+        for trial in trials:
+            ours = list(replay(self._candidate, trial.feeds, names))
+            theirs = list(replay(self._original, trial.original_feeds, names))
+            yield from ((CallInTrial(trial, at), ours[at], theirs[at]) for at in range(len(trial.calls)))
 
 
 def _where_defined(expected: Array, actual: Array) -> Array:

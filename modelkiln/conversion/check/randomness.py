@@ -8,6 +8,7 @@ import numpy as np
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.check.reference import Pin, Reference
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
+from modelkiln.conversion.core.state_loop import replay
 from modelkiln.conversion.core.tensors import BATCH, Tensors
 from modelkiln.conversion.core.trial import Trial
 
@@ -60,13 +61,15 @@ def _settings(reference: Reference, feed: Tensors) -> list[tuple[str, int | None
 
 
 def _repeats(reference: Reference, feeds: Sequence[Tensors], pins: Sequence[Pin]) -> bool:
-    original = reference.original
+    def run(feed: Tensors) -> Tensors:
+        return next(replay(reference.original, [feed], reference.original.signature.output_names))
+
     try:
         for feed in (Pin.applied(pins, each) for each in feeds):
-            first = original.run(feed, original.signature.output_names)
+            first = run(feed)
             if any(array.dtype.kind == "f" and np.isnan(array).any() for array in first.values()):
                 return False
-            if any(_first_unequal(first, original.run(feed, list(first))) for _ in range(_REPEATS)):
+            if any(_first_unequal(first, run(feed)) for _ in range(_REPEATS)):
                 return False
     except RunOutOfMemory:
         raise

@@ -6,20 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from modelkiln.conversion.check.continuation import continued
 from modelkiln.conversion.core.batch_axes import BatchAxis, Layouts
-from modelkiln.conversion.core.errors import RunError
+from modelkiln.conversion.core.errors import RunError, RunOutOfMemory, RunTimeout
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.runner import Intermediate
+from modelkiln.conversion.core.state_loop import replay
 from modelkiln.conversion.core.tensors import Array, Tensors, probe_name
 from modelkiln.conversion.core.trial import Call, Trial
 
 _FIRST_AXIS = BatchAxis(0, 0)
 _SPARE = "modelkiln.spare/"  # With an input's name, it is the key of that input's spare rows.
 
-# The original's results, by a digest of their feed, so that another attempt does not run it again. A run that is to
-# show whether the original repeats itself is kept apart. This holds only for an original without state.
-ResultCache = dict[tuple[bytes, bool], Tensors]
+# The original's results, by a digest of a whole sequence of feeds, so that another attempt does not run it again. A
+# run that is to show whether the original repeats itself is kept apart.
+ResultCache = dict[tuple[bytes, bool], list[Tensors]]
 
 
 class NotRowByRow(RunError):
@@ -58,9 +60,12 @@ class Reference:
     ) -> None:
         self.original, self.shapes, self.pins = original, shapes, pins
         self._layouts, self._cache = layouts, {} if cache is None else cache
+        self._earlier: list[Tensors] = []  # The calls since the last reset, where each slice has a state of its own.
 
     def reset(self) -> None:
-        self.original.reset()
+        self._earlier = []
+        if self.shapes.state:
+            self.original.reset()
 
     def upstream_of(self, output: str) -> Sequence[Intermediate]:
         return self.original.upstream_of(output)
@@ -68,19 +73,24 @@ class Reference:
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         """Run it on a call's `original_feed`, which may also force intermediate tensors."""
         forced = {key: array for key, array in feed.items() if key.removeprefix(_SPARE) not in self.shapes.shapes}
-        padded, batch = self.padded(feed), self._batch_of(feed) or 1
-        if not forced and set(names) <= set(self.original.signature.output_names):
-            outputs = self._outputs(padded, batch, is_a_repeat=True)
-            return {name: outputs[name] for name in names}
+        padded, batch, outputs = self.padded(feed), self._batch_of(feed) or 1, self.original.signature.output_names
+        if not (forced or self.shapes.state) and set(names) <= set(outputs):
+            (results,) = self._outputs([padded], batch, is_a_repeat=True)
+            return {name: results[name] for name in names}
+        # The original holds one state, so each slice is taken through the earlier calls again.
+        takes_turns = bool(self.shapes.state) and batch > (self.shapes.own_batch or batch)
+        earlier, self._earlier = self._earlier, [*self._earlier, padded] * takes_turns
 
-        def run(part: Tensors, rows: range) -> Tensors:
+        def run(parts: list[Tensors], rows: range) -> list[Tensors]:
             values = {
                 name: self._rows_of(name, array, batch, [row % batch for row in rows])
                 for name, array in (forced.items() if self.shapes.own_batch else ())
             }
-            return self.original.run(part | forced | values, names)
+            if takes_turns:
+                list(replay(self.original, parts[:-1], outputs))
+            return [self.original.run(parts[-1] | forced | values, names or outputs)]
 
-        return self._in_slices(padded, batch, run)
+        return {} if takes_turns and not names else self._in_slices([*earlier, padded], batch, run)[0]
 
     def rows_needed(self, batch: int) -> int:
         """The batch size, rounded up to a whole number of the original's batches."""
@@ -88,25 +98,31 @@ class Reference:
         return -(-batch // own) * own if own else batch
 
     def record(self, description: str, batch: int, padded: Tensors, *, is_from_samples: bool = False) -> Trial:
-        """Make a trial of one call, from a feed with `rows_needed(batch)` rows.
+        """Make a trial from a feed with `rows_needed(batch)` rows. For a model with state, a few calls follow it.
 
         The spare rows must not be copies, since a model that mixes rows could give the same results for copies.
         """
-        padded = Pin.applied(self.pins, padded)
-        feed, spare = padded, range(batch, self.rows_needed(batch))
-        if self.shapes.own_batch:
-            feed = self.shapes.take(padded, range(batch))
-        rows = {_SPARE + name: padded[name].take(spare, axis) for name, axis in self.shapes.batch_axes.items() if spare}
-        call = Call(feed, self._outputs(padded, batch, is_a_repeat=False), self._batch_of(feed), rows)
-        return Trial(description, [call], is_from_samples)
+        return self.record_calls(description, batch, continued(padded, self.shapes), is_from_samples=is_from_samples)
+
+    def record_calls(
+        self, description: str, batch: int, feeds: Sequence[Tensors], *, is_from_samples: bool = False
+    ) -> Trial:
+        """Make a trial of consecutive calls. It ends early if the original refuses one, as past its last position."""
+        feeds, spare = [Pin.applied(self.pins, padded) for padded in feeds], range(batch, self.rows_needed(batch))
+        axes, calls = self.shapes.batch_axes, []
+        for padded, expected in zip(feeds, self._outputs(feeds, batch, is_a_repeat=False), strict=False):
+            feed = self.shapes.take(padded, range(batch)) if self.shapes.own_batch else padded
+            rows = {_SPARE + name: padded[name].take(spare, axis) for name, axis in axes.items() if spare}
+            calls.append(Call(feed, expected, self._batch_of(feed), rows))
+        return Trial(description, calls, is_from_samples)
 
     def at_own_batch(self, trial: Trial) -> Trial:
         """A trial cut or filled to the one batch size that the original takes, if it takes only one."""
         size = self.shapes.own_batch
         if not size:
             return trial
-        feed = self.shapes.take(self.padded(trial.first.original_feed), range(size))
-        return self.record(trial.description, size, feed, is_from_samples=trial.is_from_samples)
+        feeds = [self.shapes.take(self.padded(feed), range(size)) for feed in trial.original_feeds]
+        return self.record_calls(trial.description, size, feeds, is_from_samples=trial.is_from_samples)
 
     def padded(self, original_feed: Tensors) -> Tensors:
         """A call's inputs with their spare rows joined on."""
@@ -121,22 +137,37 @@ class Reference:
     def _batch_of(self, feed: Tensors) -> int | None:
         return next((feed[name].shape[axis] for name, axis in self.shapes.batch_axes.items()), None)
 
-    def _outputs(self, padded: Tensors, batch: int, *, is_a_repeat: bool) -> Tensors:
-        def run(part: Tensors, _rows: range) -> Tensors:
-            key = _digest(part), is_a_repeat
+    def _outputs(self, feeds: list[Tensors], batch: int, *, is_a_repeat: bool) -> list[Tensors]:
+        def run(parts: list[Tensors], _rows: range) -> list[Tensors]:
+            key = _digest(parts), is_a_repeat
             if key not in self._cache:
-                self._cache[key] = self.original.run(part, self.original.signature.output_names)
+                self._cache[key] = self._accepted_calls(parts)
             return self._cache[key]
 
-        return self._in_slices(padded, batch, run)
+        return self._in_slices(feeds, batch, run)
 
-    def _in_slices(self, padded: Tensors, batch: int, run: Callable[[Tensors, range], Tensors]) -> Tensors:
+    def _accepted_calls(self, feeds: list[Tensors]) -> list[Tensors]:
+        results: list[Tensors] = []
+        self.reset()
+        try:
+            results.extend(self.original.run(feed, self.original.signature.output_names) for feed in feeds)
+        except RunError as error:
+            if not results or isinstance(error, RunOutOfMemory | RunTimeout):
+                raise
+        return results
+
+    def _in_slices(
+        self, feeds: list[Tensors], batch: int, run: Callable[[list[Tensors], range], list[Tensors]]
+    ) -> list[Tensors]:
         size = self.shapes.own_batch
         if size is None:
-            return run(padded, range(batch))
+            return run(feeds, range(batch))
         slices = [range(start, start + size) for start in range(0, batch, size)]
-        results = [run(self.shapes.take(padded, rows), rows) for rows in slices]
-        return {name: self._joined(name, [result[name] for result in results], size, batch) for name in results[0]}
+        by_slice = [run([self.shapes.take(feed, rows) for feed in feeds], rows) for rows in slices]
+        return [
+            {name: self._joined(name, [result[name] for result in results], size, batch) for name in results[0]}
+            for results in zip(*by_slice, strict=False)
+        ]
 
     def _layout(self, name: str) -> BatchAxis | None:
         return self._layouts.get(name, self._layouts.get(probe_name(name), _FIRST_AXIS))
@@ -157,9 +188,9 @@ class Reference:
         )
 
 
-def _digest(feed: Tensors) -> bytes:
+def _digest(feeds: Sequence[Tensors]) -> bytes:
     digest = hashlib.sha256()
-    for name, array in feed.items():
+    for name, array in (item for feed in feeds for item in feed.items()):
         digest.update(
             repr((name, array.shape, array.dtype, array.tolist() if array.dtype == object else None)).encode()
         )

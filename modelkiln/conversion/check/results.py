@@ -29,8 +29,8 @@ class CallInTrial:
     def rerun(self, runner: Runner, names: Sequence[str], feed: Tensors) -> Tensors:
         """Bring a runner to the state that it had before this call, and run it on `feed`."""
         runner.reset()
-        for earlier in self.trial.calls[: self.position]:
-            runner.run(earlier.feed, list(earlier.expected))
+        for earlier in self.trial.original_feeds[: self.position]:
+            runner.run({name: array for name, array in earlier.items() if name in feed}, [])  # Spare rows, if it has.
         return runner.run(feed, names)
 
     def __str__(self) -> str:
@@ -90,9 +90,8 @@ class Comparison:
         return math.inf if self.run_failure else max(map(_share_used, _by_name(self.output_results).values()))
 
     @property
-    def worst_call(self) -> Call:
-        worst = self.run_failure or max(self.output_results, key=lambda each: each.difference.tolerance_used)
-        return worst.place.call
+    def worst_place(self) -> CallInTrial:
+        return (self.run_failure or max(self.output_results, key=lambda each: each.difference.tolerance_used)).place
 
     def __add__(self, other: "Comparison") -> "Comparison":
         """The outcome of two checks of the same outputs. An output is weak only if it was in both."""
@@ -110,6 +109,8 @@ class Comparison:
         mismatch = self.mismatch
         validation.verdict, validation.reason = ("failed", str(mismatch)) if mismatch else ("passed", None)
         validation.outputs = _summaries(self.output_results)
+        longest = max((len(result.place.trial.calls) for result in self.output_results), default=1)
+        validation.longest_sequence = longest if longest > 1 else None
         validation.inner_tensors = _summaries(self.intermediate_results)
         self.write_causes_into(validation)
 

@@ -9,6 +9,7 @@ from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import InputOption, Options
 from modelkiln.contract.report import Dimension, TensorSpec
 from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.core.state import State, total_of
 from modelkiln.conversion.core.tensors import BATCH, Tensors
 
 _DTYPE_ALIASES = {
@@ -48,6 +49,9 @@ class InputShapes:
     batch_symbol: str = BATCH
     # For each symbol that stands for a size which the upload has fixed: that size.
     saved_sizes: dict[str, int] = field(default_factory=dict)
+    # The further inputs that are fed back. No trial chooses their values or their sizes.
+    state: Sequence[State] = ()
+    history_mask: str | None = None  # As in `Signature`. `shapes` has its size in a first call.
 
     @cached_property
     def axes(self) -> dict[str, Axis]:
@@ -67,6 +71,11 @@ class InputShapes:
     @property
     def batch_axes(self) -> dict[str, int]:
         return {name: shape.index(BATCH) for name, shape in self.shapes.items() if BATCH in shape}
+
+    @property
+    def is_a_stream(self) -> bool:
+        """Whether the model has state, and its calls are all alike. A decoder's first call is its prompt."""
+        return bool(self.state) and not self.history_mask
 
     @property
     def batched(self) -> list[str]:
@@ -91,13 +100,26 @@ class InputShapes:
     def with_batch(self, size: int | str) -> dict[str, list[int | str]]:
         return {name: [size if entry == BATCH else entry for entry in shape] for name, shape in self.shapes.items()}
 
+    def with_state_as_inputs(self) -> "InputShapes":
+        """All the inputs of the result's graph."""
+        shapes = self.shapes | {piece.input: list(piece.shape) for piece in self.state}
+        if mask := self.history_mask:
+            shapes[mask] = [*shapes[mask][:-1], total_of("sequence")]
+        return replace(self, shapes=shapes, state=(), history_mask=None)
+
+    def first_state(self, feed: Tensors) -> Tensors:
+        """The state inputs for a first call with this feed."""
+        sizes = self.axis_sizes({name: array.shape for name, array in feed.items()})
+        return {piece.input: piece.first_value(sizes) for piece in self.state}
+
     def with_sizes(self, axis_sizes: Mapping[str, int]) -> "InputShapes":
         """The same inputs with these axes fixed."""
         fixed = {
             name: [axis_sizes.get(size, size) if isinstance(size, str) else size for size in shape]
             for name, shape in self.shapes.items()
         }
-        return replace(self, shapes=fixed)
+        state = [piece.with_batch(axis_sizes.get(BATCH, BATCH)) for piece in self.state]
+        return replace(self, shapes=fixed, state=state)
 
     def take(self, feed: Tensors, rows: Sequence[int]) -> Tensors:
         """These examples of a feed."""
@@ -105,7 +127,9 @@ class InputShapes:
 
     def unchanged(self) -> "InputShapes":
         """The same inputs at the original's own batch size."""
-        return InputShapes(self.with_batch(self.own_batch), saved_sizes=self.saved_sizes) if self.own_batch else self
+        if not self.own_batch:
+            return self
+        return replace(self.with_sizes({BATCH: self.own_batch}), own_batch=None, new_batch=None, batch_symbol=BATCH)
 
 
 def asked_inputs(inputs: list[TensorSpec], options: Options) -> dict[str, InputOption]:

@@ -20,6 +20,8 @@ class Signature:
     usual_sizes: Mapping[str, int] = field(default_factory=dict)
     # What the original keeps to itself between calls. Only the result has these further inputs and outputs.
     state: Sequence[State] = ()
+    # A decoder's attention mask. Its last axis covers the earlier calls' tokens, and then this call's.
+    history_mask: str | None = None
 
     @property
     def input_names(self) -> list[str]:

@@ -1,11 +1,11 @@
 """What a model remembers between calls, made explicit as pairs of an input and an output."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from modelkiln.contract.report import TensorSpec
-from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.core.tensors import BATCH, Array
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,35 @@ class State:
     @property
     def spec(self) -> TensorSpec:
         return TensorSpec(name=self.input, dtype=self.initial.dtype.name, shape=list(self.shape))
+
+    @property
+    def output_spec(self) -> TensorSpec:
+        return TensorSpec(name=self.output, dtype=self.spec.dtype, shape=list(after_a_call(self.shape, BATCH)))
+
+    @property
+    def grows(self) -> bool:
+        return any(isinstance(size, str) and size != BATCH for size in self.shape)
+
+    def with_batch(self, size: int | str) -> "State":
+        return replace(self, shape=[size if entry == BATCH else entry for entry in self.shape])
+
+    def first_value(self, axis_sizes: Mapping[str, int]) -> Array:
+        """The saved value, with its first row repeated along each axis that the caller's inputs decide."""
+        array = self.initial
+        for axis, size in enumerate(self.shape):
+            if size in axis_sizes or (isinstance(size, int) and size != array.shape[axis]):
+                array = array.take([0] * (size if isinstance(size, int) else axis_sizes[size]), axis)
+        return array
+
+
+def after_a_call(shape: Sequence[int | str], batch_symbol: str) -> list[int | str]:
+    """The shape of a state's output. An axis that grows has another size there than in the input."""
+    return [size if isinstance(size, int) or size == batch_symbol else total_of(size) for size in shape]
+
+
+def total_of(symbol: str) -> str:
+    """The symbol for a length that counts the earlier calls and this one."""
+    return f"total_{symbol.removeprefix('past_')}"
 
 
 def state_names(places: Iterable[str], taken: Collection[str] = ()) -> list[tuple[str, str]]:

@@ -37,6 +37,14 @@ class Trial:
     def first(self) -> Call:
         return self.calls[0]
 
+    @property
+    def feeds(self) -> list[Tensors]:
+        return [call.feed for call in self.calls]
+
+    @property
+    def original_feeds(self) -> list[Tensors]:
+        return [call.original_feed for call in self.calls]
+
 
 def calls_of(trials: Iterable[Trial]) -> list[Call]:
     return [call for trial in trials for call in trial.calls]

@@ -1,6 +1,7 @@
 """`validation.npz`: the trials' inputs and the original's outputs."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,13 +18,18 @@ def _prefix(trial: int, call: int) -> str:
 
 def write(path: Path, trials: Sequence[Trial]) -> None:
     arrays = {
-        # Object arrays could only be stored as pickles.
-        f"{_prefix(number, position)}/{side}/{name}": array.astype(str) if array.dtype == object else array
+        f"{_prefix(number, position)}/{side}/{name}": array
         for number, trial in enumerate(trials)
         for position, call in enumerate(trial.calls)
         for side, tensors in (("in", call.feed), ("out", call.expected))
         for name, array in tensors.items()
     }
+    write_arrays(path, arrays)
+
+
+def write_arrays(path: Path, arrays: Tensors) -> None:
+    # Object arrays could only be stored as pickles.
+    arrays = {name: array.astype(str) if array.dtype == object else array for name, array in arrays.items()}
     draft = path.with_suffix(".draft")
     with draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
@@ -32,13 +38,16 @@ def write(path: Path, trials: Sequence[Trial]) -> None:
 
 def read(path: Path, numbers: Sequence[int]) -> list[Trial]:
     with np.load(path, allow_pickle=False) as arrays:
-        stored = {key.partition("/")[0] for key in arrays.files}
+        stored = defaultdict[str, list[str]](list)
+        for key in arrays.files:
+            stored[key.partition("/")[0]].append(key)
 
-        def under(prefix: str) -> Tensors:
-            return {key.removeprefix(prefix): arrays[key] for key in arrays.files if key.startswith(prefix)}
+        def under(call: str, side: str) -> Tensors:
+            prefix = f"{call}/{side}/"
+            return {key.removeprefix(prefix): arrays[key] for key in stored[call] if key.startswith(prefix)}
 
         def calls(number: int) -> list[Call]:
             prefixes = itertools.takewhile(stored.__contains__, (_prefix(number, at) for at in itertools.count()))
-            return [Call(under(f"{prefix}/in/"), under(f"{prefix}/out/")) for prefix in prefixes]
+            return [Call(under(prefix, "in"), under(prefix, "out")) for prefix in prefixes]
 
         return [Trial(f"trial {number} of {path.name}", calls(number)) for number in numbers]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
 
 import onnx_ir as ir
 
@@ -56,7 +57,7 @@ class _HostedUpload:
     host: HostProcess
 
     def reset(self) -> None:
-        """There is no state to forget."""
+        self.host.call(Request("reset_untouched", []), NoneType)
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         return self.host.call(Request("run_untouched", [feed, list(names)]), Results).tensors
@@ -67,6 +68,9 @@ class _HostedOriginal(Original):
         self._host, self._described = host, described
         self.signature, self.rounding, self.input_facts = described.signature, described.rounding, described.input_facts
         self.random_operators, self.why_it_cannot_run = described.random_operators, described.why_it_cannot_run
+
+    def reset(self) -> None:
+        self._host.call(Request("reset", []), NoneType)
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         return self._host.call(Request("run", [feed, list(names)]), Results).tensors

@@ -44,7 +44,9 @@ class Load:
 class Request:
     """A call of one of the host's methods."""
 
-    method: Literal["run", "load_untouched", "run_untouched", "choose_opset", "export", "can_expose"]
+    method: Literal[
+        "reset", "run", "load_untouched", "reset_untouched", "run_untouched", "choose_opset", "export", "can_expose"
+    ]
     arguments: Sequence[Any]
 
 

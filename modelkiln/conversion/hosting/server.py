@@ -91,6 +91,9 @@ class _Host:
             also_read=[file.name for file in self._found.also_read],
         )
 
+    def reset(self) -> None:
+        self._source.original.reset()
+
     def run(self, feed: Tensors, names: Sequence[str]) -> Results:
         return Results(self._source.original.run(feed, names))
 
@@ -98,6 +101,10 @@ class _Host:
         """Nothing if there is no other runner for the upload; else why that one differs, if it does."""
         self._untouched = self._source.original.untouched()
         return [self._untouched.differs_because] if self._untouched else []
+
+    def reset_untouched(self) -> None:
+        assert self._untouched
+        self._untouched.runner.reset()
 
     def run_untouched(self, feed: Tensors, names: Sequence[str]) -> Results:
         assert self._untouched

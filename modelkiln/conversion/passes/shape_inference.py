@@ -69,16 +69,24 @@ def _squeezes_free_axes(node: ir.Node) -> bool:
 
 
 class DeclareOutputShapesPass(ir.passes.InPlacePass):
-    """Complete the outputs' shapes, stating nothing that one of the original's `calls` contradicts."""
+    """Complete the outputs' shapes, stating nothing that one of the original's `calls` contradicts.
 
-    def __init__(self, exported: Mapping[str, ir.Shape | None], calls: Sequence[Call], batch_symbol: str) -> None:
-        self._exported, self._calls, self._batch_symbol = exported, calls, batch_symbol
+    The outputs in `state` get the shapes given there, since the original does not show them.
+    """
+
+    def __init__(
+        self, exported: Mapping[str, ir.Shape | None], calls: Sequence[Call], batch_symbol: str, state: Shapes
+    ) -> None:
+        self._exported, self._calls, self._batch_symbol, self._state = exported, calls, batch_symbol, state
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         sizes = (size for value in model.graph.inputs for size in value.shape or ())
         symbols = {str(size) for size in sizes if not isinstance(size, int)}
         for value in model.graph.outputs:
             name = str(value.name)
+            if name in self._state:
+                value.shape = ir.Shape(self._state[name])
+                continue
             runs = [(call.batch, call.expected[name].shape) for call in self._calls]
             claims = [claim for claim in (value.shape, self._exported.get(name)) if claim is not None]
             rank = len(runs[0][1]) if runs else len(claims[0]) if claims else 0

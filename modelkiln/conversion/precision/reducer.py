@@ -92,7 +92,7 @@ class Reducer:
             with contextlib.suppress(RunError):  # The validation reports that.
                 if tuning:
                     comparison = check(None, twin_runner(quantised, self._seconds), tuning, self._tolerance)
-                    return comparison.tolerance_used, comparison.worst_call.feed
+                    return comparison.tolerance_used, comparison.worst_place.call.feed
             return math.inf, None
 
         if held_out := self._trials_on(split.held_out, full, "samples that were held out from calibration"):
@@ -180,7 +180,7 @@ class Reducer:
         # One example shows too little of a tensor's spread to tell where the error grows.
         far = [each for each in usual.output_results if each.difference.tolerance_used > _SHARE_TO_AIM_FOR]
         in_batches = [each for each in far if (each.place.call.batch or 1) > 1]
-        return replace(usual, output_results=in_batches or usual.output_results).worst_call.feed
+        return replace(usual, output_results=in_batches or usual.output_results).worst_place.call.feed
 
     def _validation(self, path: Path) -> Validation:
         if not self._trials:

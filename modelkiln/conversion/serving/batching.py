@@ -1,5 +1,6 @@
 """Whether Triton may join several callers' requests into one batch."""
 
+from collections import deque
 from collections.abc import Iterator
 
 from modelkiln.contract.errors import ModelkilnError
@@ -28,13 +29,21 @@ def check_rows(result: ValidatedModel, report: Report) -> bool | None:
         return True
 
     def calls() -> Iterator[Call]:
-        yield from calls_of(result.trials)
+        yield from calls_of(result.trials) if not result.shapes.state else _with_their_state(result)
         # One sample makes batches of copies, which would hide any mixing.
         sizes = {name: [_GENERATED_ROWS, *array.shape[1:]] for name, array in result.trials[0].first.feed.items()}
-        for style in (values.UNIT, *values.CAUTIOUS):
+        for style in () if result.shapes.state else (values.UNIT, *values.CAUTIOUS):
             yield Call(values.generate(report.inputs, sizes, result.candidate.usages, style, seed=0), {})
 
     return rows_are_independent(result.runner, calls(), [spec.name for spec in report.inputs])
+
+
+def _with_their_state(result: ValidatedModel) -> Iterator[Call]:
+    """The last call of each trial, by when each row has a state of its own."""
+    assert result.runner
+    for trial in result.trials:
+        (feed,) = deque(result.runner.loop.graph_feeds(trial.feeds), maxlen=1)
+        yield Call(feed, {})
 
 
 def wants_dynamic_batching(report: Report, options: TritonOptions, obstacle: str | None = None) -> bool:

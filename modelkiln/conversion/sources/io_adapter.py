@@ -54,6 +54,7 @@ def with_adapted_io(source: Source, options: Options, findings: Findings) -> tup
     inputs = _mappings(ordered, options.rename_inputs, options.inputs_as_nchw, "input")
     outputs = _mappings(signature.outputs, options.rename_outputs, options.outputs_as_nchw, "output")
     names = [mapping.name for mapping in (*inputs.values(), *outputs.values())]
+    names += [name for piece in signature.state for name in (piece.input, piece.output)]
     if len(set(names)) < len(names):
         message = f"The result's inputs and outputs would be called {listed(names)}."
         raise ModelkilnError("invalid_options", message, "Give each a name of its own.")
@@ -154,6 +155,8 @@ class _AdaptedOriginal(Original):
             {inputs[name].name: axis for name, axis in own.batch_axes.items()},
             {inputs[name].name: inputs[name].shape(shape) for name, shape in own.saved_shapes.items()},
             own.usual_sizes,
+            own.state,
+            own.history_mask and inputs[own.history_mask].name,
         )
         self.rounding = Rounding(
             rounding.resolution,
@@ -207,14 +210,16 @@ class _AdaptedExporter(Exporter):
             name: [shapes[mapping.name][axis] for axis in TO_NHWC] if mapping.is_transposed else shapes[mapping.name]
             for name, mapping in self._inputs.items()
         }
+        shown = {mapping.name for mapping in self._inputs.values()}
+        own |= {name: shape for name, shape in shapes.items() if name not in shown}  # The state.
         return self._exporter.export(own, opset, steps, exposed).finished_with(self._adapt)
 
     def _adapt(self, model: ir.Model) -> ir.Model:
-        inputs = [self._inputs[str(value.name)] for value in model.graph.inputs]
-        outputs = [
-            self._outputs.get(str(value.name), _Mapping(str(value.name), False)) for value in model.graph.outputs
-        ]
         sides = (self._inputs, self._outputs)
+        inputs, outputs = (
+            [side.get(str(value.name), _Mapping(str(value.name), False)) for value in values]
+            for side, values in zip(sides, (model.graph.inputs, model.graph.outputs), strict=True)
+        )
         ChannelsFirstIoPass(*([name for name, each in side.items() if each.is_transposed] for side in sides))(model)
         return RenameIoPass([mapping.name for mapping in inputs], [mapping.name for mapping in outputs])(model).model
 

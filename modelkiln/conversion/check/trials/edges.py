@@ -17,7 +17,7 @@ from modelkiln.conversion.check.trials.input_usage import Usage
 from modelkiln.conversion.check.trials.resizing import resized
 from modelkiln.conversion.core.errors import RunError, RunTimeout
 from modelkiln.conversion.core.tensors import BATCH, Tensors
-from modelkiln.conversion.core.trial import Trial, calls_of
+from modelkiln.conversion.core.trial import Trial
 
 _ROWS = 4
 _LARGE = 2**15  # Elements in one example: a picture of about 100 by 100.
@@ -38,7 +38,7 @@ class EdgeTrials:
     ) -> None:
         self._reference, self._shapes, self._usages, self._constants = reference, reference.shapes, usages, constants
         # The second has signs and padding. Rows that mix show only in a batch beyond the original's own.
-        calls = calls_of(ordinary[1:] or ordinary)
+        calls = [trial.first for trial in ordinary[1:] or ordinary]
         call = next((each for each in calls if (each.batch or 0) > (self._shapes.own_batch or 0)), calls[0])
         self._feed, self._batch = reference.padded(call.original_feed), call.batch or 1
         self._sizes = self._shapes.axis_sizes(call.input_sizes)

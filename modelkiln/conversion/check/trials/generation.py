@@ -9,10 +9,11 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from modelkiln.conversion.check.continuation import MOST_SAMPLE_CALLS, SHORT_SEQUENCE, continued
 from modelkiln.conversion.check.reference import NotRowByRow, Reference
 from modelkiln.conversion.check.trials import table_values, values
 from modelkiln.conversion.check.trials.input_usage import Usage
-from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.check.trials.samples import Samples, consecutive_calls
 from modelkiln.conversion.check.trials.structures import Structure, readings, with_structures
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory, RunTimeout
 from modelkiln.conversion.core.input_shapes import InputShapes
@@ -65,10 +66,10 @@ def trials_from_samples(samples: Samples, reference: Reference, batches: Sequenc
         samples = samples.as_rows(shapes.shapes, shapes.batched)
     trials: list[Trial] = []
     refusal = None
-    for batch, start in _sample_runs(samples, shapes, batches):
-        feed = samples.feed(shapes.shapes, reference.rows_needed(batch), start)
+    for batch, start, feeds in _sample_sequences(samples, reference, batches):
         try:
-            trials.append(reference.record(f"your samples from number {start}", batch, feed, is_from_samples=True))
+            description = f"your samples from number {start}"
+            trials.append(reference.record_calls(description, batch, feeds, is_from_samples=True))
         except NotRowByRow:
             raise
         except RunError as error:
@@ -85,6 +86,20 @@ def trial_from_example(example: Tensors, reference: Reference) -> Trial:
         return reference.record("the example that it was exported with", batch, example)
     except RunError as error:
         raise NothingRuns(str(error)) from error
+
+
+def _sample_sequences(
+    samples: Samples, reference: Reference, batches: Sequence[int]
+) -> Iterator[tuple[int, int, list[Tensors]]]:
+    """Each trial's batch size, first example and calls. A stream gets them all in order, and a decoder as prompts."""
+    shapes = reference.shapes
+    if shapes.is_a_stream:
+        for number, batch in enumerate(dict.fromkeys(batches)):
+            feeds = consecutive_calls(samples, shapes, reference.rows_needed(batch), least=SHORT_SEQUENCE)
+            yield batch, 0, list(islice(feeds, SHORT_SEQUENCE if number else MOST_SAMPLE_CALLS))
+        return
+    for batch, start in _sample_runs(samples, shapes, batches):
+        yield batch, start, continued(samples.feed(shapes.shapes, reference.rows_needed(batch), start), shapes)
 
 
 def _sample_runs(samples: Samples, shapes: InputShapes, batches: Sequence[int]) -> list[tuple[int, int]]:
@@ -215,12 +230,12 @@ class TrialGenerator:
         for style in styles:
             if self._timeouts >= _MAX_TIMEOUTS:
                 break
-            self._seed += 1
-            feed = values.generate(self._original.signature.inputs, sizes, self._usages, style, self._seed)
-            feed = with_structures(feed, self._structures, self._seed)
+            feeds = [self._feed(sizes, style) for _ in range(SHORT_SEQUENCE if self._shapes.is_a_stream else 1)]
             _log.info("Trying %s at %s", style.name, sizes)
             try:
-                trial = self._reference.record(style.name, batch, feed)
+                trial = self._reference.record_calls(
+                    style.name, batch, feeds if feeds[1:] else continued(feeds[0], self._shapes)
+                )
             except NotRowByRow:
                 raise
             except RunError as error:
@@ -228,10 +243,15 @@ class TrialGenerator:
                 self._timeouts += isinstance(error, RunTimeout)
                 self._refusal = self._refusal or error
                 continue
-            if not self._is_poor(trial.first.expected):
+            if not self._is_poor(trial.calls[-1].expected):  # A stream may give nothing until its window is full.
                 return [trial]
             self._poor.append(trial)
         return []
+
+    def _feed(self, sizes: dict[str, list[int]], style: values.Style) -> Tensors:
+        self._seed += 1
+        feed = values.generate(self._original.signature.inputs, sizes, self._usages, style, self._seed)
+        return with_structures(feed, self._structures, self._seed)
 
     def _is_poor(self, outputs: Tensors) -> bool:
         """Whether the outputs are empty or hold NaN. Runtimes differ in how they pass it on, and in what overflows."""

@@ -1,7 +1,7 @@
 """The constants of an ONNX graph near which it behaves differently: thresholds, markers, strides and windows."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from modelkiln.conversion.core.data_flow import DataFlow
 from modelkiln.conversion.core.operators import constant, input_at
+from modelkiln.conversion.core.state import State
 
 _THRESHOLDS = {"Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}
 _BOUNDS = {"Clip": ("min", "max"), "Shrink": ("lambd",), "ThresholdedRelu": ("alpha",)}  # As attributes.
@@ -50,6 +51,22 @@ def graph_constants(model: ir.Model) -> GraphConstants:
         resized_from=_sizes(resized),
         windows=_sizes(value for node in on_data for value in _windows(node)),
         selects=any(node.op_type in _SELECTIONS for node in on_data),
+    )
+
+
+def state_constants(model: ir.Model, piece: State, fed: Collection[str]) -> GraphConstants:
+    """What a piece of state may count up to. Real numbers that the inputs in `fed` have reached are no counts."""
+    flow, inputs = DataFlow(model), model.graph.inputs
+    own = flow.downstream(value for value in inputs if value.name == piece.input)
+    data = flow.downstream(value for value in inputs if value.name in fed)
+    counts = {value for value in own if value not in data or (value.dtype and value.dtype.is_integer())}
+    nodes = [node for node in model.graph.all_nodes() if not counts.isdisjoint(node.inputs)]
+    dividing = [node for node in nodes if node.op_type in ("Div", "Mod")]
+    whole = graph_constants(model) if piece.grows else GraphConstants()
+    return GraphConstants(
+        compared=tuple(value for node in nodes for value in compared_with(node) if math.isfinite(value)),
+        divisors=_sizes(value for node in dividing for value in _contents(node, 1)),
+        size_limits=(*whole.size_limits, *whole.windows),
     )
 
 

@@ -1,6 +1,6 @@
 """The caller's own inputs, from an `.npz` file."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from modelkiln.contract.errors import listed
 from modelkiln.contract.report import TensorSpec
+from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.sample_files import misfit, read_arrays
 from modelkiln.conversion.core.tensors import BATCH, Array, Shapes, Tensors
 
@@ -49,6 +50,15 @@ class Samples:
     def feed(self, shapes: Shapes, batch: int, start: int) -> Tensors:
         """Examples from `start` on, going round again when they run out."""
         return {name: _take(array, shapes[name], batch, start) for name, array in self.arrays.items()}
+
+
+def consecutive_calls(samples: Samples, shapes: InputShapes, rows: int, least: int = 1) -> Iterator[Tensors]:
+    """The samples in order, as the calls of a stream. A further row of a free batch runs one example ahead."""
+    count = samples.count(shapes.shapes)
+    is_stacked = any(samples.arrays[name].ndim > len(shape) > 0 for name, shape in shapes.shapes.items())
+    fixed = [shape[0] for shape in shapes.shapes.values() if shape and isinstance(shape[0], int)]
+    step = 1 if is_stacked else shapes.own_batch or (1 if shapes.batched else min(fixed, default=1))
+    return (samples.feed(shapes.shapes, rows, start) for start in range(0, max(count, least * step), step))
 
 
 def _axis_of_examples(array: Array, shape: Sequence[int | str]) -> int:
