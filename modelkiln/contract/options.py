@@ -194,6 +194,9 @@ class Options(_KnownKeysOnly):
     task: Annotated[Name, BeforeValidator(_lower)] | None = Field(
         None, description="For a Hugging Face folder, the head, in transformers' words."
     )
+    use_cache: bool = Field(
+        True, description="For a language model: `false` leaves out its key-value cache, so each call stands alone."
+    )
     code: Annotated[bool | Name, BeforeValidator(_switch_or_name)] = Field(
         False, description="Run uploaded code: `true`, a file such as `layers.py`, or a builder such as `model.py:Net`."
     )

@@ -22,6 +22,9 @@ def plan_shapes(signature: Signature, options: Options) -> tuple[InputShapes, bo
         for size, saved in zip(shapes.shapes[name], saved_shape, strict=True)
         if isinstance(size, str) and size != BATCH and isinstance(saved, int)
     }
+    if mask := signature.history_mask:  # In a first call it is as long as the other inputs, whatever it is called.
+        length = next(shape[-1] for name, shape in shapes.shapes.items() if name != mask)
+        shapes = replace(shapes, shapes=shapes.shapes | {mask: [*shapes.shapes[mask][:-1], length]})
     state = [_with_the_planned_batch(piece, shapes, signature) for piece in signature.state]
     return replace(shapes, saved_sizes=saved_sizes, state=state, history_mask=signature.history_mask), insisted
 

@@ -24,9 +24,9 @@ def after_a_prompt(prompt: Tensors, shapes: InputShapes, counts: Sequence[int]) 
     """A decoder's later calls, with these numbers of tokens. They are drawn from the prompt, and are never padding."""
     name, random = shapes.history_mask, np.random.default_rng(0)
     assert name
-    mask, length = prompt[name], shapes.shapes[name][-1]
+    mask = prompt[name]
     for count in counts:
-        places = random.integers(prompt[name].shape[-1], size=length if isinstance(length, int) else count)
+        places = random.integers(prompt[name].shape[-1], size=count)
         feed = {key: array.take(places, -1) for key, array in prompt.items()}
         mask = np.concatenate([mask, np.ones_like(feed[name])], -1)
         yield feed | {name: mask}

@@ -21,6 +21,7 @@ _GRAPH = (*_IO, "constants", "inference_mode")
 _WITH_VARIABLES = (*_GRAPH, "signature", "moving_averages", "weights")
 _KERAS = (Kind.KERAS_H5, Kind.KERAS_ZIP, Kind.KERAS_JSON)
 _FROM_TRAINING = (*_IO, "inference_mode", "weights")
+_FOLDER = (*_IO, "weights", "code", "task", "use_cache")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ FORMATS = (
     SourceFormat((Kind.ONNX,), ".onnx.source", _GRAPH),
     SourceFormat((Kind.TORCHSCRIPT, Kind.TORCH_EXPORT), ".pytorch.source", _FROM_TRAINING),
     SourceFormat(TORCH_WEIGHTS, ".pytorch.own_code.source", (*_IO, "weights", "code")),
-    SourceFormat(FOLDER_KINDS, ".pytorch.huggingface.source", (*_IO, "weights", "code", "task"), "huggingface"),
+    SourceFormat(FOLDER_KINDS, ".pytorch.huggingface.source", _FOLDER, "huggingface"),
     SourceFormat((Kind.PADDLE,), ".paddle.source", (*_IO, "weights")),
 )
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
+
+import torch
 
 from modelkiln.contract.errors import ALLOW_CODE, ModelkilnError, gist, listed
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
@@ -23,6 +25,16 @@ class Loaded:
     labels: Sequence[str] = ()
     missing: Sequence[str] = ()  # The weights that the files lack. They hold NaN, so no result can use them unseen.
     optional_outputs: Sequence[str] = field(default_factory=list)  # Those that may go, if they need missing weights.
+    generates: bool = False  # Whether it is a decoder with a head for the next token.
+
+
+def tensors_of(results: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's results without its cache, and without a tower's own output class, which repeats them."""
+    return {key: value for key, value in results.items() if _holds_tensors(value)}
+
+
+def _holds_tensors(value: Any) -> bool:
+    return all(map(_holds_tensors, value)) if isinstance(value, list | tuple) else isinstance(value, torch.Tensor)
 
 
 def library(module: str) -> Any:

@@ -1,6 +1,6 @@
 """Load a Hugging Face folder with the library that wrote it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import huggingface_hub
@@ -18,6 +18,7 @@ from modelkiln.conversion.recognise.found import FoundModel, Kind
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.eager.source import eager_source
 from modelkiln.conversion.sources.pytorch.huggingface import with_sentence_transformers, with_timm, with_transformers
+from modelkiln.conversion.sources.pytorch.huggingface.decoder import with_cache, without_cache
 from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, Folder, lay_out
 from modelkiln.conversion.sources.pytorch.huggingface.free_axes import find_inputs, first_feed
 from modelkiln.conversion.sources.pytorch.huggingface.loaded import Loaded
@@ -48,12 +49,24 @@ def load(found: FoundModel, context: Context) -> Source:
     left_out = _outputs_without_weights(loaded, results, context)
     source = eager_source(model, inputs.signature, inputs.examples, results, context, left_out)
     source.original.input_facts = InputFacts(prepared=inputs.trials)
+    if loaded.generates:
+        source = _as_a_decoder(source, loaded, inputs.examples, context)
     for doubt in (doubt for modality in loaded.modalities for doubt in modality.doubts()):
         findings.record(
             Edit.assumed("declared_shape", f"{doubt} Fix the sizes in `inputs`.", "It would take too long.")
         )
     findings.class_labels = _labels(loaded, results, source.original.signature.output_names)
     return replace(source, companions=companions)
+
+
+def _as_a_decoder(plain: Source, loaded: Loaded, examples: Sequence[Tensors], context: Context) -> Source:
+    if not context.options.use_cache:
+        context.findings.record(without_cache("The option `use_cache` asks for it."))
+    elif [modality.name for modality in loaded.modalities] != ["text"]:
+        context.findings.record(without_cache("The model takes more than text."))
+    else:
+        return with_cache(plain, loaded.model.module, examples, context)
+    return plain
 
 
 def _load(folder: Folder, context: Context) -> Loaded:

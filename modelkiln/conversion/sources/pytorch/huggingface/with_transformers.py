@@ -15,7 +15,7 @@ from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
 from modelkiln.conversion.sources.pytorch.huggingface import heads
 from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, Folder
-from modelkiln.conversion.sources.pytorch.huggingface.loaded import Loaded, loading, needs_code
+from modelkiln.conversion.sources.pytorch.huggingface.loaded import Loaded, loading, needs_code, tensors_of
 from modelkiln.conversion.sources.pytorch.huggingface.preprocessors import modalities_of
 
 # The plain attention and experts are the model as its code defines it, and need no kernel that ONNX lacks.
@@ -41,16 +41,13 @@ def load(folder: Folder, context: Context) -> Loaded:
 
     def call(model: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         results = model(**tensors, **fixed)
-        return (
-            {key: value for key, value in results.items() if _holds_tensors(value)}
-            if isinstance(results, Mapping)
-            else results
-        )
+        return tensors_of(results) if isinstance(results, Mapping) else results
 
     _return_names(whole.config)
     modalities = modalities_of(model, folder, context, has_choices="MultipleChoice" in name)
     optional = ["pooler_output"] if whole.base_model is whole else []
-    return Loaded(EagerModel(model, call), modalities, folder, _labels(whole.config), missing, optional)
+    generates = model is whole and whole.can_generate()
+    return Loaded(EagerModel(model, call), modalities, folder, _labels(whole.config), missing, optional, generates)
 
 
 def examine(folder: Folder, may_run_code: bool) -> Iterator[Edit]:
@@ -142,9 +139,6 @@ def _about_the_head(whole: Any, part: Any, task: str | None, *, is_named: bool) 
     else:
         summary = f"The configuration names no head, so converted {name}, which has none. `task` chooses one."
         yield Edit.inferred("head", summary, "Weights of a head would be left over, and get a warning.", [name])
-    if part is whole and whole.can_generate() and name.endswith(("CausalLM", "LMHeadModel")):
-        summary = "The result has no key-value cache, so each call takes the whole sequence."
-        yield Edit.inferred("constant", summary, "A cache is state, and an ONNX model keeps none.")
 
 
 def _return_names(config: Any) -> None:
@@ -153,11 +147,6 @@ def _return_names(config: Any) -> None:
     for name in config.sub_configs:
         if isinstance(inner := getattr(config, name, None), transformers.PreTrainedConfig):
             _return_names(inner)
-
-
-def _holds_tensors(value: Any) -> bool:
-    """A tower's own output class repeats what the model returns, and a cache is no result."""
-    return all(map(_holds_tensors, value)) if isinstance(value, list | tuple) else isinstance(value, torch.Tensor)
 
 
 def _labels(config: Any) -> list[str]:
