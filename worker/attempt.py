@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 from modelkiln.contract.errors import Failure
 from modelkiln.contract.gpus import Gpu
-from modelkiln.contract.steps import LOG, TIMING_CACHE, TRIALS, Outcome, StepRequest, Workspace, data_file
+from modelkiln.contract.steps import (
+    INITIAL_STATE,
+    LOG,
+    TIMING_CACHE,
+    TRIALS,
+    Outcome,
+    StepRequest,
+    Workspace,
+    data_file,
+)
 from modelkiln.contract.versions import installation_digest
 from modelkiln.isolation.child import Child, Crash, Watch
 from modelkiln.service.cache import environment_key
@@ -71,9 +80,8 @@ class Attempt:
         lease = self.lease
         if lease.report and lease.report.engine:
             model = lease.report.engine.built_from  # Only ever matched with our own artifacts' names.
-            places = {name: workspace.upload / name for name in (model, data_file(model), TRIALS)} | {
-                LOG: workspace.log
-            }
+            needed = (model, data_file(model), TRIALS, INITIAL_STATE)
+            places = {name: workspace.upload / name for name in needed} | {LOG: workspace.log}
             for file in (file for file in lease.artifacts if file["name"] in places):
                 self.storage.fetch(file["key"], places[file["name"]])
         else:

@@ -142,6 +142,7 @@ class TritonModel(BaseModel):
     artifact: str = Field(description="The artifact that it serves.")
     max_batch_size: int
     dynamic_batching: bool
+    implicit_state: bool = Field(False, description="Whether Triton keeps the model's state for each sequence id.")
 
 
 class Provenance(BaseModel):

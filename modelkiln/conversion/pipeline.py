@@ -29,9 +29,9 @@ from modelkiln.conversion.build.diagnosis import failure_of
 from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.build.validation import Validator, tolerance_for
 from modelkiln.conversion.check.strictness import strict_failure
+from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.trials.samples import Samples, read_samples
 from modelkiln.conversion.core import trial_files
-from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.engine.plan import plan_engine
 from modelkiln.conversion.engine.readiness import readiness
@@ -43,6 +43,7 @@ from modelkiln.conversion.precision.reducer import Reducer, reduction_failure, r
 from modelkiln.conversion.recognise import FoundModel, recognise, record_unused_files
 from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows
+from modelkiln.conversion.serving.implicit_state import check_implicit_state
 from modelkiln.conversion.sources import load_source
 from modelkiln.conversion.sources.asked_edits import asked_edits
 from modelkiln.conversion.sources.complex_ends import refuse_complex_ends
@@ -201,11 +202,13 @@ class _Step:
             raise failure
         artifacts.deliver_companions(source.companions, workspace.output)
         report.independent_rows = check_rows(result, report)
+        tolerance = tolerance_for(original, result.file.model, options.validation)
+        keeps_state = check_implicit_state(result, tolerance, report)
         shapes = result.runner.shapes() if result.runner else None
         result.runner = None  # Reducing the model needs its memory.
 
-        best = self._reduce(original, result, plan.trials if plan else [], samples, report)
-        backends.write_for_onnx(workspace.output, shapes, options, report)
+        best = self._reduce(result, tolerance, plan.trials if plan else [], samples, report)
+        backends.write_for_onnx(workspace.output, shapes, options, report, keeps_state=keeps_state)
         if options.engine and plan:
             self._begin("profile")
             report.engine = plan.as_reported(best, len(result.trials), original.rounding, options.engine)
@@ -226,8 +229,8 @@ class _Step:
 
     def _reduce(
         self,
-        original: Original,
         result: ValidatedModel,
+        tolerance: Tolerance,
         at_profiles: list[Trial],
         samples: Samples | None,
         report: Report,
@@ -237,7 +240,6 @@ class _Step:
         if options.precision == "fp32" and not (options.engine and has_doubles(model)):
             return MODEL
         self._begin("reduce")
-        tolerance = tolerance_for(original, model, options.validation)
         reducer = Reducer(result, at_profiles, tolerance, options, samples, self.request.limits.trial_seconds)
         model, path, report.reduction = reducer.reduce(model)
         report.readiness = readiness(model)
@@ -254,4 +256,4 @@ class _Step:
     def _build_engine(self, report: Report) -> None:
         build_engine(self.request, self.workspace, report, self.announce)
         if (self.workspace.output / ENGINE).exists():  # A trial build leaves none.
-            backends.write_for_engine(self.workspace.output, self.request.options, report)
+            backends.write_for_engine(self.workspace.output, self.request.options, report, self.workspace.upload)

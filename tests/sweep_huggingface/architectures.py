@@ -48,9 +48,45 @@ TEXT = {
     "T5EncoderModel": {"relative_attention_max_distance": 24, "relative_attention_num_buckets": 8, "num_heads": 2},
     "BartForSequenceClassification": _LABELS,
     "GPT2ForSequenceClassification": _LABELS,
-    "LlamaForCausalLM": {"num_key_value_heads": 1},
     "MistralModel": {"sliding_window": 6},
     "Qwen3ForTokenClassification": {},
+}
+_GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 32}
+_WINDOW = {"sliding_window": 6}
+_ALTERNATING = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+DECODERS = {
+    "GPT2LMHeadModel": {},
+    "GPTNeoForCausalLM": {"attention_types": [[["global", "local"], 1]], "window_size": 6, "num_heads": 2},
+    "GPTJForCausalLM": {"rotary_dim": 4},
+    "GPTNeoXForCausalLM": {},
+    "GPTBigCodeForCausalLM": {},
+    "OPTForCausalLM": {"ffn_dim": 24, "word_embed_proj_dim": 16},
+    "BloomForCausalLM": {},
+    "MptForCausalLM": {"max_seq_len": 80},
+    "FalconForCausalLM": {},
+    "CodeGenForCausalLM": {"rotary_dim": 4, "n_head": 4},
+    "XGLMForCausalLM": {"attention_heads": 2, "ffn_dim": 24},
+    "BioGptForCausalLM": {},
+    "BartForCausalLM": {},
+    "LlamaForCausalLM": _GROUPED,
+    "MistralForCausalLM": _GROUPED | _WINDOW,
+    "MixtralForCausalLM": {"num_local_experts": 4},
+    "Qwen2ForCausalLM": _GROUPED | _ALTERNATING | {"use_sliding_window": True},
+    "Qwen3ForCausalLM": _GROUPED,
+    "GemmaForCausalLM": {"num_key_value_heads": 1},
+    "Gemma2ForCausalLM": _ALTERNATING,
+    "Gemma3ForCausalLM": _ALTERNATING,
+    "PhiForCausalLM": {},
+    "Phi3ForCausalLM": _WINDOW,
+    "StableLmForCausalLM": {},
+    "Starcoder2ForCausalLM": _WINDOW,
+    "Olmo2ForCausalLM": {},
+    "GraniteForCausalLM": {},
+    "CohereForCausalLM": {},
+    "SmolLM3ForCausalLM": {},
+    "MambaForCausalLM": {},
+    "RwkvForCausalLM": {"attention_hidden_size": 16},
+    "Lfm2ForCausalLM": {"layer_types": ["conv", "full_attention"]},
 }
 PICTURES = {
     "ViTForImageClassification": {},
@@ -106,5 +142,5 @@ TOWERS = {
     "OwlViTForObjectDetection": {},
 }
 GENERATORS = {"T5ForConditionalGeneration": {"num_heads": 2}, "MarianMTModel": {"decoder_start_token_id": 0}}
-TRANSFORMERS = TEXT | PICTURES | SOUND | TOWERS | GENERATORS
+TRANSFORMERS = TEXT | DECODERS | PICTURES | SOUND | TOWERS | GENERATORS
 TIMM = ("test_resnet", "test_efficientnet", "test_vit", "test_convnext", "test_byobnet", "test_nfnet")

@@ -7,6 +7,7 @@ import transformers
 
 from tests.support import convert
 from tests.sweep_huggingface.architectures import PICTURES, TIMM, TRANSFORMERS
+from tests.sweep_huggingface.generation import generated_by, generated_by_the_library
 from tests.sweep_huggingface.tiny import library_outputs, tiny_model, token_ids, with_lively_weights
 
 RIGHT, WARNED, REFUSED, FAILED, WRONG = OUTCOMES = ("right", "warned", "refused", "failed the check", "silently wrong")
@@ -57,6 +58,9 @@ def judge(name, folder):
     if result.error:
         return FAILED if result.error.code in ("validation_failed", "internal_error") else REFUSED, result.error.message
     warnings, compared = " ".join(result.report.warnings), 0
+    if result.report.state:
+        fault = _difference_in_generation(result, name, folder)
+        return WARNED if warnings else WRONG if fault else RIGHT, f"{fault or result.report.triton} {warnings}"
     for number, sizes in enumerate(_SIZES):
         feed = _feed(result.report.inputs, sizes, number)
         try:
@@ -69,6 +73,18 @@ def judge(name, folder):
     assert compared, "The library ran at none of the sizes."
     shapes = ", ".join(f"{spec.name}{spec.shape}" for spec in result.report.inputs).replace("'", "")
     return WARNED if warnings else RIGHT, f"{shapes} {warnings}"
+
+
+def _difference_in_generation(result, name, folder):
+    model = getattr(transformers, name).from_pretrained(folder, attn_implementation="eager")
+    for prompt in (token_ids(1, 1), token_ids(1, 4), token_ids(3, 17, "left")):
+        wanted, ours = (
+            generated_by_the_library(model, prompt, 32),
+            generated_by(result.output / "model.onnx", result.report.state, prompt, 32),
+        )
+        if not (np.array_equal(ours[0], wanted[0]) and np.allclose(ours[1], wanted[1], 1e-3, 1e-4)):
+            return f"It generates otherwise from a prompt of {prompt['input_ids'].shape}"
+    return None
 
 
 def _feed(inputs, sizes, seed):

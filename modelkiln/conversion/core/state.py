@@ -54,7 +54,10 @@ def total_of(symbol: str) -> str:
 
 
 def state_names(places: Iterable[str], taken: Collection[str] = ()) -> list[tuple[str, str]]:
-    """An input's and an output's name for each of these variables or buffers, none of which is among `taken`."""
+    """An input's and an output's name for each of these variables or buffers, none of which is among `taken`.
+
+    Both have one stem, since Triton pairs inputs with outputs by sorting their names.
+    """
     pairs: list[tuple[str, str]] = []
     for place in places:
         stem = re.sub(r"[^\w.]+", ".", place.removesuffix(":0"), flags=re.ASCII).strip(".") or "value"

@@ -33,9 +33,10 @@ class StateLoop:
         """The same for each call of a sequence, for tools that run a graph one call at a time."""
         self.reset()
         for feed in feeds:
-            yield self.graph_feed(feed)
+            whole = self.graph_feed(feed)
             if self._shapes.state:
                 self.run(feed, [])
+            yield whole
 
 
 def replay(runner: Runner, feeds: Iterable[Tensors], names: Sequence[str]) -> Iterator[Tensors]:

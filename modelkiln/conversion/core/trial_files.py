@@ -1,4 +1,4 @@
-"""`validation.npz`: the trials' inputs and the original's outputs."""
+"""`validation.npz`, with the trials' inputs and the original's outputs; and the plain arrays of a first state."""
 
 import itertools
 from collections import defaultdict
@@ -34,6 +34,11 @@ def write_arrays(path: Path, arrays: Tensors) -> None:
     with draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
     draft.rename(path)
+
+
+def read_arrays(path: Path) -> Tensors:
+    with np.load(path, allow_pickle=False) as arrays:
+        return dict(arrays)
 
 
 def read(path: Path, numbers: Sequence[int]) -> list[Trial]:

@@ -112,7 +112,7 @@ class Build:
         profile = builder.create_optimization_profile()
         for tensor in inputs:
             span = given.get(tensor.name)
-            if tensor.is_shape_tensor and feeds:
+            if tensor.is_shape_tensor and feeds and tensor.name in feeds[0]:  # The trials have no state.
                 profile.set_shape_input(tensor.name, *range_of_values(tensor.name, feeds))
             elif span:
                 (profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape)(

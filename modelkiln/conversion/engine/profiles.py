@@ -5,6 +5,7 @@ TensorRT builds from an impossible profile with only a warning, so the original 
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from modelkiln.conversion.core.tensors import BATCH
 from modelkiln.conversion.core.trial import Trial, calls_of
 from modelkiln.conversion.engine.profile_trials import Point, ProfileTrials, Sizes
 from modelkiln.conversion.engine.shape_inputs import shape_inputs
+from modelkiln.conversion.engine.state_profiles import StateProfile
 from modelkiln.conversion.engine.usual_sizes import SHAPE_VALUE, UsualSizes, has_an_area
 
 _POINTS = ("min", "opt", "max")
@@ -36,20 +38,30 @@ class Profiler:
         self._declared = InputShapes(shapes.with_batch(shapes.new_batch or BATCH))
         self._inputs = self._declared.shapes
         self._runner, self._seen = result.runner, result.trials
-        self._shape_inputs = shape_inputs(result.file.model)
-        from_samples = calls_of(trial for trial in result.trials if trial.is_from_samples)
+        self._shape_inputs = {
+            name: uses for name, uses in shape_inputs(result.file.model).items() if name in self._inputs
+        }
+        self._state_profile = partial(StateProfile, reference, result)
+        sampled = [trial for trial in result.trials if trial.is_from_samples]
+        from_samples = calls_of(sampled) if shapes.is_a_stream else [trial.first for trial in sampled]
         fullest_first = sorted(from_samples, key=lambda call: -(call.batch or 1))
-        self._trials = ProfileTrials(reference, result.candidate.usages, fullest_first)
+        self._trials = ProfileTrials(
+            reference, result.candidate.usages, fullest_first, result.validation.longest_sequence or 1
+        )
         self.decisions: list[str] = []
         self.warnings: list[str] = []
 
     def plan(self, asked: Sequence[Profile]) -> list[tuple[Profile, list[Trial]]]:
         """Each profile with its trials, if the model can be run: at min, opt and max, then further ones at opt."""
-        named = [{match_name(name, self._inputs, "input"): at for name, at in given.items()} for given in asked or [{}]]
-        planned = [self._plan(given) for given in named]
-        for given, (profile, _) in zip(named, planned, strict=True):
-            if derived := [self._describe(name, span) for name, span in profile.items() if name not in given]:
+        names, planned = self._shapes.with_state_as_inputs().shapes, []
+        for ranges in asked or [{}]:
+            state = self._state_profile({match_name(name, names, "input"): span for name, span in ranges.items()})
+            profile, trials = self._plan(given := state.of_the_other_inputs)
+            unasked = [name for name in profile if name not in given and name != self._shapes.history_mask]
+            if derived := [self._describe(name, profile[name]) for name in unasked]:
                 self.decisions.append(f"The engine takes {listed(derived)}. `tensorrt.profiles` chooses other ranges.")
+            planned.append(state.added_to(profile, trials))
+            self.decisions += state.decisions
         return planned
 
     def _describe(self, name: str, span: ShapeRange) -> str:
@@ -119,14 +131,17 @@ class Profiler:
         for name in (name for name in self._inputs if name not in given and self._may_be_one_picture(name)):
             first = str(self._inputs[name][0])
             sharing = [other for other, shape in self._inputs.items() if shape[:1] == [first]]
-            if self._runner and rows_are_independent(self._runner, calls_of(self._seen), sharing):
+            runner = None if self._shapes.state else self._runner
+            if runner and rows_are_independent(runner, calls_of(self._seen), sharing):
                 batches, reading = batches | {first}, "a batch of series, since each row is computed by itself"
             else:
                 batches, is_area = batches - {first}, True
                 reading = "one picture, since its rows were not shown to be computed each by itself"
             self.decisions.append(f"For the engine's profile, {name} is taken for {reading}.")
-        seen = [self._declared.axis_sizes(call.input_sizes) for call in calls_of(self._seen)]
+        seen = [self._declared.axis_sizes(trial.first.input_sizes) for trial in self._seen]
         own = seen[0] if self._seen and self._seen[0].is_from_samples else self._shapes.saved_sizes
+        if mask := self._shapes.history_mask:  # Most of a decoder's calls bring one token.
+            own = {str(self._inputs[mask][-1]): 1}
         return UsualSizes(self._inputs, batches, is_area, own, seen)
 
     def _may_be_one_picture(self, name: str) -> bool:
@@ -159,6 +174,7 @@ class Profiler:
             trial = None
             try:
                 trial = self._trials.first(point)
+                self._runner.reset()
                 self._runner.run(trial.first.feed, list(trial.first.expected))
             except RunOutOfMemory:
                 raise

@@ -6,11 +6,13 @@ from importlib import import_module
 
 from modelkiln.contract.errors import REPORT_IT, ModelkilnError, gist, listed
 from modelkiln.contract.report import Obstacle, Report, Validation
-from modelkiln.contract.steps import ENGINE, TIMING_CACHE, TRIALS, StageStarted, StepRequest, Workspace
+from modelkiln.contract.steps import ENGINE, INITIAL_STATE, TIMING_CACHE, TRIALS, StageStarted, StepRequest, Workspace
 from modelkiln.conversion.check.approximation import approximated_outputs
 from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.core import onnx_files, trial_files
 from modelkiln.conversion.core.errors import RunError
+from modelkiln.conversion.core.input_shapes import InputShapes
+from modelkiln.conversion.core.state import State
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.core.trial import Trial, calls_of
 from modelkiln.conversion.engine import cuda
@@ -76,7 +78,7 @@ def _report_unplanned_ranges(shape_inputs: list[str], feeds: list[list[Tensors]]
     """State the range of each shape input that is not in the profiles, and so has the trials' values."""
     assert report.engine
     for profile, own in zip(report.engine.profiles, feeds, strict=True):
-        for name in (name for name in shape_inputs if own and name not in profile):
+        for name in (name for name in shape_inputs if own and name in own[0] and name not in profile):
             low, _, high = range_of_values(name, own)
             report.warnings.append(
                 f"The values of {name} decide a shape, and the engine takes only those from {low} to {high}. "
@@ -110,6 +112,14 @@ def _record_refusal(obstacles: list[Obstacle], builder: str, is_a_trial: bool, r
     )
 
 
+def _shapes(report: Report, workspace: Workspace) -> InputShapes:
+    """The inputs that the trials have, and the state that is fed back."""
+    shapes = {spec.name: [size or "" for size in spec.shape or ()] for spec in report.inputs}
+    initial = trial_files.read_arrays(workspace.upload / INITIAL_STATE) if report.state else {}
+    state = [State(pair.input, pair.output, initial[pair.input], shapes.pop(pair.input)) for pair in report.state]
+    return InputShapes(shapes, state=state)
+
+
 def _verify_and_deliver(
     request: StepRequest,
     build: Build,
@@ -133,7 +143,7 @@ def _verify_and_deliver(
     warnings = []
     if trials:
         approximated = approximated_outputs(onnx_files.load(workspace.upload / engine.built_from))
-        warnings = verify(engine, trials, request.options, approximated, loaded.runner)
+        warnings = verify(engine, trials, request.options, approximated, loaded.runner, _shapes(report, workspace))
         report.warnings += warnings
     else:
         engine.validation = Validation(verdict="not_run", reason=report.validation.reason)

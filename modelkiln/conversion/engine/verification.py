@@ -1,6 +1,7 @@
 """Put an engine through the check, on the original's stored outputs, and time it."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -11,15 +12,18 @@ from modelkiln.contract.steps import ENGINE
 from modelkiln.conversion.check.comparison import check
 from modelkiln.conversion.check.tolerance import LOSS_LIMITS, Tolerance
 from modelkiln.conversion.core.errors import RunError
+from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.onnx_runner import median_ms
 from modelkiln.conversion.core.original import Rounding
 from modelkiln.conversion.core.runner import Runner
+from modelkiln.conversion.core.state_loop import StateLoop
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.core.trial import Call, Trial, calls_of
 
 _TF32_STEP = 2**-10
 _TIMED_RUNS = 200
 _TIMING_SECONDS = 2
+_WITHOUT_STATE = InputShapes({})
 
 
 class TimedRunner(Runner, Protocol):
@@ -35,6 +39,7 @@ def verify(
     options: Options,
     approximated: Collection[str],
     runner_for: Callable[[int], AbstractContextManager[TimedRunner]],
+    shapes: InputShapes = _WITHOUT_STATE,
 ) -> list[str]:
     """Fill in an engine's validation and timings, and return warnings. Each profile's second trial is at opt."""
     resolution = max(engine.rounding_step, _TF32_STEP if options.engine and options.engine.tf32 else 0)
@@ -45,9 +50,11 @@ def verify(
         for profile, own in enumerate(trials):
             with runner_for(profile) as runner:
                 typed = _WithModelTypes(runner, engine.inputs, own[0].first)
-                comparisons.append(check(None, typed, own, tolerance))
+                loop = StateLoop(typed.run, shapes)
+                comparisons.append(check(None, loop, own, tolerance))
                 if profile == 0 and not comparisons[0].run_failure:
-                    _time(engine, runner, typed.engine_feed(own[1].first.feed), list(own[1].first.expected))
+                    (feed,) = deque(loop.graph_feeds(own[1].feeds[:2]), maxlen=1)  # A second call has some state.
+                    _time(engine, runner, typed.engine_feed(feed), list(own[1].first.expected))
     except RunError as error:
         engine.validation = Validation(verdict="failed", reason=f"It does not run: {str(error).rstrip('.')}.")
         return []
@@ -64,12 +71,9 @@ class _WithModelTypes:
     def __init__(self, runner: Runner, inputs: Sequence[TensorSpec], example: Call) -> None:
         self._runner, self._inputs, self._example = runner, inputs, example
 
-    def reset(self) -> None:
-        self._runner.reset()
-
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         results = self._runner.run(self.engine_feed(feed), names)
-        return {name: array.astype(self._example.expected[name].dtype) for name, array in results.items()}
+        return {name: array.astype(self._example.expected.get(name, array).dtype) for name, array in results.items()}
 
     def engine_feed(self, feed: Tensors) -> Tensors:
         return {spec.name: feed[spec.name].astype(spec.dtype, order="C") for spec in self._inputs}

@@ -1,6 +1,6 @@
 """fp16 and bf16: find, by running the model, the nodes that have to stay in float32."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -28,14 +28,14 @@ WorstFeed = Callable[[ir.Model], Tensors | None]
 def in_half_precision(
     model: ir.Model,
     dtype: ir.DataType,
-    feeds: Sequence[Tensors],
+    feeds: Iterable[Tensors] | None,
     worst_feed: WorstFeed,
     seconds: float,
     spared: Collection[ir.Node],
 ) -> tuple[ir.Model, list[KeptNode]]:
     """The model with as many nodes in `dtype` as keep its results, and the nodes that stay in float32.
 
-    The nodes in `spared` stay whatever the feeds show.
+    The nodes in `spared` stay whatever the feeds show. Without feeds, nothing is run.
     """
     nodes = {str(node.outputs[0].name): node for node in narrowable(model, dtype)}
     overflowing = _overflowing(model, nodes, feeds, seconds) if dtype == ir.DataType.FLOAT16 and feeds else []
@@ -65,7 +65,7 @@ def _floats_of(node: ir.Node) -> list[ir.Value]:
     return [value for value in (*node.inputs, *node.outputs) if value and value.name and value.dtype == FLOAT]
 
 
-def _overflowing(model: ir.Model, nodes: dict[str, ir.Node], feeds: Sequence[Tensors], seconds: float) -> list[str]:
+def _overflowing(model: ir.Model, nodes: dict[str, ir.Node], feeds: Iterable[Tensors], seconds: float) -> list[str]:
     values = {str(value.name): value for node in nodes.values() for value in _floats_of(node)}
     weights = {name: value.const_value.numpy() for name, value in values.items() if value.const_value is not None}
     largest = {name: float(np.abs(array[np.isfinite(array)]).max(initial=0)) for name, array in weights.items()}

@@ -14,25 +14,25 @@ from modelkiln.contract.report import KeptNode, Reduction, Validation
 from modelkiln.contract.steps import reduced_model
 from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.check.comparison import check
-from modelkiln.conversion.check.reference import Pin
-from modelkiln.conversion.check.results import Comparison
+from modelkiln.conversion.check.results import CallInTrial, Comparison
 from modelkiln.conversion.check.tolerance import LOSS_LIMITS, Tolerance
 from modelkiln.conversion.check.trials.free_sizes import sizes_tried
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.errors import ExportError, RunError
-from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import LAYERS
 from modelkiln.conversion.core.runner import Runner
+from modelkiln.conversion.core.state_loop import StateLoop
 from modelkiln.conversion.core.tensors import Tensors
-from modelkiln.conversion.core.trial import Call, Trial, calls_of
+from modelkiln.conversion.core.trial import Trial, calls_of
 from modelkiln.conversion.passes import ChangeOpsetPass, LowerIrVersionPass, SinglePrecisionPass
 from modelkiln.conversion.passes.narrowing import BFLOAT16_OPSET
 from modelkiln.conversion.passes.opset import opset_of
+from modelkiln.conversion.precision.full_model import FullModel
 from modelkiln.conversion.precision.half_precision import in_half_precision, twin_runner
 from modelkiln.conversion.precision.int8_layers import in_int8
 from modelkiln.conversion.precision.offsets import nodes_with_offsets
-from modelkiln.conversion.precision.sample_split import LEAST_TO_SPLIT, SampleSplit, split_samples
+from modelkiln.conversion.precision.sample_split import LEAST_TO_SPLIT, Calls, SampleSplit, split_samples
 from modelkiln.conversion.precision.small_examples import about_small_examples
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -60,7 +60,8 @@ class Reducer:
         samples: Samples | None,
         seconds: float,
     ) -> None:
-        self._shapes, self._checked, self._pins = result.shapes, result.validation, result.pins
+        self._shapes, self._checked = result.shapes, result.validation
+        self._full = FullModel(result.file.model, result.shapes, result.pins, seconds)
         self._trials, self._at_profiles = result.trials if result.has_passed else [], at_profiles
         self._tolerance = replace(tolerance, loss=LOSS_LIMITS[options.precision])
         self._options, self._samples, self._seconds = options, samples, seconds
@@ -69,33 +70,33 @@ class Reducer:
 
     def reduce(self, model: ir.Model) -> tuple[ir.Model, Path, Reduction]:
         """The reduced model, its file and its report. For fp32, only float64 is reduced."""
-        precision, full, model = self._options.precision, model, SinglePrecisionPass()(model).model
+        precision, model = self._options.precision, SinglePrecisionPass()(model).model
         reduction = Reduction(
             precision=precision, artifact=reduced_model(precision), validation=Validation(verdict="not_run")
         )
         if precision == "int8":
             split = self._split_samples()
             reduction.calibration_examples = split.calibration_examples
-            model, reduction.kept_in_fp32 = self._quantised(model, full, split)
+            model, reduction.kept_in_fp32 = self._quantised(model, split)
         elif precision != "fp32":
-            model, reduction.kept_in_fp32 = self._narrowed(model, full, _TYPES[precision])
+            model, reduction.kept_in_fp32 = self._narrowed(model, _TYPES[precision])
         LowerIrVersionPass()(model)
         path = onnx_files.save_for_delivery(model, reduction.artifact)
         reduction.validation = self._validation(path)
         return model, path, reduction
 
-    def _quantised(self, model: ir.Model, full: ir.Model, split: SampleSplit) -> tuple[ir.Model, list[KeptNode]]:
+    def _quantised(self, model: ir.Model, split: SampleSplit) -> tuple[ir.Model, list[KeptNode]]:
         """The int8 model, and the layers that stay in float32. The samples that judge it have no say in either."""
-        tuning = self._trials_on(split.tuning, full, "samples that calibrated it")
+        tuning = self._trials_on(split.tuning, "samples that calibrated it")
 
         def measure(quantised: ir.Model) -> tuple[float, Tensors | None]:
             with contextlib.suppress(RunError):  # The validation reports that.
                 if tuning:
-                    comparison = check(None, twin_runner(quantised, self._seconds), tuning, self._tolerance)
-                    return comparison.tolerance_used, comparison.worst_place.call.feed
+                    comparison = check(None, self._twin(quantised), tuning, self._tolerance)
+                    return comparison.tolerance_used, self._full.graph_feed_at(comparison.worst_place)
             return math.inf, None
 
-        if held_out := self._trials_on(split.held_out, full, "samples that were held out from calibration"):
+        if held_out := self._trials_on(split.held_out, "samples that were held out from calibration"):
             self._trials = held_out
         elif self._trials:
             # Generated inputs lie outside the calibrated ranges.
@@ -104,19 +105,22 @@ class Reducer:
                 "int8 was checked on the samples that calibrated it, since there are too few to hold any out, so its "
                 f"error in use may be larger. Send at least {LEAST_TO_SPLIT} `samples`, and better some hundreds."
             )
-        return in_int8(model, split.calibration, measure, self._seconds)
+        return in_int8(model, self._full.graph_feeds(split.calibration), measure, self._seconds)
 
-    def _narrowed(self, model: ir.Model, full: ir.Model, dtype: ir.DataType) -> tuple[ir.Model, list[KeptNode]]:
+    def _narrowed(self, model: ir.Model, dtype: ir.DataType) -> tuple[ir.Model, list[KeptNode]]:
         """The fp16 or bf16 model, and the nodes that stay in float32."""
         if dtype == ir.DataType.BFLOAT16 and not self._options.opset:
             with contextlib.suppress(ExportError):  # Fewer of its nodes can then be reduced.
                 model = ChangeOpsetPass(max(opset_of(model), BFLOAT16_OPSET))(model).model
-        if self._sample_count > sum(trial.first.batch or 1 for trial in self._trials if trial.is_from_samples):
+        if self._sample_count > sum(
+            call.batch or 1 for call in calls_of(trial for trial in self._trials if trial.is_from_samples)
+        ):
             # The full model's trials took the first samples, which may all be of one class or one hour.
-            drawn = self._trials_on(self._split_samples().held_out, full, "a draw from all of your samples")
+            drawn = self._trials_on(self._split_samples().held_out, "a draw from all of your samples")
             self._trials = [*self._trials, *drawn]
         spared = nodes_with_offsets(model) if self._sample_count < _LEAST_SAMPLES_FOR_A_SPREAD else set()
-        feeds = [call.feed for call in calls_of([*self._trials, *self._at_profiles])]
+        trials = [*self._trials, *self._at_profiles]
+        feeds = self._full.graph_feeds(trial.feeds for trial in trials) if trials else None
         model, kept = in_half_precision(model, dtype, feeds, self._worst_feed, self._seconds, spared)
         self._warn_if_little_is_reduced(model, dtype)
         return model, kept
@@ -125,17 +129,13 @@ class Reducer:
         assert self._samples
         return split_samples(self._samples, self._shapes, max(self._checked.batch_sizes, default=1))
 
-    def _trials_on(self, feeds: list[Tensors], full: ir.Model, description: str) -> list[Trial]:
+    def _trials_on(self, sequences: list[Calls], description: str) -> list[Trial]:
         """Further trials, in which the full model stands for the original. There are none unless it has passed."""
-        if not (feeds and self._trials):
-            return []
-        runner, names = OnnxRunner(onnx_files.save_draft(full), self._seconds), list(self._trials[0].first.expected)
-        trials = []
-        for feed in (Pin.applied(self._pins, feed) for feed in feeds):
-            batch = next((feed[name].shape[axis] for name, axis in self._shapes.batch_axes.items()), None)
-            with contextlib.suppress(RunError):  # As the full model's own trials leave out a sample that it refuses.
-                trials.append(Trial(description, [Call(feed, runner.run(feed, names), batch)], is_from_samples=True))
-        return trials
+        return self._full.trials(sequences, list(self._trials[0].first.expected), description) if self._trials else []
+
+    def _twin(self, model: ir.Model) -> StateLoop:
+        """A runner that rounds as the reduced model does, and is fed back its own state. Raises `RunError`."""
+        return StateLoop(twin_runner(model, self._seconds).run, self._shapes)
 
     def _check(self, runner: Runner, trials: list[Trial], tolerance: Tolerance) -> Comparison:
         """The worse of the check on all trials and that on the samples alone.
@@ -163,9 +163,9 @@ class Reducer:
         The profiles' trials are large, so they are run last, and an error is never traced on one of them.
         """
         try:
-            runner = twin_runner(narrowed, self._seconds)
+            runner = self._twin(narrowed)
         except RunError:
-            return self._trials[0].first.feed
+            return self._full.graph_feed_at(CallInTrial(self._trials[0], 0))
         ours = replace(self._tolerance, options=ValidationOptions())
 
         def is_close(trials: list[Trial], by_ours: Comparison) -> bool:
@@ -180,14 +180,14 @@ class Reducer:
         # One example shows too little of a tensor's spread to tell where the error grows.
         far = [each for each in usual.output_results if each.difference.tolerance_used > _SHARE_TO_AIM_FOR]
         in_batches = [each for each in far if (each.place.call.batch or 1) > 1]
-        return replace(usual, output_results=in_batches or usual.output_results).worst_place.call.feed
+        return self._full.graph_feed_at(replace(usual, output_results=in_batches or usual.output_results).worst_place)
 
     def _validation(self, path: Path) -> Validation:
         if not self._trials:
             return Validation(verdict="not_run", reason=self._checked.reason)
         try:
             onnx.checker.check_model(path, full_check=True)
-            runner = twin_runner(onnx_files.load(path), self._seconds)
+            runner = self._twin(onnx_files.load(path))
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RunError) as error:
             return Validation(verdict="failed", reason=f"It does not run: {gist(error)}")
         trials = [*self._trials, *self._at_profiles]
@@ -203,7 +203,7 @@ class Reducer:
         comparison.write_into(validation)
         self.warnings += comparison.warnings(path.name)
         if validation.verdict == "passed":
-            real = list(calls_of([trial for trial in trials if trial.is_from_samples]))
+            real = [trial for trial in trials if trial.is_from_samples]
             self.warnings += about_small_examples(runner, real, path.name)
         return validation
 

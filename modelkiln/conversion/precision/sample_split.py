@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
-from modelkiln.conversion.check.trials.samples import Samples
+from modelkiln.conversion.check.continuation import MOST_SAMPLE_CALLS, continued
+from modelkiln.conversion.check.trials.samples import Samples, consecutive_calls
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.tensors import BATCH, Array, Tensors
 
@@ -19,30 +21,35 @@ _MOST_HELD_OUT = 96
 _MOST_CALLS = 12
 _LARGE_BATCH = 32
 _VALUES_IN_A_CALL = 2**20
+_MOST_CALLS_OF_A_STREAM = 4096
+
+Calls = Sequence[Tensors]  # The feeds of one trial.
 
 
 @dataclass(frozen=True)
 class SampleSplit:
-    """Two seeded draws from all of the samples, which may be in any order, such as by class or by time."""
+    """Two parts of the samples. Unless they are a stream's, those are seeded draws, since they may be in any order."""
 
     calibration_examples: int
-    calibration: Iterator[Tensors]
-    tuning: list[Tensors]  # Some of the samples that calibrate, for choosing the layers that stay in float32.
-    held_out: list[Tensors]  # Empty if there are too few samples.
+    calibration: Iterator[Calls]
+    tuning: list[Calls]  # Some of the samples that calibrate, for choosing the layers that stay in float32.
+    held_out: list[Calls]  # Empty if there are too few samples.
 
 
 def split_samples(samples: Samples, shapes: InputShapes, tried_batch: int) -> SampleSplit:
     """Split the samples. `tried_batch` is the largest batch that the model has run at."""
     samples = samples.as_rows(shapes.shapes, shapes.batched)
+    if shapes.is_a_stream:
+        return _split_in_time(samples, shapes)
     found = {name: _example_axis(array, shapes.shapes[name]) for name, array in samples.arrays.items()}
     axes = {name: axis for name, axis in found.items() if axis is not None}
     count = max((samples.arrays[name].shape[axis] for name, axis in axes.items()), default=1)
 
-    def feeds(examples: Array, batch: int) -> Iterator[Tensors]:
+    def feeds(examples: Array, batch: int) -> Iterator[Calls]:
         for start in range(0, len(examples), batch):
             chosen = examples.take(range(start, start + batch), mode="wrap")
             drawn = {name: samples.arrays[name].take(chosen, axis, mode="wrap") for name, axis in axes.items()}
-            yield Samples(samples.arrays | drawn).feed(shapes.shapes, batch, 0)
+            yield continued(Samples(samples.arrays | drawn).feed(shapes.shapes, batch, 0), shapes)
 
     fixed = _fixed_batch(samples, shapes, axes)
     values = sum(array.size for array in samples.arrays.values())
@@ -60,12 +67,20 @@ def split_samples(samples: Samples, shapes: InputShapes, tried_batch: int) -> Sa
         drawn = calibration[~np.isin(calibration, extreme)]
         calibration = np.concatenate([drawn[: _MOST_FOR_CALIBRATION - len(extreme)], extreme])
 
-    def in_batches(examples: Array) -> list[Tensors]:
+    def in_batches(examples: Array) -> list[Calls]:
         calls = math.ceil(len(examples) / batch)
         return list(feeds(examples, fixed or math.ceil(len(examples) / calls))) if calls else []
 
     tuning = calibration[: max(held, LEAST_TO_SPLIT)]
     return SampleSplit(len(calibration), feeds(calibration, fixed or 1), in_batches(tuning), in_batches(order[:held]))
+
+
+def _split_in_time(samples: Samples, shapes: InputShapes) -> SampleSplit:
+    """Hold out the last of consecutive calls. A draw would give the state values that it never has in use."""
+    calls = list(islice(consecutive_calls(samples, shapes, shapes.new_batch or 1), _MOST_CALLS_OF_A_STREAM))
+    held = max(math.ceil(_HELD_OUT_SHARE * len(calls)), _LEAST_HELD_OUT) * (len(calls) >= LEAST_TO_SPLIT)
+    first, last = calls[: len(calls) - held], calls[len(calls) - held :]
+    return SampleSplit(len(first), iter([first]), [first[:MOST_SAMPLE_CALLS]], [last] if last else [])
 
 
 def _most_extreme(examples: Array, samples: Samples, axes: dict[str, int]) -> Array:

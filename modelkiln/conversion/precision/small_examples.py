@@ -5,19 +5,21 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from modelkiln.conversion.core.runner import Runner
+from modelkiln.conversion.core.state_loop import replay
 from modelkiln.conversion.core.tensors import Array
-from modelkiln.conversion.core.trial import Call
+from modelkiln.conversion.core.trial import Call, Trial, calls_of
 
 _LEAST_EXAMPLES = 16
 _LOST = 0.5  # The median error, as a share of the median distance from the median example.
 
 
-def about_small_examples(runner: Runner, calls: Sequence[Call], artifact: str) -> Iterator[str]:
+def about_small_examples(runner: Runner, trials: Sequence[Trial], artifact: str) -> Iterator[str]:
     """A warning for each such output. It is no failure, since only the caller knows whether small results matter."""
+    calls = calls_of(trials)
     if sum(call.batch or 1 for call in calls) < _LEAST_EXAMPLES:
         return
     names = [name for name, array in calls[0].expected.items() if array.dtype.kind == "f"]
-    results = [runner.run(call.feed, names) for call in calls] if names else []
+    results = [each for trial in trials for each in replay(runner, trial.feeds, names)] if names else []
     for name in names:
         expected = _as_examples([call.expected[name] for call in calls], calls)
         actual = _as_examples([result[name] for result in results], calls)

@@ -12,13 +12,16 @@ from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.serving import repository
 from modelkiln.conversion.serving.batching import leads_with_the_batch, wants_dynamic_batching
+from modelkiln.conversion.serving.implicit_state import served_state
 
 _ONNX_BATCH_LIMIT = 64
 
 ReportedShapes = dict[str, list[int | None]]
 
 
-def write_for_onnx(folder: Path, shapes: ReportedShapes | None, options: Options, report: Report) -> None:
+def write_for_onnx(
+    folder: Path, shapes: ReportedShapes | None, options: Options, report: Report, *, keeps_state: bool = False
+) -> None:
     """Write triton.zip for ONNX Runtime's backend. `shapes` are that runtime's for model.onnx, if it loads it."""
     if shapes is None:
         report.warnings.append("There is no triton.zip for the ONNX model, since ONNX Runtime cannot run it.")
@@ -32,9 +35,11 @@ def write_for_onnx(folder: Path, shapes: ReportedShapes | None, options: Options
     if fault := next(filter(None, map(_why_not_served, (*inputs, *outputs))), None):
         report.warnings.append(f"There is no triton.zip: {fault}.")
         return
-    obstacle = _fixed_first_axis([*inputs, *outputs])
+    state = served_state(folder, inputs, report) if keeps_state else []
+    obstacle = _fixed_first_axis([*inputs, *outputs]) or _scalar_rows(state)
     is_dynamic = wants_dynamic_batching(report, options.triton, obstacle)
     has_a_batch = leads_with_the_batch(report) and not obstacle and report.independent_rows is not False
+    has_a_batch &= is_dynamic or not state  # The sequence batcher joins requests wherever there is a batch.
     *weights, graph = onnx_files.files_of(folder / name)
     # With external weights, Triton wants a folder in the model's place.
     files = {f"{MODEL}/{MODEL}" if weights else MODEL: graph} | {f"{MODEL}/{file.name}": file for file in weights}
@@ -42,14 +47,14 @@ def write_for_onnx(folder: Path, shapes: ReportedShapes | None, options: Options
     _write(
         folder,
         name,
-        repository.ServedModel("onnxruntime_onnx", files, inputs, outputs, limit, is_dynamic),
+        repository.ServedModel("onnxruntime_onnx", files, inputs, outputs, limit, is_dynamic, state=state),
         options,
         report,
     )
 
 
-def write_for_engine(folder: Path, options: Options, report: Report) -> None:
-    """Write triton.zip for TensorRT's backend, in place of the ONNX model's."""
+def write_for_engine(folder: Path, options: Options, report: Report, converted: Path | None = None) -> None:
+    """Write triton.zip for TensorRT's backend, in place of the ONNX model's. `converted` has that model's files."""
     engine = report.engine
     assert engine and options.engine
     specs, shape_tensors = [*engine.inputs, *engine.outputs], [*engine.shape_inputs, *engine.shape_outputs]
@@ -59,7 +64,9 @@ def write_for_engine(folder: Path, options: Options, report: Report) -> None:
         report.warnings.append(f"Triton cannot serve this engine: {fault}.{instead}")
         return
     limit = _batch_limit(engine.profiles) if leads_with_the_batch(report) else 0
-    obstacle = _fixed_first_axis(specs)
+    keeps_state = report.triton and report.triton.implicit_state
+    state = served_state(converted or folder, engine.inputs, report) if keeps_state else []
+    obstacle = _fixed_first_axis(specs) or _scalar_rows(state)
     if shape_tensors:
         obstacle = f"Triton would put the batch size in front of the shape tensor {shape_tensors[0]}"
     elif not limit:
@@ -81,6 +88,7 @@ def write_for_engine(folder: Path, options: Options, report: Report) -> None:
         dynamic_batching=is_dynamic,
         shape_tensors=shape_tensors,
         further_lines=lines,
+        state=state,
     )
     _write(folder, ENGINE, served, options, report)
 
@@ -94,6 +102,7 @@ def _write(folder: Path, artifact: str, model: repository.ServedModel, options: 
         artifact=artifact,
         max_batch_size=model.max_batch_size,
         dynamic_batching=model.dynamic_batching,
+        implicit_state=bool(model.state),
     )
 
 
@@ -122,6 +131,11 @@ def _why_not_served(spec: TensorSpec) -> str | None:
 def _fixed_first_axis(specs: Sequence[TensorSpec]) -> str | None:
     fixed = (spec.name for spec in specs if not spec.shape or isinstance(spec.shape[0], int))
     return next((f"the first axis of {name} is fixed" for name in fixed), None)
+
+
+def _scalar_rows(state: Sequence[repository.ServedState]) -> str | None:
+    names = (piece.input.name for piece in state if piece.initial.ndim == 1)
+    return next((f"Triton cannot keep {name}, which is one number for each row" for name in names), None)
 
 
 def _batch_limit(profiles: Sequence[Profile]) -> int:

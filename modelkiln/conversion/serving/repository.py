@@ -1,4 +1,4 @@
-"""Write a Triton model repository: its configuration, its label files and its model."""
+"""Write a Triton model repository: its configuration, its label files, its first state and its model."""
 
 import shutil
 import zipfile
@@ -12,10 +12,22 @@ from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import TritonOptions
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.names import match_name
+from modelkiln.conversion.core.tensors import Array
 
 _FLOATS = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DATA_TYPES = _FLOATS | {name: name.upper() for name in (*_INTEGERS, "bool", "string")}
+_IDLE_SECONDS = 60  # After so long without a request, Triton forgets a sequence. Its own default is one second.
+_LIVE_SEQUENCES = 64
+
+
+@dataclass(frozen=True)
+class ServedState:
+    """A piece of state that Triton keeps between the requests of a sequence."""
+
+    input: TensorSpec
+    output: str
+    initial: Array
 
 
 @dataclass(frozen=True)
@@ -30,13 +42,15 @@ class ServedModel:
     dynamic_batching: bool
     shape_tensors: Collection[str] = ()
     further_lines: Sequence[str] = field(default_factory=list)
+    state: Sequence[ServedState] = ()  # These are among `inputs` and `outputs`.
 
 
 def write(path: Path, model: ServedModel, options: TritonOptions) -> None:
     """Write the zip. Its entries carry no date, so the same model gives the same bytes. Weights do not compress."""
     labels = labels_by_output(model.outputs, options)
     label_files = {name: f"labels{f'_{number}' * (len(labels) > 1)}.txt" for number, name in enumerate(labels)}
-    texts = {"config.pbtxt": _config(model, options, label_files)}
+    texts: dict[str, str | bytes] = {"config.pbtxt": _config(model, options, label_files)}
+    texts |= {f"initial_state/{number}": piece.initial.tobytes() for number, piece in enumerate(model.state)}
     texts |= {label_files[name]: "".join(f"{label}\n" for label in own) for name, own in labels.items()}
     draft = path.with_suffix(".draft")
     with zipfile.ZipFile(draft, "w") as archive:
@@ -69,9 +83,14 @@ def labels_by_output(outputs: Sequence[TensorSpec], options: TritonOptions) -> d
 
 def _config(model: ServedModel, options: TritonOptions, label_files: Mapping[str, str]) -> str:
     lines = [f"name: {_quoted(options.name)}", f'platform: "{model.platform}"']
-    lines += [f"max_batch_size: {model.max_batch_size}", *["dynamic_batching {}"] * model.dynamic_batching]
+    lines.append(f"max_batch_size: {model.max_batch_size}")
+    lines += _sequence_batching(model) if model.state else ["dynamic_batching {}"] * model.dynamic_batching
+    # ONNX Runtime's backend finds the shape of a scalar only among the outputs.
+    implicit = {piece.input.name for piece in model.state} | {
+        piece.output for piece in model.state if piece.input.shape
+    }
     for side, specs in (("input", model.inputs), ("output", model.outputs)):
-        for spec in specs:
+        for spec in (spec for spec in specs if spec.name not in implicit):
             fields = [f"name: {_quoted(spec.name)}", f"data_type: TYPE_{DATA_TYPES[spec.dtype]}"]
             fields += _dimensions(spec, is_batched=model.max_batch_size > 0)
             fields += ["is_shape_tensor: true"] if spec.name in model.shape_tensors else []
@@ -79,6 +98,30 @@ def _config(model: ServedModel, options: TritonOptions, label_files: Mapping[str
                 fields.append(f"label_filename: {_quoted(label_files[spec.name])}")
             lines += [f"{side} {{", *(f"  {each}" for each in fields), "}"]
     return "\n".join([*lines, *model.further_lines]) + "\n"
+
+
+def _sequence_batching(model: ServedModel) -> list[str]:
+    """The strategy `oldest` joins only requests of one shape, and pads no batch with rows that have no sequence."""
+    is_batched, lines = model.max_batch_size > 0, list[str]()
+    for number, piece in enumerate(model.state):
+        dtype = f"data_type: TYPE_{DATA_TYPES[piece.input.dtype]}"
+        first = list(piece.initial.shape[is_batched:]) or [1]
+        lines += [
+            "state {",
+            f"  input_name: {_quoted(piece.input.name)}",
+            f"  output_name: {_quoted(piece.output)}",
+            f"  {dtype}",
+            f"  {_dimensions(piece.input, is_batched=is_batched)[0]}",
+            f'  initial_state {{ name: "saved" {dtype} dims: {first} data_file: "{number}" }}',
+            "}",
+        ]
+    return [
+        "sequence_batching {",
+        f"  max_sequence_idle_microseconds: {_IDLE_SECONDS * 10**6}",
+        f"  oldest {{ max_candidate_sequences: {_LIVE_SEQUENCES} }}",
+        *(f"  {line}" for line in lines),
+        "}",
+    ]
 
 
 def _dimensions(spec: TensorSpec, *, is_batched: bool) -> list[str]:

@@ -97,7 +97,7 @@ def _calls_needed(loop: StateLoop, streams: Sequence[Sequence[Tensors]], limits:
 
 def _calls_to_limits(first: Array, second: Array, reached: Array, constants: GraphConstants) -> Iterator[int]:
     """The calls after which a piece of state, with these values after the first two, meets each of its constants."""
-    possible = [*constants.size_limits]
+    possible: list[float] = [*constants.size_limits]
     if first.shape == second.shape and first.dtype.kind in "iuf" and first.size:
         is_a_count = ~reached | (first.dtype.kind in "iu" and first.dtype.itemsize >= _COUNTER_BYTES)
         possible += [*constants.divisors, *constants.compared] * bool(np.any(is_a_count))

@@ -1,16 +1,18 @@
 """A decoder's key-value cache as plain tensors, which a graph can take and give."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from modelkiln.conversion.core.state import State
 from modelkiln.conversion.core.tensors import BATCH, Tensors
 
+PAST, PRESENT = "past_key_values", "present"  # The names that other exporters and runtimes use.
 _PARTS = {"key": "keys", "value": "values"}  # By their names in the result, the library's.
 
 
@@ -18,7 +20,7 @@ def unknown_kind(cache: Any) -> str | None:
     """The name of the class that makes a cache more than keys and values for each token, if there is one."""
     if type(cache) is not transformers.DynamicCache:
         return type(cache).__name__
-    kinds = (type(layer) for layer in cache.layers)
+    kinds = (type(layer) for layer in cache.layers if type(layer) is not DummyLayer)
     return next((kind.__name__ for kind in kinds if kind not in (DynamicLayer, DynamicSlidingWindowLayer)), None)
 
 
@@ -47,14 +49,14 @@ class _TensorLayer(DynamicLayer):
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """The layers of a model's cache. The names are those that other exporters and runtimes use."""
+    """The layers of a model's cache."""
 
     count: int
     windows: Mapping[int, int | None]  # For each layer that is in use: its sliding window, if it has one.
 
     @classmethod
     def of(cls, cache: Any) -> "CacheLayout":
-        used = {number: layer for number, layer in enumerate(cache.layers) if layer.is_initialized}
+        used = {number: layer for number, layer in enumerate(cache.layers) if getattr(layer, "is_initialized", False)}
         return cls(len(cache.layers), {at: getattr(layer, "sliding_window", None) for at, layer in used.items()})
 
     def tensors(self, cache: Any, prefix: str) -> dict[str, torch.Tensor]:
@@ -70,17 +72,22 @@ class CacheLayout:
         for number, window in self.windows.items():
             length = "past_sequence" if window is None else f"past_window_{window}"
             for name in (f"{number}.{part}" for part in _PARTS):
-                array = example[f"past_key_values.{name}"]
+                array = example[f"{PAST}.{name}"]
                 shape = [batch, array.shape[1], length, array.shape[3]]
                 empty = array[: 1 if batch == BATCH else None, :, :0].copy()
-                pieces.append(State(f"past_key_values.{name}", f"present.{name}", empty, shape))
+                pieces.append(State(f"{PAST}.{name}", f"{PRESENT}.{name}", empty, shape))
         return pieces
+
+    def longest(self, tensors: Mapping[str, torch.Tensor]) -> int:
+        """How many tokens the layer with the widest view holds."""
+        number = max(self.windows, key=lambda number: self.windows[number] or math.inf)
+        return tensors[f"{PAST}.{number}.key"].shape[-2]
 
     def cache(self, tensors: Mapping[str, torch.Tensor], tokens_seen: int) -> Any:
         """The library's kind of cache, holding the graph's inputs."""
         cache = transformers.DynamicCache()
         cache.layers = [DynamicLayer() for _ in range(self.count)]  # type: ignore[no-untyped-call]
         for number, window in self.windows.items():
-            keys, values = (tensors[f"past_key_values.{number}.{part}"] for part in _PARTS)
+            keys, values = (tensors[f"{PAST}.{number}.{part}"] for part in _PARTS)
             cache.layers[number] = _TensorLayer(keys, values, window, tokens_seen)
         return cache

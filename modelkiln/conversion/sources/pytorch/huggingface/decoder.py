@@ -10,7 +10,7 @@ import torch
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError
-from modelkiln.contract.report import TensorSpec
+from modelkiln.contract.report import Findings, TensorSpec
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.input_shapes import asked_inputs
 from modelkiln.conversion.core.original import Original
@@ -19,11 +19,12 @@ from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
 from modelkiln.conversion.sources.pytorch.eager.source import eager_source
-from modelkiln.conversion.sources.pytorch.huggingface.cache import CacheLayout, unknown_kind
+from modelkiln.conversion.sources.pytorch.huggingface.cache import PAST, PRESENT, CacheLayout, unknown_kind
 from modelkiln.conversion.sources.pytorch.huggingface.loaded import tensors_of
 
-_IDS, _MASK, _CACHE = "input_ids", "attention_mask", "past_key_values"
-_OTHER_CACHES = ("cache_params", "state", "mems", "past_buckets_states")  # Among the results of other architectures.
+_IDS, _MASK = "input_ids", "attention_mask"
+# What models call their cache, among their results and their arguments. Uploaded code may have the older names.
+_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _CACHED_TOKENS = (5, 10)  # In the two examples. No other free size of theirs is the same.
 _WITHOUT_CACHE = "Without a cache it can still score text, or generate by taking the whole sequence in each call."
 
@@ -33,10 +34,10 @@ class DecoderOriginal(Original):
 
     def __init__(self, module: Any, signature: Signature) -> None:
         self.signature, self._model = signature, EagerModel(module, self._call)
-        self.returned: Mapping[str, Any] = {}  # All that the last call gave.
+        self.cache: dict[str, Any] = {}  # What the last call returned, by the model's name for it.
 
     def reset(self) -> None:
-        self.returned = {}
+        self.cache = {}
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         results = self._model.run({name: feed[name] for name in self.signature.input_names})
@@ -47,10 +48,9 @@ class DecoderOriginal(Original):
         if _takes_positions(module):
             positions = module._prepare_position_ids_for_generation(tensors[_IDS], tensors)
             arguments["position_ids"] = positions[..., -tensors[_IDS].shape[-1] :]
-        if _CACHE in self.returned:
-            arguments[_CACHE] = self.returned[_CACHE]
-        self.returned = module(**arguments, use_cache=True)
-        return tensors_of(self.returned)
+        results = module(**arguments, **self.cache, use_cache=True)
+        self.cache = {name: value for name, value in results.items() if name in _CACHES}
+        return tensors_of(results)
 
 
 def with_cache(plain: Source, module: Any, examples: Sequence[Tensors], context: Context) -> Source:
@@ -61,23 +61,23 @@ def with_cache(plain: Source, module: Any, examples: Sequence[Tensors], context:
         original.run(examples[0], [])
     except RunError as error:
         raise _refusal(f"{name} does not run with its cache: {error}", name) from error
-    caches = [original.returned[key] for key in (_CACHE, *_OTHER_CACHES) if key in original.returned]
-    if not caches:
+    if not original.cache:
         context.findings.record(without_cache(f"{name} returns none."))
         return plain
-    if kind := unknown_kind(caches[0]):
+    argument, cache = next(iter(original.cache.items()))
+    if kind := unknown_kind(cache):
         what = "state of its own" if kind in ("list", "tuple") else f"a cache of the kind {kind}"
         raise _refusal(f"{name} keeps {what}. Only a cache of keys and values for each token can be converted.", name)
     if _MASK not in signature.input_names:
         raise _refusal(f"{name} gets no {_MASK}, which would say how many tokens its cache has.", name)
     _refuse_a_fixed_length(signature, context)
 
-    layout = CacheLayout.of(caches[0])
+    layout = CacheLayout.of(cache)
     examples = [_behind_a_cache(*pair, original, layout) for pair in zip(examples, _CACHED_TOKENS, strict=True)]
     state = layout.state(examples[0], (signature.inputs[0].shape or [1])[0] or 1)
     original.signature = replace(signature, state=state, history_mask=_MASK, usual_sizes={})
     original.input_facts = plain.original.input_facts
-    explicit = _with_explicit_cache(module, signature.input_names, layout)
+    explicit = _with_explicit_cache(module, signature.input_names, argument, layout)
     try:
         results = explicit.run(examples[0])
     except RunError as error:
@@ -85,7 +85,7 @@ def with_cache(plain: Source, module: Any, examples: Sequence[Tensors], context:
     inputs: list[TensorSpec] = [*signature.inputs, *(piece.spec for piece in state)]
     outputs = [*signature.output_names, *(piece.output for piece in state)]
     of_the_graph = replace(
-        context, options=context.options.model_copy(update={"outputs": outputs}), findings=type(context.findings)()
+        context, options=context.options.model_copy(update={"outputs": outputs}), findings=Findings()
     )
     exporter = eager_source(explicit, Signature(inputs, []), examples, results, of_the_graph).exporter
     summary = f"{_MASK} covers the cached tokens and then the new ones. The positions follow from it, as in generate()."
@@ -98,16 +98,19 @@ def without_cache(evidence: str) -> Edit:
     return Edit.inferred("state", summary, evidence)
 
 
-def _with_explicit_cache(module: Any, inputs: Sequence[str], layout: CacheLayout) -> EagerModel:
+def _with_explicit_cache(module: Any, inputs: Sequence[str], argument: str, layout: CacheLayout) -> EagerModel:
     def call(module: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         arguments: dict[str, Any] = {name: tensors[name] for name in inputs}
-        mask = tensors[_MASK]
-        tokens_seen = mask.shape[-1] - tensors[_IDS].shape[-1]
+        mask, new = tensors[_MASK], tensors[_IDS].shape[-1]
+        # Triton cannot begin with an empty cache. Its one token of zeros, which the mask leaves out, becomes padding.
+        uncovered = mask.new_zeros(mask.shape[0], layout.longest(tensors))[:, mask.shape[-1] - new :][:, :1]
+        arguments[_MASK] = mask = torch.cat([uncovered, mask], -1)
+        tokens_seen = mask.shape[-1] - new
         if _takes_positions(module):
             arguments["position_ids"] = ((mask.cumsum(-1) - 1) * mask)[:, tokens_seen:]
         cache = layout.cache(tensors, tokens_seen)
-        results = module(**arguments, past_key_values=cache, use_cache=True)
-        return tensors_of(results) | layout.tensors(cache, "present")
+        results = module(**arguments, **{argument: cache}, use_cache=True)
+        return tensors_of(results) | layout.tensors(cache, PRESENT)
 
     return EagerModel(module, call)
 
@@ -117,7 +120,8 @@ def _behind_a_cache(example: Tensors, count: int, original: DecoderOriginal, lay
     earlier = {name: array[:, :count] for name, array in example.items()}
     original.reset()
     original.run(earlier, [])
-    cache = {name: tensor.numpy() for name, tensor in layout.tensors(original.returned[_CACHE], _CACHE).items()}
+    (own,) = original.cache.values()
+    cache = {name: tensor.numpy() for name, tensor in layout.tensors(own, PAST).items()}
     original.reset()
     return example | {_MASK: np.concatenate([earlier[_MASK], example[_MASK]], -1)} | cache
 
