@@ -18,7 +18,7 @@ from modelkiln.cli.tf2onnx_flags import Tf2onnxFlags
 from modelkiln.contract.errors import Failure, ModelkilnError
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Report
-from modelkiln.contract.steps import ENGINE, LOG, data_file
+from modelkiln.contract.steps import ENGINE, INITIAL_STATE, LOG, data_file
 from modelkiln.public import conversion
 from modelkiln.public.client import Client
 from modelkiln.public.conversion import Conversion
@@ -98,11 +98,11 @@ def _read_options(text: str, from_flags: dict[str, Any]) -> Options:
 
 
 def _as_one_file(result: Conversion, output: Path) -> Conversion:
-    """Move the main artifact to the file `output`. Weights past 2 GB keep the name that the model knows them by."""
+    """Move the main artifact to the file `output`. Its first state, and weights past 2 GB, keep their names beside it."""
     wants_the_model = output.suffix == ".onnx" and result.path.name == ENGINE and result.report.engine
     name = result.report.engine.built_from if wants_the_model and result.report.engine else result.path.name
     output.parent.mkdir(parents=True, exist_ok=True)
-    places = {data_file(name): output.with_name(data_file(name)), name: output}
+    places = {own: output.with_name(own) for own in (data_file(name), INITIAL_STATE)} | {name: output}
     files = {
         name: Path(shutil.move(result.files[name], place)) for name, place in places.items() if name in result.files
     }

@@ -86,6 +86,7 @@ def deliver_model(path: Path, validation: Validation, options: Options, report: 
         "versions": report.provenance.versions,
         "options": options.of_the_model(),
     }
+    facts |= {"state": {pair.input: pair.output for pair in report.state}} if report.state else {}
     ours = {name: json.dumps(value, sort_keys=True) for name, value in facts.items()}
     ours |= {"format": str(report.format), "validation": validation.verdict}
     onnx_files.add_metadata(path, {METADATA_PREFIX + name: value for name, value in ours.items()})

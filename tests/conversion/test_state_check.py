@@ -3,42 +3,17 @@
 import numpy as np
 import pytest
 
-from tests.conversion.toy_state import converted_toy
+from tests.conversion.toy_state import (
+    GROWING,
+    PAIR,
+    TWO_PIECES,
+    converted_toy,
+    delay_line,
+    history,
+    two_pieces,
+    warm_up,
+)
 from tests.support import assert_close, noise
-
-PAIR = [noise(1, 4, seed=1), noise(1, 4, seed=2)]
-TWO_PIECES = """g (float[1,4] x, float[1,4] a, float[1,4] b) => (float[1,4] y, float[1,4] a2, float[1,4] b2) {{
-    sum = Add(x, a)  new_a = Tanh(sum)  new_b = Sub(a, x)  y = Mul(new_a, b)  a2 = Identity({})  b2 = Identity({})
-}}"""
-
-
-def two_pieces(x, a, b):
-    return np.tanh(x + a) * b, np.tanh(x + a), a - x
-
-
-def delay_line(length, lost=None):
-    """The output has the newest frame and the oldest. A fault may lose what passes one place in the middle."""
-    keep = ", ".join("0" if at == lost else "1" for at in range(length))
-    text = f"""g (float[1,1] x, float[1,{length}] line) => (float[1,1] y, float[1,{length}] next) {{
-        zero = Constant<value_ints=[0]>()  one = Constant<value_ints=[1]>()  end = Constant<value_ints=[9999]>()
-        keep = Constant<value=float[{length}] {{{keep}}}>()
-        oldest = Slice(line, zero, one, one)  rest = Slice(line, one, end, one)  two = Constant<value_ints=[-1]>()
-        newest = Slice(line, two, end, one)  both = Add(oldest, newest)  y = Add(both, x)
-        moved = Concat<axis=1>(rest, x)  next = Mul(moved, keep)
-    }}"""
-
-    def step(x, line):
-        return x + line[:, :1] + line[:, -1:], np.concatenate([line[:, 1:], x], 1)
-
-    return step, [np.zeros((1, length), np.float32)], text
-
-
-def warm_up(limit, later="Neg"):
-    text = f"""g (float[1,4] x, int64 count) => (float[1,4] y, int64 next) {{
-        one = Constant<value_int=1>()  limit = Constant<value_int={limit}>()  next = Add(count, one)
-        early = Less(count, limit)  late = {later}(x)  y = Where(early, x, late)
-    }}"""
-    return lambda x, count: (x if count < limit else -x, count + 1), [np.array(0)], text
 
 
 @pytest.fixture
@@ -123,3 +98,25 @@ def test_a_batch_that_is_asked_for_is_in_the_first_values_too_and_renaming_leave
 
     assert (converted.names("inputs"), converted.names("outputs")) == (["frame", "a", "b"], ["score", "a2", "b2"])
     assert_close(converted.stream([{"frame": noise(3, 4)}])[0]["score"], two_pieces(noise(3, 4), *PAIR)[0])
+
+
+def test_state_may_grow(toy):
+    converted = toy(history, [noise(1, 0)], GROWING).passed()
+
+    assert [spec.shape for spec in converted.report.inputs] == [["batch", 1], ["batch", "past_length"]]
+    assert converted.report.outputs[1].shape == ["batch", "total_length"]
+    xs = noise(9, 2, 1)
+    assert_close(converted.stream([{"x": x} for x in xs])[-1]["y"], xs.mean(0))
+
+
+def test_some_calls_in_a_row_differ_in_length(toy):
+    """The faulty export takes the last call's length to be this one's."""
+    text = """g (float[1,T] x, float[1,1] before) => (float[1,T] y, float[1,1] next) {{
+        sum = ReduceSum(x)  shape = Shape<start=1>(x)  length = Cast<to=1>(shape)  {}
+    }}"""
+    right = text.format("next = Div(sum, length)  y = Add(x, before)")
+    wrong = text.format("next = Identity(sum)  mean = Div(before, length)  y = Add(x, mean)")
+    model = lambda x, before: (x + before, x.mean(keepdims=True)), [np.zeros((1, 1), np.float32)]
+
+    toy(*model, right, dynamic_batch=False).passed()
+    toy(*model, wrong, dynamic_batch=False).failed("validation_failed", "calls of different sizes")

@@ -16,6 +16,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests.service.harness import eventually, free_port, running
 
 SERVER = Path(sys.prefix, "triton/pytriton/tritonserver")
+PACKAGES = [str(SERVER.parents[1]), sysconfig.get_path("purelib")]
 
 
 @dataclass
@@ -41,24 +42,35 @@ class Triton:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, find_program):
-    program, folder = find_program(str(SERVER / "bin/tritonserver")), tmp_path_factory.mktemp("triton")
-    backends, repository, port = folder / "backends", folder / "repository", free_port()
-    repository.mkdir()
+def backends(tmp_path_factory):
+    """A folder of stand-ins for the backends, and the environment variables that they need."""
+    folder = tmp_path_factory.mktemp("backends")
     for name in ("onnxruntime", "python", "tensorrt"):
-        (backends / name).mkdir(parents=True)
+        (folder / name).mkdir()
     stub = SERVER / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub"
     for file in (*(SERVER / "backends/python").glob("*triton*"), stub):
-        shutil.copy(file, backends / "python")
+        shutil.copy(file, folder / "python")
     # Triton's own Python takes no notice of PYTHONPATH.
-    packages = f"import sys; sys.path[:0] = {[str(SERVER.parents[1]), sysconfig.get_path('purelib')]}\n"
+    packages = f"import sys; sys.path[:0] = {PACKAGES}\n"
     for name in ("onnxruntime", "tensorrt"):
-        (backends / name / "model.py").write_text(packages + Path(__file__).with_name("backend.py").read_text())
+        (folder / name / "model.py").write_text(packages + Path(__file__).with_name("backend.py").read_text())
+    return folder, []
+
+
+@pytest.fixture(scope="module")
+def program(find_program):
+    return find_program(str(SERVER / "bin/tritonserver"))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, program, backends):
+    folder, port = tmp_path_factory.mktemp("triton"), free_port()
+    (repository := folder / "repository").mkdir()
     libraries = [sysconfig.get_config_var("LIBDIR"), str(SERVER.parents[1] / "nvidia_pytriton.libs")]
     variables = [f"PYTHONHOME={sys.base_prefix}", f"LD_LIBRARY_PATH={os.pathsep.join(libraries)}"]
     command = [
-        *("env", *variables, "CUDA_VISIBLE_DEVICES=-1", program),
-        *(f"--model-repository={repository}", f"--backend-directory={backends}", "--model-control-mode=explicit"),
+        *("env", *variables, *backends[1], "CUDA_VISIBLE_DEVICES=-1", program),
+        *(f"--model-repository={repository}", f"--backend-directory={backends[0]}", "--model-control-mode=explicit"),
         *("--grpc-address=127.0.0.1", f"--grpc-port={port}", "--allow-http=false", "--allow-metrics=false"),
         "--disable-auto-complete-config",
     ]

@@ -32,7 +32,7 @@ from modelkiln.conversion.check.trials.generation import (
     trials_from_samples,
 )
 from modelkiln.conversion.check.trials.input_usage import Usage
-from modelkiln.conversion.check.trials.long_sequence import long_sequence
+from modelkiln.conversion.check.trials.long_sequence import long_sequence, mixed_sizes
 from modelkiln.conversion.check.trials.prepared import prepared_trials
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.check.upload import compare_with_upload
@@ -207,14 +207,14 @@ class Validator:
         return result
 
     def _check_state(self, result: ValidatedModel, reference: Reference, tolerance: Tolerance) -> list[str]:
-        """Add the long sequence to a stream's trials and to its comparison. Returns the warnings about its state."""
+        """Add a stream's further trials to its result and its comparison. Returns the warnings about its state."""
         runner, trials = result.runner, result.trials
         assert runner and result.comparison
         if result.comparison.mismatch:
             return []
         long = long_sequence(reference, runner.loop, trials[0], result.candidate.state_limits(), self.seconds)
-        trials.append(long.trial)
-        result.comparison += check(reference, runner, [long.trial], tolerance)
+        trials += (further := [long.trial, *mixed_sizes(reference, trials)])
+        result.comparison += check(reference, runner, further, tolerance)
         if result.comparison.mismatch:
             return []
         if not all(_has_the_declared_sizes(result.file.model, trial) for trial in trials):

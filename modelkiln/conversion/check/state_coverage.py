@@ -1,6 +1,7 @@
 """Show that the trials depend on each piece of state, by running them without feeding that piece back."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.check.difference import compare
@@ -17,14 +18,17 @@ def coverage_warnings(
 ) -> list[str]:
     """A warning of the pieces in which a fault could have passed. `inner` has the intermediates that were compared."""
     names = list(dict.fromkeys([*trials[0].first.expected, *inner]))
-    runs = [(trial, list(replay(loop, trial.feeds, names))) for trial in trials]
+
+    @cache
+    def with_updates(number: int) -> list[Tensors]:
+        return list(replay(loop, trials[number].feeds, names))
 
     def shows(piece: State) -> bool:
         try:
             return any(
                 not compare(right[name], wrong[name], tolerance.for_tensor(name)).acceptable
-                for trial, results in runs
-                for right, wrong in zip(results, _without_updates(loop, piece, trial, names), strict=True)
+                for number, trial in enumerate(trials)
+                for right, wrong in zip(with_updates(number), _without_updates(loop, piece, trial, names), strict=True)
                 for name in names
             )
         except RunOutOfMemory:

@@ -1,5 +1,6 @@
 """Add a model's state to an engine's profile, with trials that take that state through its range."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from modelkiln.contract.options import Profile, ShapeRange
 from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.check.continuation import after_a_prompt
 from modelkiln.conversion.check.reference import Reference
+from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.state import State
 from modelkiln.conversion.core.tensors import BATCH, Array, Tensors, tiled
 from modelkiln.conversion.core.trial import Trial
@@ -43,9 +45,11 @@ class StateProfile:
         limits = {name: span for name, span in profile.items() if name != self._mask}
         if self._mask and trials:
             trials = [*trials, self._whole_context(trials[0], profile[self._mask])]
-        runs = [list(self._states_within(trial, limits | self._given)) for trial in trials]
-        trials = [replace(trial, calls=trial.calls[: len(run)]) for trial, run in zip(trials, runs, strict=True)]
-        seen = [state for run in runs for state in run]
+        seen: list[Tensors] = []
+        for number, trial in enumerate(trials := list(trials)):
+            with contextlib.suppress(RunError):  # The trial then stays whole, and the comparison fails on it.
+                seen += (states := list(self._states_within(trial, limits | self._given)))
+                trials[number] = replace(trial, calls=trial.calls[: len(states)])
         context = self._context(trials)
         points = {
             point: self._shapes.axis_sizes({name: getattr(span, point) for name, span in profile.items()})

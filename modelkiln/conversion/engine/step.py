@@ -112,7 +112,7 @@ def _record_refusal(obstacles: list[Obstacle], builder: str, is_a_trial: bool, r
     )
 
 
-def _shapes(report: Report, workspace: Workspace) -> InputShapes:
+def fed_back_shapes(report: Report, workspace: Workspace) -> InputShapes:
     """The inputs that the trials have, and the state that is fed back."""
     shapes = {spec.name: [size or "" for size in spec.shape or ()] for spec in report.inputs}
     initial = trial_files.read_arrays(workspace.upload / INITIAL_STATE) if report.state else {}
@@ -143,7 +143,9 @@ def _verify_and_deliver(
     warnings = []
     if trials:
         approximated = approximated_outputs(onnx_files.load(workspace.upload / engine.built_from))
-        warnings = verify(engine, trials, request.options, approximated, loaded.runner, _shapes(report, workspace))
+        warnings = verify(
+            engine, trials, request.options, approximated, loaded.runner, fed_back_shapes(report, workspace)
+        )
         report.warnings += warnings
     else:
         engine.validation = Validation(verdict="not_run", reason=report.validation.reason)

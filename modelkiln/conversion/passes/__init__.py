@@ -38,6 +38,7 @@ from modelkiln.conversion.passes.shape_inference import (
 )
 from modelkiln.conversion.passes.single_precision import SinglePrecisionPass
 from modelkiln.conversion.passes.string_gather import GatherStringsSinglyPass
+from modelkiln.conversion.passes.tied_weights import TieTransposedWeightsPass
 from modelkiln.conversion.passes.trip_count import LoopTripCountPass
 from modelkiln.conversion.passes.unsigned_weights import UnsignedWeightsPass
 from modelkiln.conversion.passes.weight_sharing import ShareEqualWeightsPass
@@ -99,5 +100,6 @@ OPTIMISATIONS: dict[str, Callable[[], ir.passes.PassBase]] = {
     "global pooling in place of a mean": MeanToGlobalPoolPass,
     "trip counts for loops": LoopTripCountPass,
     "the sharing of equal weights": ShareEqualWeightsPass,
+    "the tying of weights to a table": TieTransposedWeightsPass,
     "common subexpression elimination": CommonSubexpressionEliminationPass,
 }

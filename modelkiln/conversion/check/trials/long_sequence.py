@@ -1,4 +1,4 @@
-"""Make the trial that is long enough to fill a model's state, and to take its counters past their limits."""
+"""Make a stream's further trials: one that is long enough for all of its state, and one with calls of mixed sizes."""
 
 import logging
 import math
@@ -17,8 +17,8 @@ from modelkiln.conversion.core.trial import Trial
 
 _LEAST_CALLS = 32
 _MOST_CALLS = 2048
-_COUNTER_BYTES = 4  # Narrower integers are quantised values.
 _MOST_BYTES = 2**28  # Of the inputs and outputs of all calls, which are stored.
+_COUNTER_BYTES = 4  # Narrower integers are quantised values.
 
 _log = logging.getLogger(__name__)
 
@@ -43,25 +43,36 @@ def long_sequence(
     reference: Reference, loop: StateLoop, trial: Trial, limits: Mapping[str, GraphConstants], seconds: float
 ) -> LongSequence:
     """A sequence of `trial`'s own calls in random order. `loop` runs the candidate, which shows how long to make it."""
-    order = np.random.default_rng(0).integers(len(trial.calls), size=_MOST_CALLS)
     size = sum(array.nbytes for array in (*trial.first.feed.values(), *trial.first.expected.values()))
     most = max(
         min(_MOST_CALLS, _MOST_BYTES // max(size, 1), _calls_within(reference, trial, seconds)), len(trial.calls)
     )
-    streams = [[trial.calls[(at + shift) % len(trial.calls)].feed for at in order[:most]] for shift in (0, 1)]
+    order = np.random.default_rng(0).integers(len(trial.calls), size=most)
+    streams = [[trial.calls[(at + shift) % len(trial.calls)].feed for at in order] for shift in (0, 1)]
     try:
-        needed = _calls_needed(loop, streams, limits)
+        filled, counted = _calls_needed(loop, streams, limits)
     except RunOutOfMemory:
         raise
     except RunError as error:  # The comparison reports that, if the original goes further.
         _log.info("The candidate cannot show how long its memory is: %s", error)
-        needed = most
-    feeds = [
-        reference.padded(trial.calls[at].original_feed) for at in order[: min(max(2 * needed, _LEAST_CALLS), most)]
-    ]
+        filled, counted = most, []
+    length = max(_LEAST_CALLS, 2 * filled, *(2 * calls for calls in counted if calls <= most))
+    feeds = [reference.padded(trial.calls[at].original_feed) for at in order[:length]]
     long = reference.record_calls(f"a long sequence of {trial.description}", trial.first.batch or 1, feeds)
     # An original that refuses a later call has no behaviour beyond it.
-    return LongSequence(long, needed if len(long.calls) == len(feeds) else 0)
+    return LongSequence(long, max([filled, *counted]) if len(long.calls) == len(feeds) else 0)
+
+
+def mixed_sizes(reference: Reference, trials: Sequence[Trial]) -> list[Trial]:
+    """A trial whose calls differ in their free sizes, as the last chunk of a recording does. Empty if none is free."""
+    shapes, batch = reference.shapes, trials[0].first.batch or 1
+    if not shapes.other_axes:
+        return []
+    calls = [
+        trial.calls[at % len(trial.calls)] for at in (0, 1) for trial in trials if (trial.first.batch or 1) >= batch
+    ]
+    feeds = [shapes.take(reference.padded(call.original_feed), range(reference.rows_needed(batch))) for call in calls]
+    return [reference.record_calls("calls of different sizes", batch, feeds)]
 
 
 def _calls_within(reference: Reference, trial: Trial, seconds: float) -> int:
@@ -70,8 +81,10 @@ def _calls_within(reference: Reference, trial: Trial, seconds: float) -> int:
     return math.floor(seconds * len(feeds) / (time.perf_counter() - start))
 
 
-def _calls_needed(loop: StateLoop, streams: Sequence[Sequence[Tensors]], limits: Mapping[str, GraphConstants]) -> int:
-    """The calls until inputs have reached all of the state that they ever will, and each counter has met its limits.
+def _calls_needed(
+    loop: StateLoop, streams: Sequence[Sequence[Tensors]], limits: Mapping[str, GraphConstants]
+) -> tuple[int, list[int]]:
+    """The calls until inputs have reached all of the state that they ever will, and until a counter meets each limit.
 
     An element is reached once it differs between two streams of other inputs. That takes as long as a delay line is.
     """
@@ -80,28 +93,27 @@ def _calls_needed(loop: StateLoop, streams: Sequence[Sequence[Tensors]], limits:
     for number, (one, other) in enumerate(zip(*(_states(loop, feeds) for feeds in streams), strict=True), 1):
         first_two = [*first_two, one][:2]
         for name, array in one.items():
-            if not array.shape == other[name].shape == first_two[0][name].shape:
-                continue
-            now = (array != other[name]) | reached.get(name, False)
-            latest = number if np.sum(now) > np.sum(reached.get(name, 0)) else latest
-            reached[name] = now
+            if array.shape == other[name].shape == first_two[0][name].shape:
+                now = (array != other[name]) | reached.get(name, False)
+                latest = number if np.sum(now) > np.sum(reached.get(name, 0)) else latest
+                reached[name] = now
         if number >= max(2 * latest, _LEAST_CALLS):
             break
-    counted = (
-        calls
+    counted = [
+        calls + 2
         for name, constants in limits.items()
-        for calls in _calls_to_limits(first_two[0][name], first_two[-1][name], reached[name], constants)
-    )
-    return max([latest, *counted]) + 2
+        for calls in _calls_to_limits(first_two[0][name], first_two[-1][name], reached.get(name), constants)
+    ]
+    return latest + 2, counted
 
 
-def _calls_to_limits(first: Array, second: Array, reached: Array, constants: GraphConstants) -> Iterator[int]:
+def _calls_to_limits(first: Array, second: Array, reached: Array | None, constants: GraphConstants) -> Iterator[int]:
     """The calls after which a piece of state, with these values after the first two, meets each of its constants."""
     possible: list[float] = [*constants.size_limits]
-    if first.shape == second.shape and first.dtype.kind in "iuf" and first.size:
+    if reached is not None and first.shape == second.shape and first.dtype.kind in "iuf" and first.size:
         is_a_count = ~reached | (first.dtype.kind in "iu" and first.dtype.itemsize >= _COUNTER_BYTES)
         possible += [*constants.divisors, *constants.compared] * bool(np.any(is_a_count))
-        steps = np.where(reached, 0, second.astype(np.float64) - first)
+        steps = np.nan_to_num(np.where(reached, 0, second.astype(np.float64) - first), posinf=0, neginf=0)
         if step := float(steps.flat[np.abs(steps).argmax()]):  # It counts calls, so these limits are certain.
             start = float(first.flat[np.abs(steps).argmax()])
             yield from (math.ceil((limit - start) / step) + 1 for limit in constants.compared)

@@ -31,7 +31,9 @@ def modalities_of(model: Any, folder: Folder, context: Context, *, has_choices: 
     arguments, modalities = arguments_of(model), list[Modality]()
     if "input_ids" in arguments:
         tokenizer = _load(lambda: transformers.AutoTokenizer, "tokenizer", _VOCABULARIES, folder, context)
-        modalities.append(Text(model.config, arguments, tokenizer, has_choices=has_choices))
+        modalities.append(
+            Text(model.config, arguments, tokenizer, has_choices=has_choices, generates=model.can_generate())
+        )
     if "pixel_values" in arguments:
         processor = _load(lambda: transformers.AutoImageProcessor, "image processor", _PROCESSORS, folder, context)
         modalities.append(_pictures(model.config, arguments, processor))

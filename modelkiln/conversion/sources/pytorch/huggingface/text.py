@@ -26,6 +26,7 @@ _LONG = 131  # Past the 128 at which relative positions are usually cut off, wit
 _LONGEST = 4200
 _CHOICES = 2
 _OFFSET_POSITIONS = 2  # RoBERTa and its kin keep the first positions for padding.
+_LATER_TOKENS = 6  # A decoder's trials go on after the prompt.
 
 
 class Text:
@@ -41,6 +42,7 @@ class Text:
         *,
         has_choices: bool = False,
         longest: int | None = None,
+        generates: bool = False,
     ) -> None:
         self._config, self._tokenizer, self._has_choices = config.get_text_config(), tokenizer, has_choices
         self._random = np.random.default_rng(0)
@@ -55,7 +57,8 @@ class Text:
         ]
         self.axes = dict.fromkeys(self._names, ("choices", "sequence") if has_choices else ("sequence",))
         self._positions = next(filter(None, map(self._setting, _POSITIONS)), None)
-        self._limit = min(filter(None, (self._positions and max(self._positions - _OFFSET_POSITIONS, 1), _LONGEST)))
+        self._reserved = _OFFSET_POSITIONS + _LATER_TOKENS * generates
+        self._limit = min(filter(None, (self._positions and max(self._positions - self._reserved, 1), _LONGEST)))
         self._long = min(max(_LONG, longest or 0), 2 * _LONG)
         self.usual_sizes = {"sequence": min(_USUAL, self._limit)}
         self._window = max(filter(None, map(self._setting, _WINDOWS)), default=0)
@@ -90,7 +93,7 @@ class Text:
         ]
 
     def doubts(self) -> list[str]:
-        if self._limit <= self._window < (self._positions or self._window + 1) - _OFFSET_POSITIONS:
+        if self._limit <= self._window < (self._positions or self._window + 1) - self._reserved:
             return [f"The attention window has {self._window} tokens, and no trial is longer than {self._limit}."]
         return []
 
