@@ -98,7 +98,7 @@ def _read_options(text: str, from_flags: dict[str, Any]) -> Options:
 
 
 def _as_one_file(result: Conversion, output: Path) -> Conversion:
-    """Move the main artifact to the file `output`. Its first state, and weights past 2 GB, keep their names beside it."""
+    """Move the main artifact to the file `output`. Its first state and its weights past 2 GB keep their names."""
     wants_the_model = output.suffix == ".onnx" and result.path.name == ENGINE and result.report.engine
     name = result.report.engine.built_from if wants_the_model and result.report.engine else result.path.name
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -82,15 +82,18 @@ class StateProfile:
 
     def _whole_context(self, smallest: Trial, lengths: ShapeRange) -> Trial:
         """The smallest batch, fed the longest pieces until the context is full or the model has no further position."""
-        first, (least, longest) = self._reference.padded(smallest.first.original_feed), (lengths.min[1], lengths.max[1])
-        wanted = self._wanted_context()
-        prompt = {
-            name: tiled(array, [len(array), max(min(longest, wanted - least), least)]) for name, array in first.items()
-        }
-        whole, rest = divmod(max(wanted - least - next(iter(prompt.values())).shape[1], 0), longest)
-        counts = [*[longest] * whole, *[rest] * (rest >= least), least]
-        feeds = [prompt, *after_a_prompt(prompt, self._shapes, counts)]
-        return self._reference.record_calls("the longest context of the profile", smallest.first.batch or 1, feeds)
+        first, least, longest = self._reference.padded(smallest.first.original_feed), lengths.min[1], lengths.max[1]
+        best, taken, refused = smallest, 0, self._wanted_context() + 1
+        total = refused - 1
+        while taken < total:
+            whole, rest = divmod(max(total - least, 0), longest)
+            length, *counts = [*[longest] * whole, *[rest] * (rest >= least), least]
+            prompt = {name: tiled(array, [len(array), length]) for name, array in first.items()}
+            feeds = [prompt, *after_a_prompt(prompt, self._shapes, counts)]
+            trial = self._reference.record_calls("the profile's longest context", smallest.first.batch or 1, feeds)
+            best, taken, refused = (trial, total, refused) if len(trial.calls) == len(feeds) else (best, taken, total)
+            total = (taken + refused) // 2
+        return best
 
     def _states_within(self, trial: Trial, limits: Profile) -> Iterator[Tensors]:
         """The state before each call, for as long as the calls stay within these ranges. The first always counts."""
