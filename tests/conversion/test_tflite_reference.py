@@ -99,13 +99,3 @@ def test_metadata_is_reported_as_left_out(tmp_path):
     with zipfile.ZipFile(path, "a") as packed:
         packed.writestr("labels.txt", "cat\ndog\nbird\n")
     assert "labels.txt" in convert(path).passed().said
-
-
-def test_a_model_that_keeps_state_is_refused(tmp_path):
-    module = tf.Module()
-    module.total = tf.Variable(tf.zeros([1, 3]))
-    serve = tf.function(module.total.assign_add, autograph=False).get_concrete_function(tf.TensorSpec([1, 3]))
-    (path := tmp_path / "model.tflite").write_bytes(
-        tf.lite.TFLiteConverter.from_concrete_functions([serve], module).convert()
-    )
-    convert(path).failed("unsupported_op", "stateful")

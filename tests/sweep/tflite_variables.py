@@ -42,12 +42,14 @@ def _in_a_branch(kernel, x):
     return tf.cond(tf.reduce_sum(x) > 0, lambda: x @ kernel, lambda: x - kernel[0])
 
 
+def _written_first(kernel, x):
+    return x @ kernel.assign(tf.transpose(x) @ x)
+
+
 def variables():
     rows = real(-3, 40)
     for storage in ("float", "float16"):
         yield _WithVariable.of(case("variable-read", lambda kernel, x: x @ kernel + kernel[1], rows), storage)
     yield _WithVariable.of(case("variable-in-a-loop", _in_a_loop, rows))
     yield _WithVariable.of(case("variable-in-a-branch", _in_a_branch, rows))
-    yield _WithVariable.of(
-        case("variable-written", lambda kernel, x: x @ kernel.assign(kernel / 2), rows), refused="stateful"
-    )
+    yield _WithVariable.of(case("variable-written-first", _written_first, rows))

@@ -11,6 +11,7 @@ from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
 from modelkiln.conversion.sources.tensorflow.tflite.mediapipe import MediaPipeLayer
 from modelkiln.conversion.sources.tensorflow.tflite.original import TfliteOriginal
 from modelkiln.conversion.sources.tensorflow.tflite.recurrent import recurrent_layers
+from modelkiln.conversion.sources.tensorflow.tflite.variable_threading import Carried
 
 
 def about_hybrid_layers(names: list[str]) -> Edit:
@@ -35,8 +36,25 @@ def about_variables(names: list[str]) -> Edit:
     return Edit.checked("constant", summary, "The signature only reads them.", names)
 
 
+def about_unneeded_variables(written: list[Carried], state: list[Carried]) -> Iterator[Edit]:
+    if not (names := [each.name for each in written if each not in state]):
+        return
+    summary = f"The model assigns {listed(names, limit=3)}, which the result does not keep between calls."
+    yield Edit.checked("state", summary, "No output depends on what an earlier call has left in them.", names)
+
+
+def about_fused_state(written: list[Carried], state: list[Carried]) -> Iterator[Edit]:
+    if not (names := [each.name for each in state if each not in written]):
+        return
+    summary = (
+        f"The state of fused layers ({listed(names, limit=3)}) is carried between calls too. LiteRT clears it on "
+        "reset_all_variables() and when an input changes its size; to do the same, feed its first values again."
+    )
+    yield Edit.checked("state", summary, "LiteRT goes on from the state that the last call left.", names)
+
+
 def about_recurrent_state(model: Any) -> Iterator[Edit]:
-    layers = [layer for layer in recurrent_layers(model) if layer.keeps_state]
+    layers = [layer for layer in recurrent_layers(model) if layer.kept_states()]
     if not layers:
         return
     names = [layer.name for layer in layers]

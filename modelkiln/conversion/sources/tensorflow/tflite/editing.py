@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers  # type: ignore[import-untyped]
 
 from modelkiln.conversion.core.tensors import Array
+from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
 
 Operand = int | Array  # A tensor's number, or the values of a new constant.
 
@@ -27,16 +28,22 @@ def fill(model: Any, tensor: Any, values: Array) -> None:
 
 @dataclass(frozen=True)
 class Editor:
-    """An editor that inserts operators before the operator `place`."""
+    """An editor that inserts operators before the operator `place`, or else at the end."""
 
     model: Any
     subgraph: Any
-    place: Any
+    place: Any = None
 
     def tensor(self, dtype: int = schema.TensorType.FLOAT32, shape: Sequence[int] = ()) -> int:
         """Add a tensor. -1 stands for a free size."""
         stored = [abs(size) for size in shape]
         return add_tensor(self.subgraph, schema.TensorT(stored, dtype, shapeSignature=list(shape)))
+
+    def tensor_like(self, tensor: Any, shape: Sequence[int] | None = None) -> int:
+        """Add a tensor with another's type and quantisation, and by default its shape."""
+        number = self.tensor(tensor.type, flatbuffer.sizes_of(tensor) if shape is None else shape)
+        self.subgraph.tensors[number].quantization = tensor.quantization
+        return number
 
     def number_of(self, operand: Operand) -> int:
         if not isinstance(operand, np.ndarray):
@@ -59,6 +66,10 @@ class Editor:
         operator = self._insert(schema.BuiltinOperator.CUSTOM, name.encode(), inputs, outputs)
         operator.customOptions = list(flexbuffers.Dumps(attributes))
 
+    def after_place(self) -> "Editor":
+        operators = self.subgraph.operators
+        return Editor(self.model, self.subgraph, *operators[operators.index(self.place) + 1 :][:1])
+
     def remove_place(self) -> None:
         self.subgraph.operators.remove(self.place)
 
@@ -66,5 +77,6 @@ class Editor:
         old_code = min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
         self.model.operatorCodes.append(schema.OperatorCodeT(old_code, name, builtinCode=code))
         operator = schema.OperatorT(len(self.model.operatorCodes) - 1, list(inputs), list(outputs))
-        self.subgraph.operators.insert(self.subgraph.operators.index(self.place), operator)
+        operators = self.subgraph.operators = self.subgraph.operators or []
+        operators.insert(operators.index(self.place) if self.place else len(operators), operator)
         return operator

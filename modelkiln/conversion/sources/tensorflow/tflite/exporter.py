@@ -14,7 +14,7 @@ from tf2onnx.optimizer import TransposeOptimizer
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import DEFAULT_OPSET
 from modelkiln.conversion.core.errors import ExportError
-from modelkiln.conversion.core.tensors import Shapes
+from modelkiln.conversion.core.tensors import Shapes, probe_name
 from modelkiln.conversion.passes import ChangeOpsetPass, RenameIoPass, UnsignedWeightsPass
 from modelkiln.conversion.passes.float_weights import DequantiseByCastPass
 from modelkiln.conversion.sources.interface import Export, Exporter
@@ -26,30 +26,47 @@ from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
 from modelkiln.conversion.sources.tensorflow.tflite.hybrid import hybrid_layers
 from modelkiln.conversion.sources.tensorflow.tflite.preparation import prepare_for_export
 from modelkiln.conversion.sources.tensorflow.tflite.recurrent import recurrent_layers
-from modelkiln.conversion.sources.tensorflow.tflite.rounding import is_quantised, rounds_activations
+from modelkiln.conversion.sources.tensorflow.tflite.rounding import (
+    is_quantised,
+    rounds_activations,
+    rounds_to_sixteen_bits,
+)
 from modelkiln.conversion.sources.tensorflow.tflite.selection import USE_ITS_SOURCE
 
 _PER_CHANNEL_OPSET = 13
 
 
 class TfliteExporter(Exporter):
-    """An exporter that takes over `model`, in whose first subgraph `inputs` and `outputs` number the tensors."""
+    """An exporter that takes over `model`, in whose first subgraph `inputs` and `outputs` number the tensors.
+
+    Both have the state too. `probes` has the intermediate tensors that can be exposed.
+    """
 
     optimisations = (OPTIMISER, FUSION)
 
-    def __init__(self, model: Any, inputs: Mapping[str, int], outputs: Mapping[str, int], scratch: Path) -> None:
+    def __init__(
+        self,
+        model: Any,
+        inputs: Mapping[str, int],
+        outputs: Mapping[str, int],
+        probes: Mapping[str, int],
+        scratch: Path,
+    ) -> None:
         self._model, self._inputs, self._scratch = model, inputs, scratch
         self._is_quantised = is_quantised(model)
-        self._has_float_layers = bool(hybrid_layers(model)) or not rounds_activations(model)
+        self._has_float_layers = (
+            bool(hybrid_layers(model)) or not rounds_activations(model) or rounds_to_sixteen_bits(model)
+        )
         self._is_recurrent = bool(recurrent_layers(model))
-        saved_outputs = list(model.subgraphs[0].outputs)
+        saved_outputs = model.subgraphs[0].outputs = [*model.subgraphs[0].outputs, *probes.values()]
         prepare_for_export(model)
         renumbered = dict(zip(saved_outputs, model.subgraphs[0].outputs, strict=True))
         self._outputs = {name: renumbered.get(number, number) for name, number in outputs.items()}
+        self._probes = {name: renumbered[number] for name, number in probes.items()}
 
-    def open_all_sizes(self) -> None:
-        """Leave every size but the channels open. Stale ones would be baked into pads and reshapes."""
-        for tensor in self._model.subgraphs[0].tensors:
+    def open_all_sizes(self, state: Collection[int]) -> None:
+        """Leave every size but the channels and the state's open. Stale ones would be baked into pads and reshapes."""
+        for tensor in (tensor for number, tensor in enumerate(self._model.subgraphs[0].tensors) if number not in state):
             if self._model.buffers[tensor.buffer].data is None and tensor.shape is not None and len(tensor.shape) > 1:
                 tensor.shapeSignature = [*[-1] * (len(tensor.shape) - 1), tensor.shape[-1]]
 
@@ -66,8 +83,9 @@ class TfliteExporter(Exporter):
 
     def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
         tensors = self._model.subgraphs[0].tensors
+        results = self._outputs | {probe_name(name): self._probes[name] for name in exposed}
         inputs, outputs = (
-            [flatbuffer.name_of(tensors[number]) for number in side.values()] for side in (self._inputs, self._outputs)
+            [flatbuffer.name_of(tensors[number]) for number in side.values()] for side in (self._inputs, results)
         )
         try:
             with repairs.applied({}, with_fusion=FUSION in steps), self._keeping_transposes():
@@ -83,7 +101,7 @@ class TfliteExporter(Exporter):
             raise ExportError(
                 "unsupported_op", f"The exporter cannot convert this model: {gist(error)}", USE_ITS_SOURCE
             ) from error
-        return export.finished_with(lambda model: self._finish(model, opset))
+        return export.finished_with(lambda model: self._finish(model, list(results), opset))
 
     def _keeping_transposes(self) -> contextlib.AbstractContextManager[Any]:
         """Stop tf2onnx from making a reshape of the swap of time with a batch of one, which could then not be freed."""
@@ -91,8 +109,8 @@ class TfliteExporter(Exporter):
             return contextlib.nullcontext()
         return mock.patch.object(TransposeOptimizer, "post_optimize_action", lambda _optimiser: None)
 
-    def _finish(self, model: ir.Model, opset: int) -> ir.Model:
+    def _finish(self, model: ir.Model, outputs: list[str], opset: int) -> ir.Model:
         refuse_leftovers(model, USE_ITS_SOURCE)
-        RenameIoPass(list(self._inputs), list(self._outputs))(model)
+        RenameIoPass(list(self._inputs), outputs)(model)
         (DequantiseByCastPass if self._has_float_layers else UnsignedWeightsPass)()(model)
         return ChangeOpsetPass(opset)(model).model

@@ -13,9 +13,11 @@ from modelkiln.contract.errors import gist
 from modelkiln.conversion.core.tensors import Array
 from modelkiln.conversion.recognise.found import File
 
+CONTROL = ("IF", "WHILE")
 FLOAT32 = schema.TensorType.FLOAT32
 EIGHT_BIT = (schema.TensorType.INT8, schema.TensorType.UINT8)
 FLOATS = (schema.TensorType.FLOAT16, schema.TensorType.FLOAT32, schema.TensorType.FLOAT64)
+TYPE_NAMES = {number: name for name, number in vars(schema.TensorType).items() if name.isupper()}
 NUMPY_TYPES = {
     getattr(schema.TensorType, name.upper()): np.dtype(name)
     for name in ("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64")
@@ -55,20 +57,25 @@ def write(model: Any, path: Path) -> Path:
 def operators_of(model: Any) -> Iterator[tuple[str, Any, Any]]:
     """Each operator's kind, with it and its subgraph."""
     for subgraph in model.subgraphs:
-        for operator in subgraph.operators or ():
-            custom = model.operatorCodes[operator.opcodeIndex].customCode
-            kind = (
-                custom.decode(errors="replace")
-                if custom
-                else flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)
-            )
-            yield str(kind), operator, subgraph
+        for kind, operator in operators_in(model, subgraph):
+            yield kind, operator, subgraph
+
+
+def operators_in(model: Any, subgraph: Any) -> list[tuple[str, Any]]:
+    """One subgraph's operators, each after its kind."""
+    return [(_kind(model, operator), operator) for operator in subgraph.operators or ()]
+
+
+def _kind(model: Any, operator: Any) -> str:
+    custom = model.operatorCodes[operator.opcodeIndex].customCode
+    return str(
+        custom.decode(errors="replace") if custom else flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)
+    )
 
 
 def main_operators(model: Any, kind: str) -> list[Any]:
     """The first subgraph's operators of one kind."""
-    main = model.subgraphs[0]
-    return [operator for each, operator, subgraph in operators_of(model) if each == kind and subgraph is main]
+    return [operator for each, operator in operators_in(model, model.subgraphs[0]) if each == kind]
 
 
 def called_subgraphs(operator: Any) -> dict[str, int]:
@@ -77,10 +84,24 @@ def called_subgraphs(operator: Any) -> dict[str, int]:
     return {field: number for field, number in options.items() if field.endswith("SubgraphIndex")}
 
 
+def bodies_of(model: Any, operator: Any) -> list[Any]:
+    """The two branches of an IF, or the condition and then the body of a WHILE."""
+    return [model.subgraphs[number] for number in called_subgraphs(operator).values()]
+
+
+def numbers(vector: Any) -> list[int]:
+    """A vector of integers as a list. A file may leave out one that is empty."""
+    return [] if vector is None else [int(number) for number in vector]
+
+
+def dtype_of(tensor: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(TYPE_NAMES[tensor.type].lower())
+    return dtype
+
+
 def sizes_of(tensor: Any) -> list[int]:
     """A tensor's shape, with -1 for a free size."""
-    shape = tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature
-    return [] if shape is None else [int(size) for size in shape]
+    return numbers(tensor.shape if tensor.shapeSignature is None else tensor.shapeSignature)
 
 
 def name_of(tensor: Any) -> str:

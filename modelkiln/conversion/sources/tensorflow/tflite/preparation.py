@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer, hybrid, mediapipe
 from modelkiln.conversion.sources.tensorflow.tflite.editing import fill
 from modelkiln.conversion.sources.tensorflow.tflite.recurrent_preparation import separate_directions
+from modelkiln.conversion.sources.tensorflow.tflite.stored_values import spell_out_sixteen_bits
 
 
 def prepare_for_export(model: Any) -> None:
@@ -18,6 +19,8 @@ def prepare_for_export(model: Any) -> None:
                 _densify(model, tensor)
             if tensor.quantization and (tensor.quantization.scale is None or tensor.type == schema.TensorType.FLOAT32):
                 tensor.quantization = None
+            if tensor.quantization and tensor.shape is None:  # A scalar, which tf2onnx would fail to dequantise.
+                tensor.shape = []
     for kind, operator, subgraph in list(flatbuffer.operators_of(model)):
         if kind == "DENSIFY":
             subgraph.tensors[operator.outputs[0]].buffer = subgraph.tensors[operator.inputs[0]].buffer
@@ -31,6 +34,7 @@ def prepare_for_export(model: Any) -> None:
         _make_weights_symmetric(weights)
     separate_directions(model)
     mediapipe.decode_options(model)
+    spell_out_sixteen_bits(model)
     _name_tensors_apart(model)
 
 

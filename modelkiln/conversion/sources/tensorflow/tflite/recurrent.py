@@ -77,13 +77,12 @@ class RecurrentLayer(flatbuffer.Layer):
         filled = {*self.subgraph.inputs, *(number for each in self.subgraph.operators for number in each.outputs)}
         return [number for number in self.states() if number not in filled]
 
-    @property
-    def keeps_state(self) -> bool:
-        """Whether LiteRT's next call starts from what this one leaves. It works out what is constant only once."""
+    def kept_states(self) -> list[int]:
+        """Those that LiteRT's next call takes as this one leaves them. It works out what is constant only once."""
         fresh = set(self.subgraph.inputs)
         for operator in self.subgraph.operators:
             fresh.update(() if fresh.isdisjoint(operator.inputs) else operator.outputs)
-        return not fresh.issuperset(self.states())
+        return [number for number in self.states() if number not in fresh]
 
     @property
     def takes_one_step(self) -> bool:
@@ -119,7 +118,7 @@ def obstacles(model: Any) -> Iterator[tuple[RecurrentLayer, str]]:
             yield layer, f"its activation is {layer.activation}"  # Without one, LiteRT's LSTM reads stale memory.
         elif layer.is_integer and (not is_lstm or intermediates is None or len(intermediates) != _INTERMEDIATES):
             yield layer, "it is quantised in another way than with eight-bit results and sixteen-bit gates"
-        elif layer.subgraph is not model.subgraphs[0] and layer.keeps_state:
+        elif layer.subgraph is not model.subgraphs[0] and layer.kept_states():
             yield layer, "it keeps its state from one turn of a loop or branch to the next"
         elif is_lstm and getattr(layer.options, "mergeOutputs", False) and not layer.is_time_major and rows != [1]:
             yield layer, "with merged outputs and the batch first, LiteRT reads past its state after the first example"

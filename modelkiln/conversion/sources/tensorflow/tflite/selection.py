@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-from ai_edge_litert import schema_py_generated as schema
 from tf2onnx import handler, tflite_handlers  # noqa: F401  Importing tflite_handlers registers them.
 
 from modelkiln.contract.edits import Edit
@@ -16,7 +15,6 @@ from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer, mediapipe
 from modelkiln.conversion.sources.tensorflow.tflite.custom_operators import owners_of
 
 USE_ITS_SOURCE = "Upload the Keras model or SavedModel that it was made from."
-_TYPE_NAMES = {number: name for name, number in vars(schema.TensorType).items() if name.isupper()}
 _UNKNOWN_TYPES = {"BFLOAT16", "FLOAT8_E4M3FN", "FLOAT8_E5M2", "INT2", "INT4", "UINT4"}
 
 
@@ -57,13 +55,13 @@ def keep_subgraphs_of(model: Any, first: int) -> None:
     model.subgraphs = [model.subgraphs[number] for number in kept]
 
 
-def refuse_unknown_types(model: Any) -> None:
+def refuse_unknown_types(model: Any, *, writes_variables: bool) -> None:
     places, inner = defaultdict(list), set(recurrent.inner_tensors(model))
     for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors or ()):
-        name = _TYPE_NAMES.get(tensor.type, f"type {tensor.type}")
-        if name in _UNKNOWN_TYPES or tensor.type not in _TYPE_NAMES:
+        name = flatbuffer.TYPE_NAMES.get(tensor.type, f"type {tensor.type}")
+        if name in _UNKNOWN_TYPES or tensor.type not in flatbuffer.TYPE_NAMES:
             places[name].append(flatbuffer.name_of(tensor)[:80])
-        elif name == "INT16" and flatbuffer.step_of(tensor) and tensor not in inner:
+        elif name == "INT16" and flatbuffer.step_of(tensor) and tensor not in inner and not writes_variables:
             places["quantised INT16"].append(flatbuffer.name_of(tensor)[:80])
     if places:
         named = "; ".join(f"{name} (at {listed(where, limit=3)})" for name, where in places.items())

@@ -55,6 +55,21 @@ def embedding_lookup(site: Site) -> None:
     site.becomes(site.op("Gather", table, ids))
 
 
+@repairs("TFL_ToSteps")
+def to_steps(site: Site) -> None:
+    """Quantise with arithmetic, into a tensor of any type."""
+    step, zero, low, high = (np.float32(site.attribute(name)) for name in ("step", "zero", "low", "high"))
+    steps = site.op("Add", site.op("Round", site.op("Div", site.inputs[0], step)), zero)
+    site.becomes(site.cast(site.op("Clip", steps, low, high), site.dtype(site.node.output[0])))
+
+
+@repairs("TFL_FromSteps")
+def from_steps(site: Site) -> None:
+    """Dequantise with arithmetic."""
+    step, zero = (np.float32(site.attribute(name)) for name in ("step", "zero"))
+    site.becomes(site.op("Mul", site.op("Sub", site.cast(site.inputs[0], np.float32), zero), step))
+
+
 @repairs("TFL_WHILE")
 def loop(site: Site) -> None:
     """Convert a loop. tf2onnx gives each variable the shape of its producer's first result, whichever result it is."""
