@@ -111,7 +111,7 @@ class _Check:
         try:
             if forced:
                 nudged = place.rerun(self._original, [name], in_the_last_bit(place.call.original_feed) | forced)[name]
-            elif self._tolerance.rounding.quantised_inputs is not None and name in self._expected:
+            elif self._tolerance.rounding.quantised_inputs is not None and (name in self._expected or allowance.step):
                 moved = self._moved(name, place, self._tolerance.rounding.quantised_inputs)
                 return compare(expected, actual, replace(allowance, rounding=largest_change(expected, moved)))
             else:

@@ -12,8 +12,6 @@ from modelkiln.conversion.sources.tensorflow.tflite import flatbuffer
 KEEPS_VALUES = {"DEQUANTIZE", "EXPAND_DIMS", "RESHAPE", "SQUEEZE", "TRANSPOSE"}
 _ROUNDS_NOTHING = {*KEEPS_VALUES, "DENSIFY", "GATHER", "GATHER_ND"}
 _SIXTEEN_BIT_RESOLUTION = 2**-12  # That of the tables in which LiteRT looks up tanh and the like.
-# LiteRT's integer kernels round twice where ONNX rounds once. The check measures what that does only for outputs.
-_STEPS_IN_SCORES = 2
 
 
 def is_quantised(model: Any) -> bool:
@@ -64,7 +62,6 @@ def rounding_of(
 
     return Rounding(
         _SIXTEEN_BIT_RESOLUTION if is_wide else EIGHT_BIT_RESOLUTION,
-        {name: step(number) for name, number in outputs.items() if step(number)}
-        | {name: _STEPS_IN_SCORES * step(number) for name, number in scores.items() if step(number)},
+        {name: step(number) for name, number in {**outputs, **scores}.items() if step(number)},
         frozenset(name for name, number in inputs.items() if flatbuffer.step_of(main.tensors[number])),
     )
