@@ -200,20 +200,6 @@ def test_an_opset_that_is_too_old_is_refused_with_one_that_would_do(tmp_path):
     assert convert(path).passed().report.opset == 18
 
 
-@pytest.mark.parametrize("modern", [False, True])
-@pytest.mark.parametrize("run_by_the_output", [False, True])
-def test_state_is_never_frozen(tmp_path, modern, run_by_the_output):
-    with new_graph(modern) as session:
-        state = v1.get_variable("memory", [1, 3], trainable=False)
-        new_state = tf.tanh(dense(placeholder(1, 4), 3, "cell") + state)
-        update = v1.assign(state, new_state)
-        with tf.control_dependencies([update] if run_by_the_output else []):
-            tf.nn.softmax(new_state)
-        upload = save_checkpoint(session, tmp_path)
-
-    convert(upload).failed("unsupported_op", "stateful", "memory")
-
-
 def test_a_channels_first_graph_computes_what_its_channels_last_twin_does(tmp_path):
     def build(x, layout):
         y = tf.nn.conv2d(x, constant(3, 2, 2, 4), [2, 1], "SAME", layout)

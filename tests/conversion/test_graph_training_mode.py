@@ -447,4 +447,5 @@ def test_inference_mode_says_whether_an_update_beside_the_output_is_state(tmp_pa
         upload = save_checkpoint(session, tmp_path)
 
     assert_warns(convert(upload, inference_mode=True, dynamic_batch=False).passed(), None)
-    convert(upload, inference_mode=False).failed("unsupported_op", "stateful", "past")
+    (pair,) = convert(upload, inference_mode=False, dynamic_batch=False).passed().report.state
+    assert pair.input == "state.past"

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.compiler.mlir.stablehlo import stablehlo
 from tensorflow.compiler.tf2xla.python import xla
 
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from tests import onnx_models
 from tests.conversion.graphs import new_graph, save_frozen
 from tests.support import assert_close, convert, noise
@@ -84,8 +85,7 @@ def test_state_as_inputs_and_outputs(tmp_path):
         return tmp_path / name
 
     steps, state = keras.Input((1, 4), batch_size=1, name="steps"), keras.Input((3,), batch_size=1, name="state")
-    stateful = exported("stateful", steps, keras.layers.SimpleRNN(3, stateful=True, unroll=True)(steps))
-    hint = convert(stateful).failed("unsupported_op", "stateful").error.hint
+    hint = stateful_model(["memory"]).failure.hint
     settings = {name: value == "True" for name, value in re.findall(r"(\w+)=(True|False)", hint)}
     layer = keras.layers.SimpleRNN(3, unroll=True, **settings)
 

@@ -119,12 +119,6 @@ def test_dropout_that_was_wired_in_is_switched_off(tmp_path, keras):
 
 
 @both
-def test_a_stateful_model_is_refused(tmp_path, keras):
-    model = keras.Sequential([keras.Input((3, 4), batch_size=1), keras.layers.LSTM(2, stateful=True, name="memory")])
-    convert(saved(model, tmp_path)).failed("unsupported_op", "stateful", "memory")
-
-
-@both
 @pytest.mark.parametrize(("policy", "precision"), [("mixed_float16", 3e-3), ("mixed_bfloat16", 2e-2)])
 def test_half_precision_gets_its_own_tolerance(tmp_path, keras, policy, precision):
     model = small(keras, dtype=policy)

@@ -147,7 +147,7 @@ def test_variables_that_are_used_inside_loops_and_branches_are_frozen(tmp_path):
 
 
 @pytest.mark.parametrize("in_a_loop", [False, True])
-def test_a_model_that_counts_its_calls_is_refused(tmp_path, in_a_loop):
+def test_a_model_that_counts_its_calls_keeps_the_count(tmp_path, in_a_loop):
     total = tf.Variable(0.0)
 
     def call(rows):
@@ -157,7 +157,10 @@ def test_a_model_that_counts_its_calls_is_refused(tmp_path, in_a_loop):
             total.assign_add(tf.reduce_sum(rows))
         return rows + total
 
-    convert(function_model(tmp_path, call, ROWS, total=total)).failed("unsupported_op", "stateful")
+    result = convert(function_model(tmp_path, call, ROWS, total=total)).passed()
+
+    for outputs in result.stream([{"rows": X}] * 3):
+        assert_close(outputs["output_0"], call(X))
 
 
 @pytest.mark.parametrize("from_file", [False, True])

@@ -1,11 +1,13 @@
 """An inference graph with its weights inside, which is what gets exported."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import tensorflow as tf
 
+from modelkiln.conversion.core.state import State
 from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import LARGEST_MESSAGE
 from modelkiln.conversion.sources.tensorflow.graph.reading.tables import Table, embed_tables
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
@@ -19,6 +21,14 @@ class Frozen:
     inputs: dict[str, str]  # Placeholders, by the name that the result gives them.
     outputs: dict[str, str]  # Tensors, likewise.
     tables: dict[str, Table] = field(default_factory=dict)  # By node.
+    state: Sequence[State] = ()  # Each has a placeholder and a result, whose nodes have the names of its two ends.
+    rewritten: frozenset[str] = frozenset()  # The nodes whose results the original does not have.
+
+    def with_state_as_ends(self) -> "Frozen":
+        """The same graph as one without state, which has further inputs and outputs."""
+        inputs = self.inputs | {piece.input: piece.input for piece in self.state}
+        outputs = self.outputs | {piece.output: f"{piece.output}:0" for piece in self.state}
+        return replace(self, inputs=inputs, outputs=outputs, state=())
 
     @cached_property
     def fits_one_message(self) -> bool:

@@ -16,8 +16,8 @@ from modelkiln.conversion.sources.tensorflow.exporter.repairs.int8_pairs import 
 from modelkiln.conversion.sources.tensorflow.exporter.support import refuse_unknown
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints, SignatureDef, find_endpoints
-from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import drop_side_effects, freeze, inference_part
-from modelkiln.conversion.sources.tensorflow.graph.plan import make_plan
+from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import drop_side_effects, freeze
+from modelkiln.conversion.sources.tensorflow.graph.plan import inference_of, make_plan
 from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn.decisions import about_cudnn_layers
 from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn.keras_layers import adapt_keras_layers
 from modelkiln.conversion.sources.tensorflow.graph.reading.cudnn.parameters import replace_parameter_operators
@@ -64,13 +64,14 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
     weights = choose_checkpoint(endpoints.graph, outputs, weights, found, context)
     plan = make_plan(endpoints, weights, context)
 
-    inference = inference_part(plan.edited, outputs)
+    explicit, settings = inference_of(plan, endpoints, weights, context)
+    inference = explicit.graph
     refuse_unsafe(inference)
     if assertions := [node.name for node in plan.edited.pruned(outputs) if node.op == "Assert"]:
         summary = f"Left out the assertions {listed(assertions, limit=3)}, so the result does not check its inputs."
         findings.record(Edit.checked("assertion", summary, "ONNX has no assertions.", assertions))
     findings.record(*about_cudnn_layers(inference, context.options.inference_mode), *about_channel_ranges(inference))
-    _keep_declared_inputs(inference, endpoints, plan.settings.values, context)
+    _keep_declared_inputs(inference, endpoints, settings.values, context)
     inputs = _inputs(inference, endpoints, context)
     refuse_unknown(inference, inputs.values(), outputs)
     variables = [node.name for node in inference if node.op in VARIABLES]
@@ -81,18 +82,18 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
 
     def restore(graph: Graph) -> RestoredGraph:
         graph = _with_placeholders(graph, placeholders)
-        return RestoredGraph(graph, inputs.values(), outputs, plan.settings, files, seconds)
+        return RestoredGraph(graph, inputs.values(), outputs, settings, files, seconds)
 
-    original = _first_that_loads(restore, endpoints.graph, plan.folded, found, findings)
+    original = _first_that_loads(restore, endpoints.graph, plan.folded, bool(explicit.rewritten), found, findings)
     table_names = [node.name for node in inference if node.op in TABLES]
     tables = read_tables(plan.edited, table_names, files, seconds)
-    frozen = Frozen(inference, inputs, endpoints.outputs, tables)
+    frozen = Frozen(inference, inputs, endpoints.outputs, tables, list(explicit.state.values()), explicit.rewritten)
 
     def load_untouched() -> GraphRunner | None:
-        if placeholders or plan.settings.dropouts or plan.settings.batch_norms:
+        if placeholders or settings.dropouts or settings.batch_norms:
             return None
         upload = Upload(uploaded, annotations.restore_op, endpoints.uploaded_names)
-        return as_uploaded(upload, endpoints.graph, inputs.values(), outputs, plan.settings, files, seconds)
+        return as_uploaded(upload, endpoints.graph, inputs.values(), outputs, settings, files, seconds)
 
     findings.record(*(pairs := about_pairs(inference, is_for_an_engine=bool(context.options.engine))))
     writes_pairs = bool(pairs and context.options.engine)
@@ -107,7 +108,12 @@ def load_graph(graph: Graph, annotations: Annotations, found: FoundModel, contex
 
 
 def _first_that_loads(
-    restore: Callable[[Graph], RestoredGraph], upload: Graph, folded: Graph, found: FoundModel, findings: Findings
+    restore: Callable[[Graph], RestoredGraph],
+    upload: Graph,
+    folded: Graph,
+    has_writes: bool,
+    found: FoundModel,
+    findings: Findings,
 ) -> RestoredGraph:
     """The upload in TensorFlow; or, if its unused branches cannot be imported or need feeding, the folded graph."""
     try:
@@ -120,7 +126,8 @@ def _first_that_loads(
         )
         findings.record(Edit.inferred("branch_removed", summary, f"With them, {gist(error)}").on_both_sides())
     folded = folded.copy()
-    drop_side_effects(folded)
+    if not has_writes:  # Control dependencies are what runs and orders the writes.
+        drop_side_effects(folded)
     try:
         return restore(folded)
     except RunError as error:

@@ -1,7 +1,7 @@
 """The original for every TensorFlow format but TFLite."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import tensorflow as tf
@@ -11,6 +11,7 @@ from modelkiln.contract.report import Dimension, TensorSpec
 from modelkiln.conversion.core.original import InputFacts, Original, Untouched
 from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.state import State
 from modelkiln.conversion.core.tensors import Array, Tensors
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
 from modelkiln.conversion.sources.tensorflow.graph.analysis.table_inputs import lookups_of
@@ -32,6 +33,9 @@ class GraphRunner(Protocol):
     def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
         """Fetch these tensors. Raises `RunError`."""
 
+    def reset(self) -> None:
+        """Go back to the saved state."""
+
 
 LoadUntouched = Callable[[], GraphRunner | None]
 
@@ -45,7 +49,7 @@ class _ByPublicNames:
     outputs: Mapping[str, str]
 
     def reset(self) -> None:
-        """There is no state to forget."""
+        self.runner.reset()
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         fed = {self.inputs.get(name, name): array for name, array in feed.items()}
@@ -65,10 +69,12 @@ class TensorFlowOriginal(Original):
         graph, nodes = frozen.graph, frozen.graph.all_nodes()
         self._runner, self._outputs, self._load_untouched = runner, frozen.outputs, load_untouched
         self._inputs = {name: f"{node}:0" for name, node in frozen.inputs.items()}
+        inputs = [_spec(graph, name, tensor) for name, tensor in self._inputs.items()]
         self.signature = Signature(
-            [_spec(graph, name, tensor) for name, tensor in self._inputs.items()],
+            inputs,
             [_spec(graph, name, tensor) for name, tensor in self._outputs.items()],
             saved_shapes=saved_shapes,
+            state=[_with_batch_axis(piece, inputs) for piece in frozen.state],
         )
         self.rounding = rounding_of(frozen)
         self.input_facts = InputFacts(
@@ -85,6 +91,9 @@ class TensorFlowOriginal(Original):
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         return _ByPublicNames(self._runner, self._inputs, self._outputs).run(feed, names)
 
+    def reset(self) -> None:
+        self._runner.reset()
+
     def untouched(self) -> Untouched | None:
         runner = self._load_untouched()
         return Untouched(_ByPublicNames(runner, self._inputs, self._outputs)) if runner else None
@@ -94,6 +103,12 @@ class TensorFlowOriginal(Original):
 
     def upstream_of(self, output: str) -> Sequence[Intermediate]:
         return self._upstream[output]
+
+
+def _with_batch_axis(piece: State, inputs: Sequence[TensorSpec]) -> State:
+    """The piece, with its rows on the first axis of the size of a fixed batch. The check shows whether they are."""
+    batch = next((spec.shape[0] for spec in inputs if spec.shape), None)
+    return replace(piece, batch_axis=piece.shape.index(batch)) if batch in piece.shape else piece
 
 
 def _spec(graph: Graph, name: str, tensor: str) -> TensorSpec:

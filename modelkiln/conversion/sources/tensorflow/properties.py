@@ -49,7 +49,7 @@ _MAX_SQUASHES = 4
 
 def rounding_of(frozen: Frozen) -> Rounding:
     graph = frozen.graph
-    from_inputs = graph.descendants(frozen.inputs.values(), by_value=True)
+    from_inputs = _varying(frozen)
     computing = [inner for node in graph if node.name in from_inputs for inner in graph.within(node)]
     steps = {name: _step(graph, tensor) for name, tensor in frozen.outputs.items()}
     return Rounding(
@@ -95,7 +95,7 @@ def output_shape_inputs(frozen: Frozen) -> dict[str, Upsampling]:
 def exposable_tensors(frozen: Frozen) -> dict[str, str]:
     """Numeric tensors that depend on the inputs and lie outside loops and branches, in order, with their operator."""
     graph = frozen.graph
-    names = graph.descendants(frozen.inputs.values(), by_value=True) & graph.top_level()
+    names = (_varying(frozen) & graph.top_level()) - frozen.rewritten
     used = {tensor for node in graph for tensor in data_inputs(node)} | set(frozen.outputs.values())
     order = {node.name: position for position, node in enumerate(graph.ordered())}
     return {
@@ -105,6 +105,11 @@ def exposable_tensors(frozen: Frozen) -> dict[str, str]:
         and graph.producer(tensor).op not in _NOT_WORTH_EXPOSING
         and _is_real(graph, tensor, or_whole=True)
     }
+
+
+def _varying(frozen: Frozen) -> set[str]:
+    """The nodes whose values depend on the inputs or on the state."""
+    return frozen.graph.descendants(frozen.with_state_as_ends().inputs.values(), by_value=True)
 
 
 def _is_real(graph: Graph, tensor: str, *, or_whole: bool = False) -> bool:

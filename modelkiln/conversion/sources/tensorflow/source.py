@@ -26,7 +26,7 @@ def make_source(
     # ONNX has one namespace for inputs and outputs.
     outputs = {name + "_output" * (name in frozen.inputs): tensor for name, tensor in frozen.outputs.items()}
     frozen = replace(frozen, outputs=outputs)
-    exported = replace(frozen, graph=frozen.graph.copy())
+    exported = replace(frozen.with_state_as_ends(), graph=frozen.graph.copy())
     drop_averaging(exported.graph)
     exporter = FrozenGraphExporter(
         exported, cut_name, offers_frozen_graph=offers_frozen_graph, writes_pairs=writes_pairs

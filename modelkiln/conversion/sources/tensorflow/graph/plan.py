@@ -1,6 +1,6 @@
 """Decide what turns a graph into an inference graph, record each edit, and apply them to the exporter's copy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, listed
@@ -11,19 +11,25 @@ from modelkiln.conversion.sources.tensorflow.graph.analysis.batch_norm import fi
 from modelkiln.conversion.sources.tensorflow.graph.analysis.defaults import choose_defaults
 from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints
 from modelkiln.conversion.sources.tensorflow.graph.analysis.random_layers import refuse_random_layers
-from modelkiln.conversion.sources.tensorflow.graph.analysis.state import record_possible_state, refuse_state
+from modelkiln.conversion.sources.tensorflow.graph.analysis.state import choose_updates
 from modelkiln.conversion.sources.tensorflow.graph.analysis.switches import choose_settings, find_flags
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import gradient_nodes
+from modelkiln.conversion.sources.tensorflow.graph.analysis.unsaved_state import find_initialisers
 from modelkiln.conversion.sources.tensorflow.graph.analysis.wired_in import choose_batch_norms, choose_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.edits.batch_norm import drop_averaging, use_moving_statistics
 from modelkiln.conversion.sources.tensorflow.graph.edits.branches import with_values
 from modelkiln.conversion.sources.tensorflow.graph.edits.dropout import bypass_dropouts
 from modelkiln.conversion.sources.tensorflow.graph.edits.noise import drop_silent_noise
+from modelkiln.conversion.sources.tensorflow.graph.edits.state.explicit import (
+    Inference,
+    SavedVariables,
+    with_explicit_state,
+)
 from modelkiln.conversion.sources.tensorflow.graph.reading.variables import Weights
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, make_node, node_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import InferenceSettings
-from modelkiln.conversion.sources.tensorflow.graph.structure.variable_access import drop_updates
+from modelkiln.conversion.sources.tensorflow.graph.structure.variable_access import delay_updates, drop_updates
 
 
 @dataclass(frozen=True)
@@ -60,14 +66,14 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
     averages -= graph.ancestors(outputs) - {name for norm in replaced for name in norm.variables}
     drop_updates(graph, averages)
     use_moving_statistics(graph, replaced, statistics)
-    settings = InferenceSettings(endpoints.constants | values, wired_in, replaced, averages)
-    idle = folded.ancestors(outputs) - graph.ancestors(outputs) - settings.values.keys() - endpoints.declared_inputs
+    values = endpoints.constants | values
+    idle = folded.ancestors(outputs) - graph.ancestors(outputs) - values.keys() - endpoints.declared_inputs
     if names := [public for name, public in endpoints.input_names.items() if name in idle]:
         summary = f"Left out {listed(names)}, which only dropout used."
         findings.record(
             Edit.inferred("input_removed", summary, "No output depends on them once dropout is gone.", names)
         )
-    lacks_a_switch = not (values or endpoints.constants or endpoints.is_declared) and bool(gradient_nodes(graph))
+    lacks_a_switch = not (values or endpoints.is_declared) and bool(gradient_nodes(graph))
     if defaults := choose_defaults(graph.pruned(outputs), lacks_a_switch, findings):
         _use_defaults(graph, defaults)
         graph = _folded(graph, {}, outputs)
@@ -75,10 +81,26 @@ def make_plan(endpoints: Endpoints, weights: Weights, context: Context) -> Plan:
         summary = f"Removed the noise at {listed(silent)}, which is multiplied by 0."
         findings.record(Edit.checked("inference_mode", summary, "The original runs with it.", silent))
     refuse_random_layers(graph, outputs, endpoints.input_names)
-    refuse_state(graph, outputs, endpoints.input_names, averages)
-    record_possible_state(graph, outputs, endpoints.input_names, averages, context)
+    updates = choose_updates(graph, endpoints, averages, context)
+    delay_updates(graph, updates.afterwards, outputs)
     _record_kept_flags(graph, endpoints, findings)
-    return Plan(settings, folded, graph)
+    return Plan(InferenceSettings(values, wired_in, replaced, averages, updates), folded, graph)
+
+
+def inference_of(
+    plan: Plan, endpoints: Endpoints, weights: Weights, context: Context
+) -> tuple[Inference, InferenceSettings]:
+    """The part of the edited graph that inference needs, and the settings with what the original needs for state."""
+    outputs, updates = list(endpoints.outputs.values()), plan.settings.updates.nodes
+    unsaved = find_initialisers(plan.edited, [*outputs, *updates], weights, context)
+    saved = SavedVariables(
+        lambda name: unsaved[name].value if name in unsaved else weights.read([name])[name], weights.label
+    )
+    taken = [*endpoints.input_names.values(), *endpoints.outputs]
+    inference = with_explicit_state(plan.edited, outputs, updates, saved, taken)
+    context.findings.record(*inference.edits)
+    initialisers = {name: each.node for name, each in unsaved.items()}
+    return inference, replace(plan.settings, state=list(inference.state), initialisers=initialisers)
 
 
 def _choose_switches(graph: Graph, endpoints: Endpoints, findings: Findings) -> dict[str, Array]:

@@ -8,7 +8,6 @@ from typing import Any
 from tensorflow.python.util.tf_export import get_symbol_from_name
 
 from modelkiln.contract.errors import ALLOW_CODE, ModelkilnError, listed
-from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.keras.architecture import (
     MODELS,
     Config,
@@ -62,8 +61,6 @@ def refuse_unsafe_layers(model: Config, keras: Any, supplied: Collection[str], *
     if foreign := [_qualified(entry) for entry in entries if _imports_foreign_code(entry, keras, supplied)]:
         message = f"Loading the model would import or run {listed(foreign)}, and uploaded code runs only on request."
         raise ModelkilnError("unsafe_model", message, RUN_ITS_CODE)
-    if stateful := [name_of(layer) for layer in layers if layer["config"].get("stateful")]:
-        raise stateful_model(f"the state of {name}" for name in stateful)
 
 
 def _runs_code(layer: Config) -> bool:

@@ -17,15 +17,16 @@ from modelkiln.conversion.core.input_shapes import cannot_become
 from modelkiln.conversion.core.relaxed_shapes import RelaxedShapes
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.tensorflow.frozen import Frozen
+from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import is_channels_first
 from modelkiln.conversion.sources.tensorflow.keras import compatibility, cutting
 from modelkiln.conversion.sources.tensorflow.keras.files import Writer, read_files
 from modelkiln.conversion.sources.tensorflow.keras.loading import Loaded, load_in_order
 from modelkiln.conversion.sources.tensorflow.keras.own_code import own_objects, with_inputs
-from modelkiln.conversion.sources.tensorflow.keras.runner import KerasOriginal, KerasRunner
-from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, call_of, trace
+from modelkiln.conversion.sources.tensorflow.keras.runner import EagerRunner, KerasOriginal, KerasRunner
+from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, Traced, call_of, trace
 from modelkiln.conversion.sources.tensorflow.keras.untouched import load_untouched
+from modelkiln.conversion.sources.tensorflow.keras.variables import SavedValues, possible_state
 from modelkiln.conversion.sources.tensorflow.keras.weights_beside import with_chosen_weights
 from modelkiln.conversion.sources.tensorflow.keras.wired_training import with_batch_statistics
 from modelkiln.conversion.sources.tensorflow.source import make_source
@@ -68,21 +69,27 @@ def source_of(
     relaxed = RelaxedShapes(inputs, context.options)
     call = call_of(model, takes_any_size=bool(relaxed.saved_shapes))
     with _batch_statistics_unfused(loaded):
-        frozen = _trace(call, relaxed, output_names, has_own_code=bool(context.options.code))
+        traced = _trace(model, call, relaxed, output_names, has_own_code=bool(context.options.code))
+    findings.record(*traced.edits)
+    frozen = traced.frozen
     runs_on_cpu = not any(map(is_channels_first, frozen.graph))
+    if not runs_on_cpu and frozen.state:
+        hint = 'Build it with data_format="channels_last", or upload a SavedModel of it.'
+        why = f"{_NO_CHANNELS_FIRST} Nothing could check the result."
+        raise stateful_model((piece.input.removeprefix("state.") for piece in frozen.state), why, hint)
     if not runs_on_cpu:
         summary = "The original runs as its traced graph, turned to channels last."
         edit = Edit.inferred("layout", summary, _NO_CHANNELS_FIRST)
         findings.record(edit.on_both_sides())
     source = make_source(
         frozen,
-        KerasRunner(call if runs_on_cpu else None, frozen, context.limits.trial_seconds),
+        KerasRunner(call if runs_on_cpu else None, frozen, SavedValues(traced.variables), context.limits.trial_seconds),
         relaxed.saved_shapes,
         offers_frozen_graph=False,
         cut_name=lambda tensor: cutting.layer_ending_in(tensor, model, frozen.graph),
     )
 
-    def untouched_call() -> ModelCall | None:
+    def untouched_runner() -> EagerRunner | None:
         if not runs_on_cpu:
             raise RunError(_NO_CHANNELS_FIRST)
         if (whole := load_whole()) is None:
@@ -91,9 +98,10 @@ def source_of(
             part = cut(whole, Findings())[0]
         except ModelkilnError as error:  # The options name a Keras 1 model's input, which Keras 2 calls otherwise.
             raise RunError(gist(error)) from error
-        return call_of(part, takes_any_size=bool(relaxed.saved_shapes))
+        part_call = call_of(part, takes_any_size=bool(relaxed.saved_shapes))
+        return EagerRunner(part_call, source.original.signature, possible_state(part, frozen.state))
 
-    return replace(source, original=KerasOriginal(source.original, untouched_call))
+    return replace(source, original=KerasOriginal(source.original, untouched_runner))
 
 
 @contextmanager
@@ -109,9 +117,11 @@ def _batch_statistics_unfused(loaded: Loaded) -> Iterator[None]:
         layer.fused = True
 
 
-def _trace(call: ModelCall, relaxed: RelaxedShapes, output_names: list[str], *, has_own_code: bool) -> Frozen:
+def _trace(
+    model: Any, call: ModelCall, relaxed: RelaxedShapes, output_names: list[str], *, has_own_code: bool
+) -> Traced:
     try:
-        return trace(call, relaxed.inputs, output_names, has_own_code=has_own_code)
+        return trace(model, call, relaxed.inputs, output_names, has_own_code=has_own_code)
     except (ValueError, TypeError) as error:
         if not relaxed.saved_shapes:
             raise

@@ -1,15 +1,24 @@
 """Trace a Keras model into a frozen graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.recognise.found import natural_order
 from modelkiln.conversion.sources.tensorflow.frozen import Frozen
+from modelkiln.conversion.sources.tensorflow.graph.edits.batch_norm import drop_averaging
 from modelkiln.conversion.sources.tensorflow.graph.edits.freezing import freeze, inference_part
+from modelkiln.conversion.sources.tensorflow.graph.edits.state.explicit import (
+    Inference,
+    SavedVariables,
+    with_explicit_state,
+)
 from modelkiln.conversion.sources.tensorflow.graph.edits.table_handles import localise_tables
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import graph_from_proto
 from modelkiln.conversion.sources.tensorflow.graph.reading.inlining import inline_calls
@@ -22,6 +31,8 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     make_placeholder,
     make_variable,
 )
+from modelkiln.conversion.sources.tensorflow.graph.structure.variable_uses import writers
+from modelkiln.conversion.sources.tensorflow.keras.variables import recurrent_state_of_any_batch, variables_of
 
 ModelCall = Callable[[list[Any]], list[Any]]
 
@@ -38,25 +49,34 @@ def call_of(model: Any, *, takes_any_size: bool) -> ModelCall:
     return call
 
 
-def trace(call: ModelCall, inputs: list[TensorSpec], output_names: list[str], *, has_own_code: bool = False) -> Frozen:
+@dataclass(frozen=True)
+class Traced:
+    """A model's frozen graph, and what stands for its state in the model itself."""
+
+    frozen: Frozen
+    variables: list[Any]  # One for each piece of state.
+    edits: Collection[Edit]
+
+
+def trace(
+    model: Any, call: ModelCall, inputs: list[TensorSpec], output_names: list[str], *, has_own_code: bool
+) -> Traced:
     """Trace and freeze a model. The batch is left free even where the model fixes it, so nothing bakes it in."""
-    signature = [
-        tf.TensorSpec([None, *(spec.shape or [])[1:]], spec.dtype, f"input_{number}")
-        for number, spec in enumerate(inputs)
-    ]
-    # As in predict(), AutoGraph turns the author's own `if` on a tensor into a branch. Keras's layers have none.
-    function = tf.function(call, autograph=has_own_code).get_concrete_function(signature)
+    with recurrent_state_of_any_batch(model) as stand_ins:
+        function = _concrete(call, inputs, has_own_code=has_own_code)
     graph = graph_from_proto(_with_functions_renumbered(function.graph.as_graph_def()))
     refuse_unsafe(graph)
     inline_calls(graph)
 
     variables = {id(variable.handle): variable for variable in function.variables}
-    values, resources = {}, {}
+    variables |= {id(stand_in.handle): own for stand_in, own in stand_ins}
+    by_node, values, resources = {}, {}, {}
     for outer, inner in function.graph.captures:
         name = inner.op.name
         if id(outer) in variables:
-            values[name] = variables[id(outer)].numpy()
-            graph.put(make_variable(name, values[name]))
+            by_node[name] = variables[id(outer)]
+            values[name] = np.asarray(by_node[name].numpy())
+            graph.put(make_variable(name, values[name], by_node[name].shape))
         elif outer.dtype == tf.resource:
             resources[name] = outer
         else:
@@ -66,12 +86,45 @@ def trace(call: ModelCall, inputs: list[TensorSpec], output_names: list[str], *,
     graph.stated_shapes |= {
         tensor.name: tensor.shape.as_list() for tensor in function.outputs if tensor.shape.rank is not None
     }
-    graph = inference_part(graph, list(outputs.values()))
+    taken = [*(spec.name for spec in inputs), *outputs]
+    inference = _explicit(graph, model, by_node, list(outputs.values()), taken)
+    graph = inference.graph
     freeze(graph, {name: value for name, value in values.items() if name in graph.nodes})
     placeholders = {spec.name: tensor.op.name for spec, tensor in zip(inputs, function.inputs, strict=False)}
     for spec in inputs:
         graph.put(make_placeholder(placeholders[spec.name], tf.as_dtype(spec.dtype).as_datatype_enum, spec.shape))
-    return Frozen(graph, placeholders, outputs, _tables(graph, resources))
+    state = list(inference.state.values())
+    frozen = Frozen(graph, placeholders, outputs, _tables(graph, resources), state, inference.rewritten)
+    return Traced(frozen, [by_node[name] for name in inference.state], inference.edits)
+
+
+def _concrete(call: ModelCall, inputs: list[TensorSpec], *, has_own_code: bool) -> Any:
+    def with_shapes(shapes: list[Any]) -> Any:
+        signature = [tf.TensorSpec(shape, inputs[at].dtype, f"input_{at}") for at, shape in enumerate(shapes)]
+        # As in predict(), AutoGraph turns the author's own `if` on a tensor into a branch. Keras's layers have none.
+        return tf.function(call, autograph=has_own_code).get_concrete_function(signature)
+
+    try:
+        return with_shapes([[None, *(spec.shape or [])[1:]] for spec in inputs])
+    except ValueError:
+        if not has_own_code:
+            raise
+        return with_shapes([spec.shape for spec in inputs])  # The author's state may have a row for each example.
+
+
+def _explicit(graph: Graph, model: Any, variables: dict[str, Any], outputs: list[str], taken: list[str]) -> Inference:
+    """The inference graph. A random layer's seed is no state, and nor are the averages of a batch's statistics."""
+    analysed = graph.copy()
+    drop_averaging(analysed)
+    written = writers(analysed).keys()
+    held = variables_of(model) if written else {}
+    labels = {name: held.get(id(variables[name].handle), (variables[name].name,))[0] for name in written}
+    unread = written - analysed.ancestors(outputs)
+    seeds = [name for name in written if "seed_generator_state" in variables[name].name]
+    if written <= {*unread, *seeds}:
+        return Inference(inference_part(graph, outputs))
+    saved = SavedVariables(lambda name: np.array(variables[name].numpy()), labels.__getitem__, seeds)
+    return with_explicit_state(analysed, outputs, (), saved, taken)
 
 
 def _with_functions_renumbered(proto: Any) -> Any:

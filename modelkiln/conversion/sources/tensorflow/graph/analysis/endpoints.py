@@ -50,6 +50,7 @@ class Endpoints:
     constants: dict[str, Array]  # By placeholder.
     outputs: dict[str, str]  # Tensors, by the name that the result gives them.
     declared_inputs: set[str]  # The placeholders of a signature's inputs, but for those that only feed a pipeline.
+    declared_outputs: list[str]  # The tensors of a signature's outputs, whichever the caller wants.
     is_declared: bool  # Whether the graph is read through a signature.
     uploaded_names: dict[str, str]  # For inputs and outputs, the tensor of the uploaded graph that each stands for.
 
@@ -98,6 +99,7 @@ def find_endpoints(graph: Graph, signature: SignatureDef, marked: Collection[str
         constants=constants,
         outputs=ends,
         declared_inputs={placeholder_of[tensor] for tensor in declared},
+        declared_outputs=list(signature.outputs.values()),
         is_declared=bool(signature.outputs),
         uploaded_names={f"{name}:0": tensor for name, tensor in stands_for.items()}
         | {ends[name]: tensor for name, tensor in outputs.items()},

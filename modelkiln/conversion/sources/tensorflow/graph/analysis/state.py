@@ -1,77 +1,135 @@
-"""Refuse a model that carries state from one run to the next: freezing it would make it forget."""
+"""Decide which writes to variables belong to a call, of those that the outputs do not run themselves.
 
-from collections.abc import Collection
+TensorFlow 1 programs often fetch such an update beside the outputs, and the graph does not record that.
+"""
+
+from collections.abc import Collection, Mapping
 
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import listed
 from modelkiln.conversion.sources.interface import Context
+from modelkiln.conversion.sources.tensorflow.graph.analysis.endpoints import Endpoints
 from modelkiln.conversion.sources.tensorflow.graph.analysis.normalisation import Normalisations
 from modelkiln.conversion.sources.tensorflow.graph.analysis.training import gradient_nodes
-from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import stateful_model
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, control_inputs, data_inputs, node_name
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
     BATCH_NORMS,
     GATES,
     PASS_THROUGH,
     PLAIN_ASSIGNMENTS,
-    VARIABLES,
     writes_variable,
 )
+from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import Updates
+from modelkiln.conversion.sources.tensorflow.graph.structure.variable_uses import writers
 
 
-def refuse_state(graph: Graph, outputs: Collection[str], inputs: Collection[str], averages: Collection[str]) -> None:
-    """Raise if the outputs depend on state, which batch normalisation's moving `averages` are not.
+def choose_updates(graph: Graph, endpoints: Endpoints, averages: Collection[str], context: Context) -> Updates:
+    """The writes to run with the outputs. Batch normalisation's moving `averages` are never among their targets.
 
-    `graph` is whole, since the write is often run beside the outputs.
+    `graph` is whole, since those writes lie beside the outputs.
     """
-    computing, running = graph.ancestors(outputs), graph.ancestors(outputs, control=True)
-    carried = []
-    for node in graph:
-        if node.name in running and any(writes_variable(inner.op) for inner in graph.within(node)[1:]):
-            carried.append(f"what {node.name} writes")
-        if not writes_variable(node.op):
-            continue
-        variable = graph.producer(graph.origin(node.input[0], GATES))
-        if variable.op in VARIABLES and variable.name in computing:
-            is_run = node.name in running
-            may_feed_back = node.op in PLAIN_ASSIGNMENTS and variable.name not in averages
-            if is_run or (may_feed_back and _feeds_back(graph, node, variable.name, computing, inputs)):
-                carried.append(variable.name)
-    if carried:
-        raise stateful_model(dict.fromkeys(carried))
+    outputs = list(endpoints.outputs.values())
+    declared = [tensor for tensor in endpoints.declared_outputs if node_name(tensor) in graph.nodes]
+    running = graph.ancestors(outputs, control=True)
+    written = writers(graph.pruned([*outputs, *declared]))
+    writes = _bearing_on(graph, outputs, [(node, name) for name, nodes in written.items() for node in nodes])
+    # The caller's `outputs` may end the model before a write that its signature runs.
+    cut_off = [node for node in writes if node not in running]
+    beside = _beside(graph, endpoints, [*outputs, *writes], averages, context)
+    return Updates(cut_off, beside)
 
 
-def record_possible_state(
-    graph: Graph, outputs: Collection[str], inputs: Collection[str], averages: Collection[str], context: Context
-) -> None:
-    """Warn of variables that a node beside the outputs fills from their inputs. It may be run with them or not."""
+def _bearing_on(graph: Graph, ends: Collection[str], targets: Collection[tuple[str, str]]) -> list[str]:
+    """Of these pairs of a write and its variable, the writes that the ends depend on, if only through another."""
+    found: list[str] = []
+    while True:
+        computing = graph.ancestors([*ends, *found])
+        if not (more := {node for node, variable in targets if variable in computing}.difference(found)):
+            return found
+        found += sorted(more)
+
+
+def _beside(
+    graph: Graph, endpoints: Endpoints, ends: Collection[str], averages: Collection[str], context: Context
+) -> list[str]:
+    """The writes that nothing runs, and that are taken to follow each call. Records what becomes of the others."""
+    targets = _possible_updates(graph, ends, endpoints.input_names, averages)
+    if not targets:
+        return []
+    names, mode, record = sorted(set(targets.values())), context.options.inference_mode, context.findings.record
+    computing = graph.ancestors(ends)
+    # A signature is served without them, whatever they compute.
+    is_recurrent = not endpoints.is_declared and any(
+        _feeds_back(graph, graph.nodes[write], variable, computing, endpoints.input_names)
+        for write, variable in targets.items()
+    )
+    if mode is False or is_recurrent:
+        summary = f"Took {listed(names)} as state: each call ends with {listed(targets)}, which no output runs."
+        if mode is False:
+            record(Edit.asked("state", summary, "inference_mode", names).on_both_sides())
+        else:
+            summary += " If your program does not run that, feed the first state at every call."
+            evidence = "It stores what the outputs' own computation makes of the variable and an input."
+            record(Edit.assumed("state", summary, evidence, names).on_both_sides())
+        return list(targets)
+    summary = f"Froze {listed(names)} as saved. The graph can update it from its inputs, and the result never does."
+    if mode:
+        record(Edit.asked("inference_mode", summary, "inference_mode", names))
+        return []
+    summary += " If only training does that, set `inference_mode` to true; if the model keeps state, set it to false."
+    record(Edit.assumed("inference_mode", summary, "The outputs do not run that update.", names))
+    return []
+
+
+def _possible_updates(
+    graph: Graph, ends: Collection[str], inputs: Collection[str], averages: Collection[str]
+) -> dict[str, str]:
+    """The writes beside the ends that fill their variables from the inputs, with the variable of each."""
     stored = (name for node in graph if node.op in BATCH_NORMS for name in data_inputs(node)[3:])
     averages = {*averages, *(node_name(graph.origin(name, {"ReadVariableOp", *GATES})) for name in stored)}
-    computing = graph.ancestors(outputs) - averages
+    running = graph.ancestors(ends, control=True)
+    writes = (node for node in graph if writes_variable(node.op) and node.name not in running)
+    targets = {node.name: node_name(graph.origin(node.input[0], GATES)) for node in writes}
+    targets = {write: variable for write, variable in targets.items() if variable not in averages}
+    computing = graph.ancestors(ends)
     data = computing.intersection(inputs)
-    writes = [node for node in graph if writes_variable(node.op)]
     from_data = graph.descendants(data, by_value=True)
-    targets = {node.name: node_name(graph.origin(node.input[0], GATES)) for node in writes if node.name in from_data}
-    if not computing.intersection(targets.values()):
-        return
+    if from_data.isdisjoint(targets):
+        return {}
     statistics = (node.name for node in Normalisations(graph, data).statistics_of_the_batch())
-    learned = graph.descendants([*statistics, *gradient_nodes(graph)])
-    names = sorted({variable for write, variable in targets.items() if variable in computing and write not in learned})
-    if not names:
-        return
-    if context.options.inference_mode is False:
-        raise stateful_model(names)
-    summary = f"Froze {listed(names)} as saved. The graph can update it from its inputs, and the result never does."
-    if context.options.inference_mode:
-        context.findings.record(Edit.asked("inference_mode", summary, "inference_mode", names))
-        return
-    summary += " If only training does that, set `inference_mode` to true; if not, the model keeps state."
-    context.findings.record(Edit.assumed("inference_mode", summary, "The outputs do not run that update.", names))
+    # Training adds inputs to a loop that the outputs use too, and those do not make its results learned.
+    learned = graph.descendants([*statistics, *set(gradient_nodes(graph)) - computing])
+    learned -= {
+        write for write, name in targets.items() if _feeds_back(graph, graph.nodes[write], name, computing, data)
+    }
+    targets = {write: variable for write, variable in targets.items() if write not in learned}
+
+    def bearing(writes: Collection[str]) -> list[str]:
+        return _bearing_on(graph, ends, [pair for pair in targets.items() if pair[0] in writes])
+
+    filling = from_data.intersection(targets)
+    chosen = bearing(filling | _moving_on(graph, filling, targets))
+    return {write: targets[write] for write in bearing(_with_their_groups(graph, chosen, targets, running))}
+
+
+def _with_their_groups(graph: Graph, writes: list[str], others: Collection[str], running: set[str]) -> set[str]:
+    """These writes, and the others that one node runs with them and with nothing else, such as a count of steps."""
+    groups = (set(map(node_name, control_inputs(node))) - running for node in graph)
+    return set(writes).union(*(group for group in groups if not group.isdisjoint(writes) and group.issubset(others)))
+
+
+def _moving_on(graph: Graph, writes: Collection[str], targets: Mapping[str, str]) -> set[str]:
+    """The writes that fill another variable from one that these fill, as in a delay line."""
+    filled = {targets[write] for write in writes}
+    derived = graph.descendants(filled, by_value=True)
+    return {write for write, variable in targets.items() if write in derived and variable not in filled}
 
 
 def _feeds_back(graph: Graph, write: Node, variable: str, computing: set[str], inputs: Collection[str]) -> bool:
     """Whether the value written is one that the outputs' own computation made from the variable and an input."""
+    if write.op not in PLAIN_ASSIGNMENTS:
+        return False
     value = graph.producer(graph.origin(write.input[1], PASS_THROUGH))
     if value.op == "Exit":  # A loop's last state, which the outputs themselves may not need.
         value = graph.producer(value.input[0])

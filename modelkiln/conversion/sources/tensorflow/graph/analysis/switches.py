@@ -17,6 +17,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph,
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, data_inputs, node_name, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, PLACEHOLDERS, VARIABLES
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import Dropout
+from modelkiln.conversion.sources.tensorflow.graph.structure.variable_uses import writers
 
 _SETTABLE = {"PlaceholderWithDefault", *PLACEHOLDERS, *VARIABLES}
 _MAX_JOINT_AMOUNTS = 3
@@ -54,7 +55,8 @@ def choose_settings(
     """The value that each switch needs for inference, by node name. No guess is made about a `declared` input."""
     graph = graph.pruned(outputs)
     settings: dict[str, Setting] = {}
-    excluded = {*find_dropout_amounts(graph), *left_to_caller}
+    # A flag that the call itself writes is state, such as one that marks the first call.
+    excluded = {*find_dropout_amounts(graph), *left_to_caller, *writers(graph)}
     # Those that show what they are go first, since fixing them may make the others irrelevant.
     for decide in (_setting_by_proof, _setting_by_guess):
         while chosen := {

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.conversion.core.tensors import Array
-from modelkiln.conversion.sources.tensorflow.graph.edits.retyping import Retyping
+from modelkiln.conversion.sources.tensorflow.graph.edits.retyping import Retyping, Slot, Typed
 from modelkiln.conversion.sources.tensorflow.graph.edits.trimming import trim_control_flow
 from modelkiln.conversion.sources.tensorflow.graph.reading.graph_def import mend_references
 from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import random_layers, stateful_model
@@ -47,14 +47,16 @@ def freeze(graph: Graph, values: Mapping[str, Array]) -> None:
     """Replace each variable with its array in `values`."""
     if any(value.nbytes >= LARGEST_MESSAGE for value in values.values()):
         raise too_large()
-    handles = {(name, 0): value for name, value in values.items() if graph.nodes[name].op == "VarHandleOp"}
+    handles: dict[Slot, Typed] = {
+        (name, 0): value for name, value in values.items() if graph.nodes[name].op == "VarHandleOp"
+    }
     for name, value in values.items():
         graph.put(make_constant(name, value))
     mend_references(graph)
-    Retyping(graph, _use_value).follow(graph.scope(), handles)
+    Retyping(graph, use_value).follow(graph.scope(), handles)
 
 
-def _use_value(scope: Scope, node: Node, value: Array) -> list[int]:
+def use_value(scope: Scope, node: Node, value: Typed) -> list[int]:
     """Makes a node that took a variable's handle take its value."""
     dtype = tf.as_dtype(value.dtype).as_datatype_enum
     if node.op == "ReadVariableOp":

@@ -14,7 +14,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
     node_name,
     port,
 )
-from modelkiln.conversion.sources.tensorflow.graph.structure.operators import CALLS, IFS, SWITCHES, WHILES
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import BRANCHES, CALLS, SWITCHES, WHILES
 
 _CARRIERS = {"Identity", "Switch", "Enter", "Exit", "Merge", "NextIteration"}
 
@@ -76,14 +76,14 @@ class Retyping(Generic[Value]):
         function.attr.pop("_input_shapes", None)
         for position, argument in enumerate(function.signature.input_arg):
             if (argument.name, 0) in values:
-                _set_type(argument, values[argument.name, 0])
+                set_type(argument, values[argument.name, 0])
                 function.arg_attr.pop(position, None)
         changed = {}
         for position, result in enumerate(function.signature.output_arg):
             slot = node_name(function.ret[result.name]), port(function.ret[result.name])
             if slot in values:
                 changed[position] = values[slot]
-                _set_type(result, values[slot])
+                set_type(result, values[slot])
         return changed
 
     def _carry(self, node: Node, position: int, value: Value) -> list[int] | None:
@@ -98,7 +98,7 @@ class Retyping(Generic[Value]):
                 self._enter_functions(node, position, value)
                 _set_output_shape(node, position, value)
             return [position]
-        if node.op not in (*CALLS, *IFS, "Case", "StatelessCase"):
+        if node.op not in CALLS | BRANCHES:
             return None
         argument = position if node.op in CALLS else position - 1
         node.attr["Tin"].list.type[argument] = dtype
@@ -118,7 +118,7 @@ class Retyping(Generic[Value]):
         return results
 
 
-def _set_type(argument: Any, value: Typed) -> None:
+def set_type(argument: Any, value: Typed) -> None:
     argument.type = tf.as_dtype(value.dtype).as_datatype_enum
     argument.ClearField("handle_data")
     argument.ClearField("experimental_full_type")

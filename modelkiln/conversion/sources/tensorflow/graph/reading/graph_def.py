@@ -11,6 +11,7 @@ from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.recognise.sniff import is_text_message
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, definition, edited, node_name, shape_of
+from modelkiln.conversion.sources.tensorflow.graph.structure.operators import writes_variable
 
 # Colocation, and shapes that today's inference may contradict.
 _ANNOTATIONS = ("_class", "_output_shapes", "_lower_using_switch_merge", "_XlaMustCompile")
@@ -21,7 +22,7 @@ _BY_VALUE = {
     "AssignSub": "Sub",
     "AssignAdd": "Add",
 }
-_REFERENCE_OUTPUTS = {"Variable", "VariableV2", "TemporaryVariable", "Assign", *_BY_VALUE}
+_REFERENCE_OUTPUTS = {"Variable", "VariableV2", "TemporaryVariable", *_BY_VALUE}
 
 
 def read_message(file: File, message: Message) -> Any:
@@ -72,6 +73,10 @@ def _drop(attributes: Any, names: Iterable[str]) -> None:
             del attributes[name]
 
 
+def _gives_a_reference(node: Node) -> bool:
+    return node.op in _REFERENCE_OUTPUTS or writes_variable(node.op)
+
+
 def mend_references(graph: Graph) -> None:
     """Make operators that need a variable work on a constant.
 
@@ -79,7 +84,7 @@ def mend_references(graph: Graph) -> None:
     """
     for node in graph.ordered():
         needs_variable = node.op in _BY_VALUE or node.op == "Assign"
-        if not needs_variable or graph.producer(node.input[0]).op in _REFERENCE_OUTPUTS:
+        if not needs_variable or _gives_a_reference(graph.producer(node.input[0])):
             continue
         mended = (
             edited(node, node.input[1:], "Identity") if node.op == "Assign" else edited(node, None, _BY_VALUE[node.op])

@@ -1,4 +1,4 @@
-"""Refusals of a graph that would run uploaded code or touch files, that keeps state, or that is compiled."""
+"""Refusals of a graph that would run uploaded code or touch files, is compiled, or has state that cannot convert."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,6 +14,9 @@ _UNSAFE = re.compile(
     r"|Debug(Identity|NanCount|NumericSummary)\w*|\w*Rpc\w*|Remote\w+|Skipgram"
 )
 _WITHIN_A_LAYER = re.compile(r"state(ful|less)_\w+|(cond|map|while)(_\d+)?")
+_STATE_AS_INPUTS = (
+    "Save it with the state as inputs and outputs (in Keras: stateful=False, initial_state=…, return_state=True)."
+)
 
 
 def _is_unsafe(node: Node) -> bool:
@@ -66,9 +69,8 @@ def random_layers(draws: Iterable[str], suggestions: Sequence[Mapping[str, objec
     )
 
 
-def stateful_model(names: Iterable[str]) -> ModelkilnError:
-    return ModelkilnError(
-        "unsupported_op",
-        f"The model is stateful: it carries {listed(names)} from one run to the next, which an ONNX model cannot do.",
-        "Save it with the state as inputs and outputs (in Keras: stateful=False, initial_state=…, return_state=True).",
-    )
+def stateful_model(names: Iterable[str], why: str = "", hint: str = _STATE_AS_INPUTS) -> ModelkilnError:
+    """The refusal of state that cannot be made into an input and an output. `why` is a sentence."""
+    names = list(names)
+    message = f"The model is stateful, and {listed(names)} cannot be converted to an input and an output. {why}"
+    return ModelkilnError("unsupported_op", message.rstrip(), hint, state=names)

@@ -1,6 +1,7 @@
 """A graph's variables in a checkpoint, under the keys that the graph's own saver uses."""
 
 import copy
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -74,8 +75,17 @@ class Weights:
             else Location(variable)
         )
 
+    def label(self, variable: str) -> str:
+        """The variable's own name; or, if its author gave it none, the attribute that it was saved under."""
+        is_unnamed = re.fullmatch(r"Variable(_\d+)?", variable)
+        return self.location(variable).key.partition("/.ATTRIBUTES/")[0] if is_unnamed else variable
+
     def has(self, key: str) -> bool:
         return key in self._shapes
+
+    def is_meant_to_have(self, variable: str) -> bool:
+        """Whether the checkpoint has the variable, or a saver of the graph expects it there."""
+        return variable in self._locations or self.has(variable)
 
     def having_moving_averages(self, variables: Collection[str]) -> list[str]:
         return [name for name in variables if self.has(self._key_of_average(name))]

@@ -49,10 +49,12 @@ class Session:
             raise RunError(gist(error)) from error
         self._session = tf.compat.v1.Session(graph=imported, config=config)
 
-    def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
+    def run(self, tensors: Sequence[str], feed: Mapping[str, Array], nodes: Sequence[str] = ()) -> list[Array]:
+        """Fetch the tensors, in a run that also executes the `nodes`."""
         limit = tf.compat.v1.RunOptions(timeout_in_ms=int(self._seconds * 1000))
         try:
-            return [as_array(result) for result in self._session.run(list(tensors), dict(feed), options=limit)]
+            results, _ = self._session.run((list(tensors), list(nodes)), dict(feed), options=limit)
+            return [as_array(result) for result in results]
         except tf.errors.ResourceExhaustedError as error:
             raise RunOutOfMemory(gist(error)) from error
         except tf.errors.DeadlineExceededError as error:

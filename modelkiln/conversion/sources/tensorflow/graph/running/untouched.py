@@ -47,6 +47,9 @@ class UploadedGraph:
     restored: RestoredGraph
     names: Mapping[str, str]
 
+    def reset(self) -> None:
+        self.restored.reset()
+
     def run(self, tensors: Sequence[str], feed: Mapping[str, Array]) -> list[Array]:
         return self.restored.run([self.names[tensor] for tensor in tensors], feed)
 
@@ -76,7 +79,8 @@ def as_uploaded(
     has_calls = any(node.op in CALLS or node.op in graph.functions for node in nodes)
     if not (has_calls or rewired & running.nodes.keys()) or any(map(is_channels_first, nodes)):
         return None
-    if not own.keys() >= prepared.ancestors(outputs).intersection(settings.values):
+    fixed = prepared.ancestors(outputs).intersection(settings.values)
+    if not own.keys() >= {*fixed, *settings.updates.nodes, *settings.initialisers.values()}:
         return None
     saver = _own_saver(graph, running, upload.restore_op, files.weights)
     try:

@@ -91,8 +91,8 @@ def make_placeholder(name: str, dtype: int, shape: Sequence[Dimension] | None) -
     return node
 
 
-def make_variable(name: str, like: Array) -> Node:
-    node = make_placeholder(name, tf.as_dtype(like.dtype).as_datatype_enum, like.shape)
+def make_variable(name: str, like: Array, shape: tf.TensorShape) -> Node:
+    node = make_placeholder(name, tf.as_dtype(like.dtype).as_datatype_enum, shape_of(shape.as_proto()))
     node.op = "VarHandleOp"
     return node
 

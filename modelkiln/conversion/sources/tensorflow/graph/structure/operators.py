@@ -19,6 +19,7 @@ PASS_THROUGH = {
 GATES = {"Switch", "RefSwitch", "Enter", "RefEnter"}
 SWITCHES = {"Switch", "RefSwitch"}
 IFS = {"If", "StatelessIf"}
+BRANCHES = {"Case", "StatelessCase", *IFS}
 WHILES = {"While", "StatelessWhile"}
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 # Their result does not depend on their input's values.
@@ -49,7 +50,10 @@ PLAIN_ASSIGNMENTS = {"Assign", "AssignVariableOp"}
 DECREMENTS = {"AssignSub", "AssignSubVariableOp"}
 
 _OPTIMISER_STEP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]\w*")
-_WRITE = re.compile(r"Assign(Add|Sub)?(VariableOp)?|(Resource)?Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|CountUpTo")
+_WRITE = re.compile(
+    r"Assign(Add|Sub)?(VariableOp)?"
+    r"|(Resource)?(Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|StridedSliceAssign|CountUpTo)"
+)
 
 
 def is_optimiser_step(operator: str) -> bool:

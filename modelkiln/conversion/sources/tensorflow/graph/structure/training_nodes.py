@@ -1,7 +1,7 @@
 """Records of the nodes that behave otherwise in training. Analysis finds them, and each side treats them its way."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from modelkiln.conversion.core.tensors import Array
 
@@ -28,6 +28,18 @@ class BatchStatistic:
 
 
 @dataclass(frozen=True)
+class Updates:
+    """The writes to variables that belong to each call, though the outputs do not run them."""
+
+    ordered: Sequence[str] = ()  # The graph says when they run.
+    afterwards: Sequence[str] = ()  # They run once everything has been computed.
+
+    @property
+    def nodes(self) -> list[str]:
+        return [*self.ordered, *self.afterwards]
+
+
+@dataclass(frozen=True)
 class InferenceSettings:
     """All that distinguishes inference from training in one graph."""
 
@@ -35,3 +47,6 @@ class InferenceSettings:
     dropouts: Sequence[Dropout]  # Those that are wired in, and that no value switches off.
     batch_norms: Sequence[BatchStatistic]  # Those that change to their moving statistics.
     moving_averages: Collection[str]  # Variables that inference must not update.
+    updates: Updates = Updates()
+    state: Collection[str] = ()  # The variables that one call leaves to the next.
+    initialisers: Mapping[str, str] = field(default_factory=dict)  # The node that fills each unsaved variable.

@@ -1,9 +1,15 @@
-"""Add reads of a graph's variables and writes to them, and take updates away."""
+"""Add reads of a graph's variables and writes to them, and delay updates or take them away."""
 
 from collections.abc import Collection
 
 from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
-from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, edited, make_node, node_name
+from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import (
+    Node,
+    data_inputs,
+    edited,
+    make_node,
+    node_name,
+)
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, writes_variable
 
 _READS = {"ReadVariableOp", *GATES}
@@ -26,6 +32,14 @@ def make_assignment(name: str, variable: Node, value: str) -> Node:
     assignment = make_node(name, "Assign", [variable.name, value], T=dtype)
     assignment.attr["validate_shape"].b = False  # Old graphs do not state a variable's shape.
     return assignment
+
+
+def delay_updates(graph: Graph, writes: Collection[str], outputs: Collection[str]) -> None:
+    """Make these writes wait for the outputs and for each other's new values, so that all of those see the old ones."""
+    values = [name for write in writes for name in data_inputs(graph.nodes[write])[1:]]
+    first = [name for name in (*outputs, *values) if graph.ancestors([name], control=True).isdisjoint(writes)]
+    for node in (graph.nodes[write] for write in writes):
+        graph.put(edited(node, [*node.input, *dict.fromkeys(f"^{node_name(name)}" for name in first)]))
 
 
 def drop_updates(graph: Graph, variables: Collection[str]) -> None:
