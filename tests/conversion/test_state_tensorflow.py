@@ -227,6 +227,19 @@ def test_a_local_variable_begins_with_its_initialiser(tmp_path):
     assert_gives(convert(upload, dynamic_batch=False).passed(), calls(1, 4), expected)
 
 
+def test_a_graph_that_is_frozen_but_for_its_state_needs_no_checkpoint(tmp_path):
+    with new_graph() as session:
+        memory = v1.get_variable("memory", initializer=tf.fill([1, 4], 0.5))
+        new = tf.tanh(tf.matmul(x := placeholder(1, 4), noise(4, 4)) + memory)
+        with tf.control_dependencies([v1.assign(memory, new)]):
+            y = tf.identity(new, "y")
+        (tmp_path / "model.pb").write_bytes(session.graph_def.SerializeToString())
+        session.run(memory.initializer)
+        expected = [session.run(y, {x: array}) for array in calls(1, 4)]
+
+    assert_gives(convert(tmp_path / "model.pb").passed(), calls(1, 4), expected)
+
+
 def test_inference_mode_false_runs_a_delay_line_after_the_outputs(tmp_path):
     with new_graph(modern=True) as session:
         x, last, older = placeholder(1, 4), variable("last", 1, 4), variable("older", 1, 4)

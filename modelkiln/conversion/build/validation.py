@@ -220,7 +220,14 @@ class Validator:
         if not all(_has_the_declared_sizes(result.file.model, trial) for trial in trials):
             result.file = result.candidate.save(result.shapes.new_batch or result.shapes.batch_symbol, trials)
         inner = [each.name for each in result.comparison.intermediate_results]
-        return [*long.warnings(), *coverage_warnings(runner.loop, result.shapes.state, trials, inner, tolerance)]
+        sizes = {call.batch for call in calls_of(trials)}
+        is_stuck = len(sizes) < 2 and result.shapes.batched and not result.shapes.own_batch
+        stuck = [f"The batch is free, but with its state the original runs only at {sizes.pop()}."] if is_stuck else []
+        return [
+            *stuck,
+            *long.warnings(),
+            *coverage_warnings(runner.loop, result.shapes.state, trials, inner, tolerance),
+        ]
 
     def _check_edges(self, result: ValidatedModel, tolerance: Tolerance) -> None:
         candidate, shapes, runner = result.candidate, result.shapes, result.runner

@@ -14,7 +14,7 @@ from modelkiln.conversion.core.names import unknown_name
 from modelkiln.conversion.recognise.checkpoints import choose_checkpoint, find_checkpoints, require_whole
 from modelkiln.conversion.recognise.folders import FOLDER_KINDS, TORCH_WEIGHTS, outermost, whole_folders
 from modelkiln.conversion.recognise.found import Checkpoint, File, FoundModel, Kind, natural_order
-from modelkiln.conversion.recognise.refusals import no_model, refuse_pointers
+from modelkiln.conversion.recognise.refusals import no_checkpoint, no_model, refuse_pointers
 
 # An export says what its owner wants served, so it wins over what training left beside it.
 _PREFERENCE = (
@@ -145,11 +145,9 @@ def _one_of(contenders: list[File], findings: Findings) -> File:
 def _with_checkpoint(graphs: list[File], files: list[File], options: Options, findings: Findings) -> FoundModel:
     checkpoints = find_checkpoints(files)
     if not checkpoints:
-        raise ModelkilnError(
-            "missing_files",
-            f"{graphs[0].name} is a graph whose weights are in a checkpoint, and the upload has none.",
-            "Add the checkpoint's .index and .data-* files, or upload a frozen graph.",
-        )
+        if len(graphs) == 1 and graphs[0].kind is Kind.BARE_GRAPH:  # Its only variables may be its state.
+            return FoundModel("tf_graph", graphs[0])
+        raise no_checkpoint(graphs[0])
     checkpoint = choose_checkpoint(checkpoints, files, options.checkpoint or options.weights, findings)
     own = [graph for graph in graphs if graph.name.lower() == f"{checkpoint.prefix}.meta".lower()]
     # A run may write its graph only with the first of its checkpoints.

@@ -79,3 +79,11 @@ def refuse_pointers(files: list[File]) -> None:
 
 def _not_a_model(file: File) -> ModelkilnError:
     return ModelkilnError("unrecognized_model", f"{file.name} is {file.kind.value}.", _HINTS[file.kind])
+
+
+def no_checkpoint(graph: File) -> ModelkilnError:
+    return ModelkilnError(
+        "missing_files",
+        f"{graph.name} is a graph whose weights are in a checkpoint, and the upload has none.",
+        "Add the checkpoint's .index and .data-* files, or upload a frozen graph.",
+    )

@@ -19,6 +19,7 @@ _LEAST_CALLS = 32
 _MOST_CALLS = 2048
 _MOST_BYTES = 2**28  # Of the inputs and outputs of all calls, which are stored.
 _COUNTER_BYTES = 4  # Narrower integers are quantised values.
+_NO_LIMIT = 1e9  # Exporters write this, or more, for the open end of a slice.
 
 _log = logging.getLogger(__name__)
 
@@ -116,7 +117,8 @@ def _calls_to_limits(first: Array, second: Array, reached: Array | None, constan
         steps = np.nan_to_num(np.where(reached, 0, second.astype(np.float64) - first), posinf=0, neginf=0)
         if step := float(steps.flat[np.abs(steps).argmax()]):  # It counts calls, so these limits are certain.
             start = float(first.flat[np.abs(steps).argmax()])
-            yield from (math.ceil((limit - start) / step) + 1 for limit in constants.compared)
+            limits = (limit for limit in constants.compared if abs(limit) < _NO_LIMIT)
+            yield from (math.ceil((limit - start) / step) + 1 for limit in limits)
             yield from (math.ceil(divisor / abs(step)) for divisor in constants.divisors)
     yield from (math.ceil(abs(limit)) for limit in possible if 2 * abs(limit) < _MOST_CALLS)
 
