@@ -261,20 +261,16 @@ def test_a_size_that_python_computes_with_is_captured_as_a_symbol(upload):
     assert result.error or result.report.warnings or np.allclose(result.only_output(x := noise(5, 100, 4)), expected(x))
 
 
-@pytest.mark.parametrize(
-    ("setup", "body"),
-    [
-        ("self.register_buffer('last', torch.zeros(4))", "y = x - self.last\nself.last.data[:] = x[0]\nreturn y"),
-        ("self.last = []", "self.last.append(x.mean())\nreturn x + self.last[0]"),
-    ],
-)
-def test_a_model_that_remembers_its_last_call_is_refused(upload, setup, body):
-    with_forward(upload, body, setup)
-    convert(upload, code=True, inputs="x[batch,4]").failed("unsupported_op", "keeps state", "last")
+def test_a_model_that_remembers_its_last_call_has_state(upload):
+    body = "y = x - self.last\nself.last.data[:] = x[0]\nreturn y"
+    expected = with_forward(upload, body, "self.register_buffer('last', torch.zeros(4))")
+    result, feeds = convert(upload, code=True, inputs="x[batch,4]").passed(), [X, X * 2, X * 3]
+    for x, outputs in zip(feeds, result.stream([{"x": x} for x in feeds]), strict=True):
+        assert_close(outputs["output"], expected(x))
 
 
 def test_a_counter_gets_a_warning_and_a_cache_does_not(upload):
-    body = "self.calls += 1\nself.seen = x\nself.table = torch.arange(4.0)\nreturn x * self.table * (self.calls < 500)"
+    body = "self.calls += 1\nself.seen = x\nself.table = torch.arange(4.0)\nreturn x * self.table * (self.calls != 500)"
     with_forward(upload, body, "self.calls = 0")
     (warning,) = convert(upload, code=True, inputs="x[batch,4]").passed().report.warnings
     assert warning.startswith("Every call changes calls,")

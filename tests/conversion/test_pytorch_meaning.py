@@ -148,9 +148,11 @@ def _count_and_use(module, x):
 
 @pytest.mark.parametrize("kind", ["trace", "export", "lowered"])
 @pytest.mark.parametrize("step", [_average, _remember_through_a_view, _remember_a_marker, _count_and_use])
-def test_a_model_that_keeps_state_is_refused_with_its_name(tmp_path, kind, step):
-    result = convert(save(kind, Stored(step).eval(), tmp_path)).failed("unsupported_op", "keeps state")
-    assert result.error.details["state"] == ["calls" if step is _count_and_use else "scratch"]
+def test_a_buffer_that_a_later_call_reads_is_state(tmp_path, kind, step):
+    result = convert(save(kind, Stored(step).eval(), tmp_path), dynamic_batch=False).passed()
+    assert [pair.input for pair in result.report.state] == [
+        "state.calls" if step is _count_and_use else "state.scratch"
+    ]
 
 
 class Delay(nn.Module):
@@ -162,18 +164,6 @@ class Delay(nn.Module):
         previous = self.previous
         self.previous = x
         return x + previous
-
-
-class History(nn.Module):
-    seen: list[torch.Tensor]
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def forward(self, x):
-        self.seen.append(x)
-        return torch.stack(self.seen).mean(0)
 
 
 class WarmUp(nn.Module):
@@ -188,10 +178,10 @@ class WarmUp(nn.Module):
         return x
 
 
-@pytest.mark.parametrize(("make", "name"), [(Delay, "0.previous"), (History, "0.seen"), (WarmUp, "0.steps")])
+@pytest.mark.parametrize(("make", "name"), [(Delay, "0.previous"), (WarmUp, "0.steps")])
 def test_a_scripts_attributes_are_state_too(tmp_path, make, name):
-    result = convert(save("script", nn.Sequential(make()), tmp_path), inputs=SHAPE).failed("unsupported_op")
-    assert result.error.details["state"] == [name]
+    result = convert(save("script", nn.Sequential(make()), tmp_path), inputs=SHAPE).passed()
+    assert [pair.input for pair in result.report.state] == [f"state.{name}"]
 
 
 class WritingToAList(nn.Module):

@@ -9,6 +9,7 @@ from pkgutil import iter_modules
 import numpy as np
 import onnxruntime
 
+from modelkiln.contract.steps import INITIAL_STATE, MODEL
 from tests.support import convert
 
 RIGHT, WARNED, REFUSED, SILENTLY_WRONG = OUTCOMES = ("right", "warned", "refused", "silently wrong")
@@ -71,16 +72,20 @@ def outcome_of(probe, folder):
         return REFUSED, f"{error.code}: {error.message} {error.hint}"
     assert result.report.validation.verdict == "passed"
     warnings = " ".join(result.report.warnings)
-    if not (fault := _fault(result.output / "model.onnx", upload)):
+    if not (fault := _fault(result, upload)):
         return RIGHT, warnings
     is_warned = probe.expected == WARNED and probe.mention in warnings
     return (WARNED, warnings) if is_warned else (SILENTLY_WRONG, f"{fault} Warnings: {warnings or 'none'}")
 
 
-def _fault(model, upload):
-    session = onnxruntime.InferenceSession(model)
+def _fault(result, upload):
+    """The calls are consecutive, so a result with state has it fed back."""
+    session = onnxruntime.InferenceSession(result.output / MODEL)
+    successors = {pair.input: pair.output for pair in result.report.state}
+    state = dict(np.load(result.output / INITIAL_STATE)) if successors else {}
     inputs, outputs = (
-        {each.name.removesuffix(":0"): each for each in side} for side in (session.get_inputs(), session.get_outputs())
+        {each.name.removesuffix(":0"): each for each in side if each.name not in (*successors, *successors.values())}
+        for side in (session.get_inputs(), session.get_outputs())
     )
     for number, (feed, expected) in enumerate(upload.calls):
         if len(feed) != len(inputs) or len(expected) > len(outputs):
@@ -91,10 +96,11 @@ def _fault(model, upload):
             return f"It takes {list(inputs)} and gives {list(outputs)}."
         try:
             given = {inputs[name].name: np.asarray(array) for name, array in feed.items()}
-            results = session.run([outputs[name].name for name in expected], given)
+            results = session.run([*(outputs[name].name for name in expected), *successors.values()], given | state)
         except Exception as error:
             return f"Call {number} does not run: {error}"
-        for (name, wanted), got in zip(expected.items(), results, strict=True):
+        state = dict(zip(successors, results[len(expected) :], strict=True))
+        for (name, wanted), got in zip(expected.items(), results, strict=False):
             if not _is_close(np.asarray(got), np.asarray(wanted), outputs[name].shape, upload.tolerance):
                 return f"On call {number}, {name} is {got!r:.200} and not {wanted!r:.200}."
     return None

@@ -101,7 +101,7 @@ class Remembering(nn.Module):
         return x / self.peak
 
 
-@probe(refused="keeps state")
+@probe
 def script_keeps_a_rare_peak(folder):
     """State that no ordinary input changes."""
     return scripted(folder, seeded(Remembering), [(torch.full((1, 3), top),) for top in (9e3, 1.0)], "x[batch,3]")
@@ -117,13 +117,13 @@ def _smooth(module: Counter, _given: tuple[Tensor], result: Tensor) -> Tensor:
     return result + module.level.add_(result.mean(0) * 1e-7)
 
 
-@probe(refused="keeps state")
+@probe
 def script_keeps_state_in_a_hook(folder):
     """State that only a hook touches, and that grows too slowly for a trial."""
     module = seeded(Counter)
     module.register_forward_hook(_smooth)
     with torch.no_grad():
-        return scripted(folder, module, normal((2, 3)), "input[batch,3]")
+        return scripted(folder, module, normal((2, 3), (4, 3)), "input[batch,3]")
 
 
 class Noisy(nn.Module):

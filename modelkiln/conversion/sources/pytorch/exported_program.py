@@ -29,9 +29,11 @@ from modelkiln.conversion.sources.pytorch.edits.clamp_bounds import unify_clamp_
 from modelkiln.conversion.sources.pytorch.edits.complex_numbers import program_as_real
 from modelkiln.conversion.sources.pytorch.edits.doubles import restore_doubles
 from modelkiln.conversion.sources.pytorch.edits.observers import drop_observers_in_program
+from modelkiln.conversion.sources.pytorch.edits.program_state import expose_state_in_program
 from modelkiln.conversion.sources.pytorch.edits.training import switch_off_in_program
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalInterpreter, EvalMode
 from modelkiln.conversion.sources.pytorch.libraries import refuse_missing_operators
+from modelkiln.conversion.sources.pytorch.memory import Memory
 from modelkiln.conversion.sources.pytorch.program import Weights, dtype_name
 from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
 from modelkiln.conversion.sources.pytorch.size_limits import SizeLimits
@@ -75,6 +77,7 @@ class ExportedProgram:
         _forget_derived_ranges(self._program, tensors)
         self.example = [leaf for leaf in pytree.tree_leaves(saved) if isinstance(leaf, torch.Tensor)] or None
         self._mode, self._dropouts = EvalMode(Switches(noise=False, statistics=False)), list[LoweredDropout]()
+        self.memory = Memory(self)
 
     def dataflow(self) -> Dataflow:
         return read_program(self._program)
@@ -107,15 +110,35 @@ class ExportedProgram:
         switch_off_in_program(self._program, switches)
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        own = [result for spec, result in self._interpret(tensors) if spec.kind == OutputKind.USER_OUTPUT]
+        results, stored = self._interpret(tensors), self._program.state_dict | self._program.constants
+        # A functional graph returns the updates of its buffers. One may be the old contents of another.
+        updates = [
+            (stored[spec.target], result.clone())
+            for spec, result in results
+            if spec.kind != OutputKind.USER_INPUT_MUTATION and spec.target in stored
+        ]
+        for buffer, update in updates:
+            buffer.detach().copy_(update)
+        own = [result for spec, result in results if spec.kind == OutputKind.USER_OUTPUT]
         return pytree.tree_unflatten(own, self._program.call_spec.out_spec)
 
     def after_a_call(self, tensors: Sequence[torch.Tensor]) -> Dataflow:
-        state = self._program.state_dict | self._program.constants
-        for spec, result in self._interpret(tensors):
-            if spec.kind != OutputKind.USER_INPUT_MUTATION and spec.target in state:
-                state[spec.target].copy_(result)
+        self.call(tensors)
         return self.dataflow()
+
+    def read(self, name: str) -> Any:
+        return self._holder_of(name)[name]
+
+    def write(self, name: str, content: Any) -> None:
+        self._holder_of(name)[name] = content
+
+    def _holder_of(self, name: str) -> Any:
+        return self._program.state_dict if name in self._program.state_dict else self._program.constants
+
+    def expose_state(self, forms: Mapping[str, Any], specs: Sequence[TensorSpec]) -> None:
+        names = expose_state_in_program(self._program, list(forms))
+        pairs = zip(specs, names, strict=True)
+        self.inputs = [*self.inputs, *(spec.model_copy(update={"name": name}) for spec, name in pairs)]
 
     def _interpret(self, tensors: Sequence[torch.Tensor]) -> list[tuple[Any, Any]]:
         """Interpret the graph with its weights given as inputs, so that no source is generated from the upload."""

@@ -4,6 +4,7 @@ import logging
 import re
 import traceback
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -87,6 +88,13 @@ class TorchExporter(Exporter):
             if self._context.options.opset is not None:
                 raise
             return model
+
+
+def with_state_as_io(signature: Signature) -> Signature:
+    """The signature of a program that takes its state as ordinary inputs, and returns it as ordinary outputs."""
+    inputs = [*signature.inputs, *(piece.spec for piece in signature.state)]
+    outputs = [*signature.outputs, *(piece.output_spec for piece in signature.state)]
+    return replace(signature, inputs=inputs, outputs=outputs, state=())
 
 
 def _cast_to_reference_dtypes(model: ir.Model, signature: Signature) -> None:

@@ -24,6 +24,13 @@ _ZEROED_TYPES = ((), ("bool",), ("bool", "int32", "int64"))  # Examples are ones
 
 
 def run_program(program: Program, tensors: Sequence[torch.Tensor]) -> Tensors:
+    """Call it from the state that it was saved with."""
+    program.memory.restore()
+    return step_program(program, tensors)
+
+
+def step_program(program: Program, tensors: Sequence[torch.Tensor]) -> Tensors:
+    """Call it from the state that the last call has left."""
     try:
         with torch.no_grad():
             return named_results(program.call(tensors))

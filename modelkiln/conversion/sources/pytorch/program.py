@@ -13,6 +13,7 @@ from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.tensors import Array, Shapes
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Dataflow
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches
+from modelkiln.conversion.sources.pytorch.memory import Memory, Store
 from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
 
 Weights = Mapping[str, torch.Tensor]
@@ -27,7 +28,7 @@ class Exportable(Protocol):
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model: ...
 
 
-class Program(Exportable, Protocol):
+class Program(Exportable, Store, Protocol):
     """A PyTorch model that has been opened. Its graph is the upload's until `resolve_flags` edits it."""
 
     example: list[torch.Tensor] | None  # The inputs that it was exported with.
@@ -35,6 +36,7 @@ class Program(Exportable, Protocol):
     has_traced_code: bool  # Some of it is the record of one call, as all of it is unless it is scripted.
     has_training_flags: bool  # Some module of it was saved in training mode.
     kernels: QuantisedKernels | None  # Our answers to its quantised layers, once it is the reference.
+    memory: Memory  # Its state, which `call` advances.
 
     def dataflow(self) -> Dataflow: ...
 
@@ -62,6 +64,12 @@ class Program(Exportable, Protocol):
 
     def after_a_call(self, tensors: Sequence[torch.Tensor]) -> Dataflow:
         """Call it, and keep whatever the call stores."""
+
+    def expose_state(self, forms: Mapping[str, Any], specs: Sequence[TensorSpec]) -> None:
+        """Make it take the parts of these attributes after its inputs, and return their new values after its results.
+
+        `specs` describes those parts. From then on it can only be exported.
+        """
 
 
 def dtype_name(dtype: torch.dtype) -> str:

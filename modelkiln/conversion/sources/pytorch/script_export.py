@@ -48,7 +48,17 @@ def export_script(
         )
     model = onnx_files.load(path)
     _attach(model.graph, weights)
+    _separate_results(model.graph)
     return model
+
+
+def _separate_results(graph: ir.Graph) -> None:
+    """Give each result of a branch or a loop a tensor of its own. ONNX Runtime fills only one of two that share it."""
+    for body in list(graph.subgraphs()):
+        for position, value in enumerate(list(body.outputs)):
+            if value in body.outputs[:position]:
+                body.append(copy := ir.node("Identity", [value], outputs=[ir.Value(name=f"{value.name}/{position}")]))
+                copy.outputs[0].type, body.outputs[position] = value.type, copy.outputs[0]
 
 
 def _attach(graph: ir.Graph, weights: Mapping[str, torch.Tensor]) -> None:

@@ -1,10 +1,11 @@
 """A scripted or traced module."""
 
 import contextlib
+import functools
 import logging
 import re
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -13,19 +14,22 @@ import torch
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import gist, listed
 from modelkiln.contract.options import MIN_OPSET
+from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Call, Dataflow
-from modelkiln.conversion.sources.pytorch.analysis.script_reader import is_compiled, is_traced, read_script
+from modelkiln.conversion.sources.pytorch.analysis.script_reader import CONSTANT, is_compiled, is_traced, read_script
 from modelkiln.conversion.sources.pytorch.analysis.training import Switches, training_calls
 from modelkiln.conversion.sources.pytorch.edits.hooks import inline_hooks
 from modelkiln.conversion.sources.pytorch.edits.observers import drop_observers_in_script
 from modelkiln.conversion.sources.pytorch.edits.preparation import prepare_for_export
 from modelkiln.conversion.sources.pytorch.edits.probe import run_graph
+from modelkiln.conversion.sources.pytorch.edits.script_state import with_explicit_state
 from modelkiln.conversion.sources.pytorch.edits.training import fold_attributes, switch_off_in_script
 from modelkiln.conversion.sources.pytorch.eval_mode import EvalMode
 from modelkiln.conversion.sources.pytorch.exported_program import to_onnx
 from modelkiln.conversion.sources.pytorch.libraries import refuse_missing_operators
+from modelkiln.conversion.sources.pytorch.memory import Memory
 from modelkiln.conversion.sources.pytorch.program import Weights
 from modelkiln.conversion.sources.pytorch.quantised_kernels import QuantisedKernels
 from modelkiln.conversion.sources.pytorch.script_arguments import ScriptArguments, required
@@ -48,7 +52,8 @@ class TorchScript:
 
     def __init__(self, file: File, asked_inputs: Collection[str] = ()) -> None:
         """`asked_inputs` may name arguments that have a default, which are otherwise left at it."""
-        self._module = _load(file)
+        self._file, self._module = file, _load(file)
+        self.memory = Memory(self)
         self._flow: Dataflow | None = None  # Until the graph or what it stores is changed.
         self.has_training_flags = any(getattr(part, "training", False) for part in self._module.modules())
         torch._C._jit_pass_inline(self._module.forward.graph)
@@ -150,6 +155,23 @@ class TorchScript:
         run_graph(self._module.forward.graph.copy(), self._module, self._arguments.with_defaults(tensors))
         self._flow = None
         return self.dataflow()
+
+    def read(self, name: str) -> Any:
+        if name.startswith(CONSTANT):
+            return next(content for value, content in self.dataflow().stored.items() if value.name == name)
+        return self._owner_of(name).getattr(name.rpartition(".")[2])
+
+    def write(self, name: str, content: Any) -> None:
+        if not name.startswith(CONSTANT):  # A trace holds a plain attribute as one, which it only writes in place.
+            self._owner_of(name).setattr(name.rpartition(".")[2], content)
+
+    def _owner_of(self, name: str) -> Any:
+        return functools.reduce(lambda module, part: module.getattr(part), name.split(".")[:-1], self._module._c)
+
+    def expose_state(self, forms: Mapping[str, Any], specs: Sequence[TensorSpec]) -> None:
+        self._module = with_explicit_state(self._module, self._arguments, forms)
+        self._arguments = ScriptArguments(self._module.forward.schema.arguments[1:], [], (), self._file)
+        self.inputs, self._flow = [*self.inputs, *specs], None
 
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model:
         if self._failure:

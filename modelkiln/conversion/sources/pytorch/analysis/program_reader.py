@@ -19,14 +19,19 @@ def read_program(program: torch.export.ExportedProgram) -> Dataflow:
         if spec.kind != InputKind.USER_INPUT and spec.target in contents
     }
     block, outputs = _block(program.graph_module, "", stored), []
+    updates = []
     for spec, output in zip(signature.output_specs, block.outputs, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs.append(output)
         elif (is_an_input := spec.kind == OutputKind.USER_INPUT_MUTATION) or spec.target in contents:
             target = Value(str(spec.target), is_stored=not is_an_input)
-            block.calls.append(Call("copy_", {"self": target, "src": output}, [], written=[target]))
+            # They all happen at once, so one buffer gets what another held before its own update.
+            update = Value(f"the update of {spec.target}")
+            block.calls.append(Call("clone", {"self": output}, [update]))
+            updates.append(Call("copy_", {"self": target, "src": update}, [], written=[target]))
     inputs = [value for value in block.inputs if not value.is_stored and value.is_tensor]
-    return Dataflow(Block(inputs, block.calls, outputs), {value: contents[value.name] for value in stored.values()})
+    graph = Block(inputs, [*block.calls, *updates], outputs)
+    return Dataflow(graph, {value: contents[value.name] for value in stored.values()})
 
 
 def operator_of(node: Node) -> str:

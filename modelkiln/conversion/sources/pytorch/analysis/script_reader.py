@@ -8,6 +8,8 @@ import torch
 
 from modelkiln.conversion.sources.pytorch.analysis.dataflow import Block, Call, Dataflow, Value, values_in
 
+CONSTANT = "the constant "  # How the name of a tensor that the graph itself holds begins.
+
 # Their results hold or are their arguments, and they have no schema that says so.
 _CONTAINERS = {
     *("DictConstruct", "ListConstruct", "ListUnpack", "TupleConstruct", "TupleIndex", "TupleSlice", "TupleUnpack"),
@@ -57,7 +59,7 @@ class _Reader:
         operator, results = node.kind().partition("::")[2], list(map(value_for, node.outputs()))
         given, schema = list(map(_argument, node.inputs())), schema_of(node)
         if operator == "Constant":
-            stored = self._store(f"the constant {node.output().debugName()}", node.output().toIValue())
+            stored = self._store(CONSTANT + node.output().debugName(), node.output().toIValue())
             return Call("GetAttr", {"self": stored}, results, node, aliased=[stored], library="prim")
         if operator in ("GetAttr", "SetAttr") and node.inputsAt(0).unique() in self._objects:
             return self._attribute(operator, node, given, results)

@@ -17,6 +17,7 @@ from modelkiln.conversion.sources.interface import Context, Export, Exporter
 from modelkiln.conversion.sources.pytorch.eager import recording
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel, as_tensors
 from modelkiln.conversion.sources.pytorch.eager.python_reads import PythonRead
+from modelkiln.conversion.sources.pytorch.eager.state import unseen_state
 from modelkiln.conversion.sources.pytorch.eager.trace_limits import TraceLimits, differing_branches, trace_limits
 from modelkiln.conversion.sources.pytorch.exporter import TorchExporter, exporter_refusal
 from modelkiln.conversion.sources.pytorch.program import Exportable
@@ -76,7 +77,8 @@ class EagerExporter(Exporter):
             return replace(exporter.export(shapes, opset, ()), edits=lacks, branch_sizes=limits.sizes_to_try)
 
         def by_compiling() -> Export:
-            return through(recording.as_program(recording.script(self._model), list(shapes)), ())
+            program = recording.as_program(recording.script(self._model), list(shapes))
+            return through(program, unseen_state(program))
 
         def by_tracing() -> Export:
             return through(recording.as_program(traced, ()), [*branches, *limits.about_sizes()])

@@ -53,6 +53,13 @@ def as_tensors(feed: Tensors) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(np.array(array)) for name, array in feed.items()}
 
 
+def are_the_same(results: Tensors, others: Tensors) -> bool:
+    return results.keys() == others.keys() and all(
+        array.shape == others[name].shape and np.allclose(array, others[name], 1e-6, 0, equal_nan=True)
+        for name, array in results.items()
+    )
+
+
 class EagerOriginal(Original):
     """The module, run as Python. `results` has its own name for each output."""
 
@@ -60,7 +67,26 @@ class EagerOriginal(Original):
         self._model, self.signature, self._results = model, signature, results
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
-        results = self._model.run({name: feed[name] for name in self.signature.input_names})
+        results = self._call({name: feed[name] for name in self.signature.input_names})
         if missing := [name for name in names if self._results[name] not in results]:
             raise RunError(f"it returns no {missing[0]} for this input")
         return {name: results[self._results[name]] for name in names}
+
+    def _call(self, feed: Tensors) -> Tensors:
+        return self._model.run(feed)
+
+
+class StatefulOriginal(EagerOriginal):
+    """A module that keeps all that its calls change. The exporter shares it, so between calls it is as loaded."""
+
+    _kept: Snapshot | None = None
+
+    def reset(self) -> None:
+        self._kept = None
+
+    def _call(self, feed: Tensors) -> Tensors:
+        with Snapshot(self._model.module):
+            if self._kept:
+                self._kept.restore()
+            results, self._kept = self._model.step(feed), Snapshot(self._model.module)
+        return results

@@ -2,11 +2,29 @@
 
 import copy
 from collections import deque
+from collections.abc import Collection, Iterable
 from typing import Any, Self
 
 import torch
 
+from modelkiln.conversion.sources.pytorch.memory import parts
+
 _CONTAINERS = (dict, list, set, deque)
+
+
+class Attributes:
+    """A module's buffers and attributes, by their paths. One that it does not have yet reads as None."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+
+    def read(self, name: str) -> Any:
+        path, _, own = name.rpartition(".")
+        return getattr(self._module.get_submodule(path), own, None)
+
+    def write(self, name: str, content: Any) -> None:
+        path, _, own = name.rpartition(".")
+        setattr(self._module.get_submodule(path), own, content)
 
 
 class Snapshot:
@@ -18,19 +36,39 @@ class Snapshot:
     def __init__(self, module: torch.nn.Module) -> None:
         self._parts = [(f"{name}." * bool(name), part, _copied(vars(part))) for name, part in module.named_modules()]
         self._versions = {name: (weight, weight._version) for name, weight in module.named_parameters()}
-        held = (value for _, _, saved in self._parts for value in _flat(saved).values())
-        self._contents = {id(each): (each, each.clone()) for each in held if _is_plain_tensor(each)}
+        held = parts([list(_flat(saved).values()) for _, _, saved in self._parts])
+        self._contents = {id(each): (each, each.data, each.clone()) for each in held if _is_plain_tensor(each)}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_error: object) -> None:
+        self.restore()
+
+    def restore(self) -> None:
         for _, part, saved in self._parts:
             vars(part).clear()
             vars(part).update(_copied(saved))
-        for tensor, content in self._contents.values():
-            if not _are_equal(tensor, content):
-                tensor.data = content.clone()
+        self._refill(self._contents)
+
+    def restore_only(self, names: Collection[str]) -> None:
+        """Put back these buffers and attributes, and remove those of them that a call has added."""
+        for prefix, part, saved in self._parts:
+            for now, before in ((vars(part), saved), (part._buffers, saved["_buffers"])):
+                for name in [name for name in now if prefix + name in names]:
+                    del now[name]
+                    if name in before:
+                        now.update(_copied({name: before[name]}))
+                        self._refill(map(id, parts(before[name])))
+
+    def _refill(self, ids: Iterable[int]) -> None:
+        """Each gets the memory that it had, so that views of one another stay so."""
+        for tensor, memory, content in (self._contents[each] for each in ids if each in self._contents):
+            if not tensor.is_set_to(memory):
+                tensor.data = memory
+            if not _are_equal(memory, content):
+                once = tuple(slice(None if step else 1) for step in memory.stride())  # An expanded tensor repeats.
+                memory[once].copy_(content.detach()[once])
 
     def changes(self) -> list[str]:
         """The names of what has other values now."""
@@ -45,7 +83,7 @@ class Snapshot:
 
     def _is_unchanged(self, before: Any, now: Any) -> bool:
         if isinstance(before, torch.Tensor) and isinstance(now, torch.Tensor):
-            return _are_equal(self._contents[id(before)][1], now) if id(before) in self._contents else before is now
+            return _are_equal(self._contents[id(before)][-1], now) if id(before) in self._contents else before is now
         if isinstance(before, dict) and isinstance(now, dict):
             before, now = [*before.values()], [*now.values()]
         if isinstance(before, list | tuple | deque) and isinstance(now, list | tuple | deque):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from modelkiln.conversion.sources.pytorch.edits.branch_writes import copy_written_results
 from modelkiln.conversion.sources.pytorch.edits.branches import fix_branches
 from modelkiln.conversion.sources.pytorch.edits.complex_numbers import script_as_real
 from modelkiln.conversion.sources.pytorch.edits.nested_tensors import take_the_nested_path, unnest
@@ -35,6 +36,7 @@ def prepare_for_export(
     fix_ranks(module, given())
     unnest(graph)
     rewrite_view_writes(module, given())
+    copy_written_results(module)
     script_as_real(module, given())
     spell_out_number_casts(graph, has_traced_code)
     flatten_results(graph)

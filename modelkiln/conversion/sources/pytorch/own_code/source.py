@@ -13,8 +13,8 @@ from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.recognise.found import File, FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
-from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
-from modelkiln.conversion.sources.pytorch.eager.source import are_the_same, eager_source
+from modelkiln.conversion.sources.pytorch.eager.model import EagerModel, are_the_same
+from modelkiln.conversion.sources.pytorch.eager.source import eager_source
 from modelkiln.conversion.sources.pytorch.own_code import checkpoint
 from modelkiln.conversion.sources.pytorch.own_code.arguments import find_arguments
 from modelkiln.conversion.sources.uploaded_code import UploadedCode
