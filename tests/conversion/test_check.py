@@ -66,6 +66,13 @@ def test_a_trial_is_a_sequence_of_calls_from_the_first_state_and_is_stored_whole
     assert "on call 2 of trial 0" in reason(RunningSum(kept=0))
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(2e-8, "passed"), (1e-4, "failed")])
+def test_a_silent_call_may_have_the_rounding_of_its_sequence_and_no_more(error, verdict):
+    trials = recorded(Function(np.copy), [np.zeros(8, np.float32), *noise(5, 8)])
+    candidate = Function(lambda x: x if x.any() else x + np.float32(error))
+    assert verdict_of(None, candidate, trials, Tolerance()).verdict == verdict
+
+
 def test_a_model_may_be_several_graphs(tmp_path):
     def graph(name, operator):
         (tmp_path / name).mkdir()

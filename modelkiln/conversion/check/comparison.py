@@ -45,11 +45,17 @@ class _Check:
         self._moved_runs: dict[str, list[list[Tensors]]] = {}  # For that trial: by tensor, run and call.
 
     def run(self) -> Comparison:
+        for_single_calls = self._allowances
         for trial in self._trials:
+            self._allowances = {
+                name: allowance.within_a_sequence([call.expected[name] for call in trial.calls])
+                for name, allowance in for_single_calls.items()
+            }
             self._candidate.reset()
             for position in range(len(trial.calls)):
                 if not self._compare_outputs(CallInTrial(trial, position)):
                     break
+        self._allowances = for_single_calls
         if self._tolerance.is_for_edges:
             return self._result
         for name, arrays in self._expected.items():

@@ -1,7 +1,9 @@
 """Compare one tensor with the original's, within an allowance that follows the tensor's own scale."""
 
 import math
-from dataclasses import dataclass
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +54,13 @@ class Allowance:
     @property
     def is_the_callers(self) -> bool:
         return self.options.atol is not None or self.options.rtol is not None
+
+    def within_a_sequence(self, calls: Sequence[Array]) -> "Allowance":
+        """The allowance in consecutive calls. They are pieces of one signal, and a silent one has its rounding too."""
+        if len(calls) < 2 or calls[0].dtype.kind != "f":
+            return self
+        peaks = [float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in calls]
+        return replace(self, floor=self.floor + _OF_LARGEST * statistics.median_low(peaks))
 
     def allowed(self, expected: Array) -> Array:
         sizes: Array = np.abs(expected)
