@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from modelkiln.contract.options import Options
     from modelkiln.contract.report import Report
     from modelkiln.public.client import Client
+    from modelkiln.public.comparison import Comparison, compare
     from modelkiln.public.conversion import Conversion, convert
     from modelkiln.public.errors import ConversionFailed, ServiceUnreachable
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Client",
+    "Comparison",
     "Conversion",
     "ConversionFailed",
     "Failure",
@@ -24,6 +26,7 @@ __all__ = [
     "Options",
     "Report",
     "ServiceUnreachable",
+    "compare",
     "convert",
 ]
 
@@ -34,6 +37,7 @@ _NAMES_BY_MODULE = {
     "contract.options": ("Options",),
     "contract.report": ("Report",),
     "public.client": ("Client",),
+    "public.comparison": ("Comparison", "compare"),
     "public.conversion": ("Conversion", "convert"),
     "public.errors": ("ConversionFailed", "ServiceUnreachable"),
 }

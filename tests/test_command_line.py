@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 import tensorflow as tf
 import tf2onnx.convert
@@ -69,6 +70,58 @@ def test_a_model_that_was_not_shown_right_never_gets_the_usual_name(tmp_path):
     assert result.returncode == 1
     assert "validation_failed" in result.stderr
     assert [path.name for path in (tmp_path / "out").glob("*.onnx")] == ["model.unverified.onnx"]
+
+
+def test_a_failed_run_sets_aside_what_an_earlier_one_wrote(tmp_path):
+    (tmp_path / "good.onnx").write_bytes(onnx_models.doubling())
+    (tmp_path / "bad.onnx").write_bytes(b"no model")
+    options = ["--options", '{"validation": {"atol": 0.1}}']
+    result = modelkiln("convert", "good.onnx", "-o", "out", "--precision", "fp16", "--strict", *options, cwd=tmp_path)
+    assert result.stdout == "out/model.fp16.onnx: validation passed\n"
+    asked = {entry.key: entry.value for entry in onnx.load(tmp_path / "out/model.onnx").metadata_props}
+    assert json.loads(asked["modelkiln.options"])["validation"] == {"atol": 0.1, "strict": True}
+    (tmp_path / "out/notes.txt").write_text("mine")
+    earlier = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir() if path.name != "notes.txt"}
+
+    result = modelkiln("convert", "bad.onnx", "-o", "out", cwd=tmp_path)
+
+    assert (result.returncode, "is now in out/previous" in result.stderr) == (1, True)
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"job.log", "notes.txt", "previous", "report.json"}
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out/previous").iterdir()} == earlier
+    assert modelkiln("convert", "bad.onnx", "-o", "good.onnx", "--precision", "fp3", cwd=tmp_path).returncode == 1
+    assert ((tmp_path / "good.onnx").exists(), (tmp_path / "previous/good.onnx").exists()) == (False, True)
+
+
+def test_each_model_gets_a_folder_and_a_row_and_one_that_fails_stops_no_other(tmp_path):
+    for folder, content in (("a", b"no model"), ("b", onnx_models.doubling())):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "net.onnx").write_bytes(content)
+
+    result = modelkiln("convert", "--each", "a/net.onnx", "b/net.onnx", "-o", "out", cwd=tmp_path)
+
+    rows = [row.split() for row in result.stdout.splitlines()[1:]]
+    assert (result.returncode, [(row[0], row[-1]) for row in rows]) == (
+        1,
+        [("a/net.onnx", "out/net"), ("b/net.onnx", "out/net-2")],
+    )
+    assert (rows[0][1] != "passed", rows[1][1:4]) == (True, ["passed", "0", "0"])
+    onnx.checker.check_model(tmp_path / "out/net-2/model.onnx")
+
+
+def test_compare_prints_each_outputs_error_and_exits_with_the_verdict(tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/own.onnx").write_bytes(onnx_models.doubling())
+    (tmp_path / "wrong.onnx").write_bytes(onnx_models.doubling(2.01))
+    (tmp_path / "folder/right.onnx").write_bytes(onnx_models.doubling())
+
+    result = modelkiln("compare", "folder/own.onnx", "wrong.onnx", cwd=tmp_path)
+    lines = result.stdout.splitlines()
+    assert (result.returncode, lines[1].split()[::3], lines[-1]) == (1, ["y", "failed"], "wrong.onnx: failed")
+    assert np.load(tmp_path / "failing_input.npz")["x"].shape == (1, 3)
+
+    result = modelkiln("compare", "folder", "folder/right.onnx", "--json", cwd=tmp_path)
+    assert (result.returncode, json.loads(result.stdout)["status"]) == (0, "passed")
+    assert not (tmp_path / "failing_input.npz").exists()
 
 
 def test_converting_does_not_overwrite_its_own_input(tmp_path):

@@ -3,84 +3,135 @@
 import contextlib
 import json
 import os
-import re
-import shlex
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelkiln.cli import progress
+from modelkiln.cli import printing, progress
 from modelkiln.cli.processes import checked_settings
-from modelkiln.cli.tf2onnx_flags import Tf2onnxFlags
-from modelkiln.contract.errors import Failure, ModelkilnError
+from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Report
 from modelkiln.contract.steps import ENGINE, INITIAL_STATE, LOG, data_file
 from modelkiln.public import conversion
 from modelkiln.public.client import Client
 from modelkiln.public.conversion import Conversion
-from modelkiln.public.errors import ConversionFailed, ServiceUnreachable
+from modelkiln.public.earlier_results import PREVIOUS, results_in, set_aside
+from modelkiln.public.errors import ConversionFailed
 from modelkiln.public.local import LocalJob
 from modelkiln.public.request import named_files
 
-_BAD_MODEL, _NO_SERVICE = 1, 3
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+@dataclass(frozen=True)
+class Request:
+    """What the flags of `convert` say, besides the model and the place of its result."""
+
+    options: str
+    from_flags: dict[str, Any]
+    samples: Path | None
+    server: str | None
 
 
-def convert(
-    paths: list[Path],
-    flags: Tf2onnxFlags,
-    output: Path,
-    options: str,
-    samples: Path | None,
-    server: str | None,
-    *,
-    as_json: bool,
-) -> int:
+@dataclass(frozen=True)
+class _Ending:
+    status: int
+    report: Report | None
+    facts: dict[str, Any]  # The keys of the JSON object, besides the report.
+
+
+def convert(paths: list[Path], output: Path, request: Request, *, as_json: bool) -> int:
     checked_settings()
+    ending = _convert_one(paths, output, request, shows_decisions=not as_json)
+    if as_json:
+        printing.print_outcome(ending.report, as_json=True, **ending.facts)
+    elif ending.report and not ending.status:
+        print(f"{ending.facts['path']}: validation {ending.report.validation.verdict}")
+    return ending.status
+
+
+def convert_each(paths: list[Path], output: Path, request: Request, *, as_json: bool) -> int:
+    """Convert each path as a model of its own, into a subfolder with its name. One that fails stops no other."""
+    checked_settings()
+    objects, rows, worst = [], [], 0
+    for path, name in zip(paths, _folder_names(paths), strict=True):
+        printing.print_to_stderr(f"Converting {path}")
+        started = time.monotonic()
+        ending = _convert_one([path], output / name, request, shows_decisions=not as_json)
+        objects.append(printing.as_an_object(ending.report, model=str(path), **ending.facts))
+        rows.append([str(path), *_summary(ending), f"{time.monotonic() - started:.0f}", str(output / name)])
+        worst = max(worst, ending.status)
+    if as_json:
+        print(json.dumps(objects, indent=2))
+    else:
+        printing.print_table(["Model", "Result", "Largest error", "Warnings", "Seconds", "Folder"], rows)
+    return worst
+
+
+def _folder_names(paths: list[Path]) -> Iterator[str]:
+    """A name for each model. Its file's suffix is left out, and a number tells those of one name apart."""
+    taken: set[str] = set()
+    for path in paths:
+        stem = name = path.stem if path.is_file() else path.resolve().name.removeprefix("hf:") or "model"
+        number = 1
+        while name in taken or name.endswith((".onnx", ".plan")):
+            name = f"{stem}-{(number := number + 1)}"
+        taken.add(name)
+        yield name
+
+
+def _summary(ending: _Ending) -> list[str]:
+    report = ending.report or Report()
+    validation = report.reduction.validation if report.reduction else report.validation
+    errors = [output.max_abs_error for output in validation.outputs if output.max_abs_error is not None]
+    result = ending.facts["error"]["code"] if ending.status else validation.verdict
+    return [result, printing.figure(max(errors, default=None)), str(len(report.warnings))]
+
+
+def _convert_one(paths: list[Path], output: Path, request: Request, *, shows_decisions: bool) -> _Ending:
     is_one_file = output.suffix in (".onnx", ".plan") and not output.is_dir()
-    paths = [*paths, *flags.paths()]
+    inputs, has_begun = [*paths, *filter(None, [request.samples])], False
+    earlier = [path for path in ([output] if is_one_file else results_in(output)) if path.is_file()]
     try:
-        asked = _read_options(options, flags.options)
-        with _client(server) as client, progress.display() as show, tempfile.TemporaryDirectory() as scratch:
+        asked = read_options(request.options, request.from_flags)
+        with _client(request.server) as client, progress.display() as show, tempfile.TemporaryDirectory() as scratch:
             if is_one_file and any(output.resolve() == path.resolve() for path in paths):
                 raise ModelkilnError("invalid_request", f"The result would overwrite {output}.", "Choose another name.")
-            folder = Path(scratch) if is_one_file else output
-            result = conversion.convert(paths, folder, asked, samples=samples, client=client, on_progress=show)
+            folder, has_begun = Path(scratch) if is_one_file else output, True
+            result = conversion.convert(paths, folder, asked, samples=request.samples, client=client, on_progress=show)
             result = _as_one_file(result, output) if is_one_file else result
     except ModelkilnError as error:
+        if is_one_file or not has_begun:
+            set_aside(earlier, inputs)
         report = error.report if isinstance(error, ConversionFailed) else None
-        _print_outcome(report, as_json=as_json, status="failed", error=error.failure.model_dump(mode="json"))
+        printing.print_outcome(report if shows_decisions else None, as_json=False)
         has_log = isinstance(error, ConversionFailed) and not is_one_file and (output / LOG).exists()
-        return _fail(error, f"The log is {output / LOG}." if has_log else "")
+        aside = [path.with_name(PREVIOUS) for path in earlier if (path.with_name(PREVIOUS) / path.name).exists()]
+        moved = f"What an earlier run wrote is now in {aside[0]}." if aside else ""
+        status = printing.fail(error, f"The log is {output / LOG}." if has_log else "", moved)
+        return _Ending(status, report, {"status": "failed", "error": error.failure.model_dump(mode="json")})
     except OSError as error:
         sys.exit(f"A file cannot be read or written: {error}")
-    _print_outcome(
-        result.report,
-        as_json=as_json,
-        status="succeeded",
-        path=str(result.path),
-        files={name: str(path) for name, path in result.files.items()},
-    )
-    if not as_json:
-        print(f"{result.path}: validation {result.report.validation.verdict}")
-    return 0
+    printing.print_outcome(result.report if shows_decisions else None, as_json=False)
+    files = {name: str(path) for name, path in result.files.items()}
+    return _Ending(0, result.report, {"status": "succeeded", "path": str(result.path), "files": files})
 
 
 def inspect(paths: list[Path], options: str, server: str | None) -> int:
     checked_settings()
     try:
-        asked = _read_options(options, {})
+        asked = read_options(options, {})
         with _client(server) as client, progress.display() as show, tempfile.TemporaryDirectory() as scratch:
             outcome = None if client else LocalJob(Path(scratch), show).run("inspect", named_files(paths), asked, None)
             if outcome and outcome.error:
                 raise ConversionFailed(outcome.error)
             inspection = client.inspect(paths, asked) if client else outcome and outcome.inspection
     except ModelkilnError as error:
-        return _fail(error)
+        return printing.fail(error)
     assert inspection
     print(inspection.model_dump_json(indent=2))
     return 0
@@ -92,9 +143,13 @@ def _client(server: str | None) -> Iterator[Client | None]:
         yield client
 
 
-def _read_options(text: str, from_flags: dict[str, Any]) -> Options:
+def read_options(text: str, from_flags: dict[str, Any]) -> Options:
     given = Options.parse(Path(text[1:]).read_bytes() if text.startswith("@") else text)
-    return Options.parse(json.dumps(given.as_given() | from_flags))
+    merged = given.as_given()
+    for key, value in from_flags.items():  # `--strict` adds to `validation`, and leaves the rest of it.
+        if not (key == "tensorrt" and merged.get(key)):  # Settings for the engine ask for one already.
+            merged[key] = merged[key] | value if isinstance(value, dict) and key in merged else value
+    return Options.parse(json.dumps(merged))
 
 
 def _as_one_file(result: Conversion, output: Path) -> Conversion:
@@ -107,30 +162,3 @@ def _as_one_file(result: Conversion, output: Path) -> Conversion:
         name: Path(shutil.move(result.files[name], place)) for name, place in places.items() if name in result.files
     }
     return Conversion(output, files, result.report)
-
-
-def _print_outcome(report: Report | None, *, as_json: bool, **outcome: Any) -> None:
-    if as_json:
-        print(json.dumps({"error": None, **outcome, "report": report and report.model_dump(mode="json")}, indent=2))
-    elif report:
-        _print_to_stderr(*report.decisions, *(f"Warning: {warning}" for warning in report.warnings))
-
-
-def _fail(error: ModelkilnError, *more: str) -> int:
-    _print_to_stderr(*_failure_lines(error.failure), *filter(None, more))
-    return _NO_SERVICE if isinstance(error, ServiceUnreachable) or error.failure.code == "unauthorized" else _BAD_MODEL
-
-
-def _failure_lines(failure: Failure) -> list[str]:
-    suggestions = (json.dumps(entry) for entry in failure.details.get("suggested_options", []))
-    return [
-        f"{failure.code}: {failure.message}",
-        failure.hint,
-        *(f"  --options {shlex.quote(entry)}" for entry in suggestions),
-    ]
-
-
-def _print_to_stderr(*lines: str) -> None:
-    """Print lines with their control characters masked. Names from a model must not steer the terminal."""
-    for line in lines:
-        print(_CONTROL_CHARACTERS.sub("?", line), file=sys.stderr)

@@ -26,6 +26,20 @@ OptionsText = Annotated[str, typer.Option("--options", help="Options as JSON, or
 Server = Annotated[
     str | None, typer.Option(metavar="URL", help="A service to do the work. MODELKILN_API_KEY has its key.")
 ]
+Samples = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="An .npz of real inputs to validate on.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")]
+Precision = Annotated[str | None, typer.Option(metavar="fp32|fp16|bf16|int8", help="The ONNX model's precision.")]
+Task = Annotated[str | None, typer.Option(help="A Hugging Face model's head, such as text-classification.")]
+Code = Annotated[str | None, typer.Option(metavar="true|FILE[:NAME]", help="Run the model's own code.")]
+Weights = Annotated[str | None, typer.Option(help="The file with the weights, if several could have them.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning about the check, and on any assumption.")]
+
+
+def _given(*, strict: bool, **named: Any) -> dict[str, Any]:
+    """The options that flags have set."""
+    return {key: value for key, value in (named | {"validation": strict and {"strict": True}}).items() if value}
 
 
 def _existing(paths: list[Path] | None) -> list[Path] | None:
@@ -76,11 +90,20 @@ def convert(
     paths: Annotated[list[Path] | None, _MODEL] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to, or one .onnx file.")] = Path(),
     options: OptionsText = "{}",
-    samples: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="An .npz of real inputs to validate on.")
-    ] = None,
+    samples: Samples = None,
     server: Server = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as one JSON object.")] = False,
+    as_json: AsJson = False,
+    each: Annotated[
+        bool, typer.Option("--each", help="Each path is a model, and gets a subfolder of --output.")
+    ] = False,
+    precision: Precision = None,
+    tensorrt: Annotated[bool, typer.Option("--tensorrt", help="Build an engine too.")] = False,
+    task: Task = None,
+    code: Code = None,
+    weights: Weights = None,
+    strict: Strict = False,
+    fixed_batch: Annotated[bool, typer.Option("--fixed-batch", help="Leave a fixed batch size as it is.")] = False,
+    no_optimize: Annotated[bool, typer.Option("--no-optimize", help="Leave the graph as it was exported.")] = False,
     source: Annotated[
         Path | None, _flag("--saved-model", "the model.", "--graphdef", "--input", "--keras", "--tflite")
     ] = None,
@@ -96,16 +119,58 @@ def convert(
     inputs_as_nchw: Annotated[str | None, _flag("--inputs-as-nchw", "inputs to take channels first.")] = None,
     outputs_as_nchw: Annotated[str | None, _flag("--outputs-as-nchw", "outputs to give channels first.")] = None,
 ) -> None:
-    """Convert one model. Exits with 1 if the model or the options fail, and 3 if the service cannot be used."""
+    """Convert a model. Exits with 1 if the model or the options fail, and 3 if the service cannot be used."""
     if not (paths or source or checkpoint or tfjs):
         raise typer.BadParameter("Name the model's files, folder or archive.")
+    if each and (source or checkpoint or tfjs or output.suffix in (".onnx", ".plan")):
+        raise typer.BadParameter("With --each, list the models as arguments, and name a folder in --output.")
     from modelkiln.cli import conversion
 
-    named = {"inputs": inputs, "outputs": outputs, "opset": opset, "signature": signature, "tag": tag}
+    named: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "opset": opset, "signature": signature, "tag": tag}
     named |= {"rename_inputs": rename_inputs, "rename_outputs": rename_outputs}
     named |= {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw}
-    flags = Tf2onnxFlags(source, checkpoint, tfjs, {key: value for key, value in named.items() if value})
-    raise typer.Exit(conversion.convert(paths or [], flags, output, options, samples, server, as_json=as_json))
+    given = _given(
+        **named, precision=precision, tensorrt=tensorrt, task=task, code=code, weights=weights, strict=strict
+    )
+    given |= {key: False for key, is_off in (("dynamic_batch", fixed_batch), ("optimize", no_optimize)) if is_off}
+    request, work = (
+        conversion.Request(options, given, samples, server),
+        conversion.convert_each if each else conversion.convert,
+    )
+    raise typer.Exit(
+        work([*(paths or []), *Tf2onnxFlags(source, checkpoint, tfjs).paths()], output, request, as_json=as_json)
+    )
+
+
+@app.command()
+def compare(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            callback=_existing,
+            metavar="ORIGINAL... CANDIDATE.onnx",
+            help="The original's files, folder or archive, or hf:OWNER/NAME; and then the ONNX model.",
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", file_okay=False, help="The folder for a failing input.")
+    ] = Path(),
+    options: OptionsText = "{}",
+    samples: Samples = None,
+    as_json: AsJson = False,
+    precision: Precision = None,
+    task: Task = None,
+    code: Code = None,
+    weights: Weights = None,
+    strict: Strict = False,
+) -> None:
+    """Check an ONNX model that was made elsewhere against its original. Exits with 0 only if it has passed."""
+    if len(paths) < 2:
+        raise typer.BadParameter("Name the original, and then the ONNX model.")
+    from modelkiln.cli import comparison
+
+    given = _given(precision=precision, task=task, code=code, weights=weights, strict=strict)
+    raise typer.Exit(comparison.compare(paths, output, options, given, samples, as_json=as_json))
 
 
 @app.command()

@@ -53,12 +53,11 @@ class Tf2onnxCommand(TyperCommand):
 
 @dataclass(frozen=True)
 class Tf2onnxFlags:
-    """The model's paths and the options that were given through tf2onnx's flags."""
+    """The model's paths that were given through tf2onnx's flags."""
 
     source: Path | None
     checkpoint: Path | None
     tfjs: Path | None
-    options: dict[str, Any]
 
     def paths(self) -> list[Path]:
         """The files and folders that the flags name.

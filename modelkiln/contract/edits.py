@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
 # fmt: off
 EditKind = Literal[
@@ -11,7 +11,7 @@ EditKind = Literal[
     "cut", "constant", "input_removed", "input_pipeline", "batch_freed", "batch_kept", "resized", "renamed",
     "inference_mode", "training_switch", "dropout", "batch_norm", "training_output", "branch_removed", "assertion",
     "compatibility", "layout", "declared_shape", "opset", "image_cast", "quantisation", "step_left_out",
-    "head", "missing_weights", "unused_weights", "preprocessing", "code", "state",
+    "head", "missing_weights", "unused_weights", "preprocessing", "code", "state", "pairing",
 ]
 # fmt: on
 
@@ -27,6 +27,7 @@ class Edit(BaseModel):
     summary: str = Field(description="Its sentence in `decisions` or `warnings`.")
     evidence: str
     places: list[str] = Field([], description="The nodes, layers, tensors or files that it concerns.")
+    value: JsonValue = Field(None, description="For an input of the upload's signature: what it was fixed at.")
     changes_reference: bool = Field(False, description="Whether the original gets it too, unseen by validation.")
 
     @classmethod
@@ -45,6 +46,9 @@ class Edit(BaseModel):
     @classmethod
     def assumed(cls, kind: EditKind, summary: str, evidence: str, places: Iterable[str] = ()) -> Self:
         return cls(kind=kind, status="assumed", summary=summary, evidence=evidence, places=list(places))
+
+    def with_value(self, value: JsonValue) -> Self:
+        return self.model_copy(update={"value": value})
 
     def on_both_sides(self) -> Self:
         """The same edit, marked as one that the original gets too."""

@@ -25,6 +25,7 @@ TRITON = "triton.zip"
 FROZEN_GRAPH = "frozen.pb"
 TRIALS = "validation.npz"
 INITIAL_STATE = "initial_state.npz"
+FAILING_INPUT = "failing_input.npz"  # Only a comparison writes it, and no service runs those.
 REPORT = "report.json"
 LOG = "job.log"
 TIMING_CACHE = "timing.cache"
@@ -161,12 +162,13 @@ class Launch(BaseModel):
 class StepRequest(BaseModel):
     """The message that tells a conversion process which step to run, and with which options."""
 
-    step: Step
+    step: Step | Literal["compare"]
     options: Options = Options()
     limits: StepLimits = StepLimits()
     # For the `engine` step.
     report: Report | None = None
     gpu: Gpu | None = None
+    candidate: Path | None = None  # For `compare`: the ONNX model that is to be checked against the upload.
 
 
 class StageStarted(BaseModel):

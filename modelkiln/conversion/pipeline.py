@@ -31,6 +31,7 @@ from modelkiln.conversion.build.validation import Validator, tolerance_for
 from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.trials.samples import Samples, read_samples
+from modelkiln.conversion.comparing.step import compare, refuse_options_of_a_conversion
 from modelkiln.conversion.core import trial_files
 from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.engine.plan import plan_engine
@@ -139,7 +140,7 @@ class _Step:
             return Outcome(report=converted, error=error)
 
         report = Report()
-        error = _catch(lambda: self._convert(report))
+        error = _catch(lambda: (self._compare if self.request.step == "compare" else self._convert)(report))
         for line in (*report.decisions, *report.warnings):
             _log.info("%s", line)
         return Outcome(report=report, error=error)
@@ -150,13 +151,19 @@ class _Step:
 
     def _load(self, findings: Findings) -> tuple[FoundModel, Source, Options]:
         """Find the model and load it. The options come back with their `inputs` under the result's names."""
-        options, limits = self.request.options, self.request.limits
+        found = self._recognise(findings)
+        return found, *self._open(found, self.request.options, findings)
+
+    def _recognise(self, findings: Findings) -> FoundModel:
         self._begin("recognise")
-        found = recognise(self.workspace, options, limits, findings)
+        found = recognise(self.workspace, self.request.options, self.request.limits, findings)
         findings.format = found.format
+        return found
+
+    def _open(self, found: FoundModel, options: Options, findings: Findings) -> tuple[Source, Options]:
         self._begin("load")
         samples = self.workspace.samples if self.workspace.samples.exists() else None
-        context = Context(options, limits, self.workspace.scratch, findings, samples)
+        context = Context(options, self.request.limits, self.workspace.scratch, findings, samples)
         if options.code:
             source = self.cleanup.enter_context(hosted_source(found, context, self.hosts))
         else:
@@ -167,11 +174,16 @@ class _Step:
         source, options = with_adapted_io(source, options, findings)
         artifacts.describe(source.original.signature, findings)
         refuse_complex_ends(source.original.signature)
-        return found, source, options
+        return source, options
 
     def _inspect(self, inspection: Inspection) -> None:
         _, source, _ = self._load(inspection)
         source.exporter.choose_opset(self.request.options.opset)
+
+    def _compare(self, report: Report) -> None:
+        refuse_options_of_a_conversion(self.request.options)
+        found = self._recognise(report)
+        compare(self.request, self.workspace, report, lambda *given: self._open(found, *given)[0], self._begin)
 
     def _convert(self, report: Report) -> None:
         options, workspace = self.request.options, self.workspace

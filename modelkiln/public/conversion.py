@@ -14,6 +14,7 @@ from modelkiln.contract.report import Report
 from modelkiln.contract.steps import MODELS, PREPROCESSING_FILES, REPORT, Outcome, main_artifact
 from modelkiln.public import live
 from modelkiln.public.client import Client
+from modelkiln.public.earlier_results import PREVIOUS, results_in, set_aside, unverified
 from modelkiln.public.errors import ConversionFailed
 from modelkiln.public.local import LocalJob
 from modelkiln.public.request import OnProgress, OptionsLike, PathLike, Paths, as_options, named_files
@@ -43,40 +44,41 @@ def convert(
     is an `.npz` file, or arrays or tensors: one, a tuple or a dictionary.
 
     Raises `ConversionFailed`. The artifacts that were made are written all the same, and a model that was not shown
-    to be right is named `….unverified.onnx`.
+    to be right is named `….unverified.onnx`. An earlier run's results go into the subfolder `previous`.
     """
-    options = as_options(options)
-    with tempfile.TemporaryDirectory(prefix="modelkiln-") as copies:
-        is_a_dictionary = isinstance(samples, Mapping)
-        if samples is not None and not isinstance(samples, str | os.PathLike):
-            samples = live.save_samples(samples, model, Path(copies, "samples.npz"))
-        if samples and not Path(samples).is_file():
-            raise ModelkilnError("missing_files", f"{samples} does not exist.", "Check the path of the samples.")
-        samples = Path(samples) if samples else None
-        if live.is_live(model):
-            model, options = live.save_model(model, samples, is_a_dictionary, options, Path(copies, "model"))
-        return _convert_files(model, Path(output), options, samples, client, on_progress)
+    folder = Path(output)
+    if not (live.is_live(model) or isinstance(model, str | os.PathLike)):
+        model = list(model)
+    named = [*(model if isinstance(model, list) else [model]), samples]
+    inputs = [Path(each) for each in named if isinstance(each, str | os.PathLike)]
+    with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
+        has_succeeded, is_ours = False, any((place / REPORT).exists() for place in (folder, folder / PREVIOUS))
+        try:
+            with live.as_files(model, samples, as_options(options)) as (paths, sample_file, asked):
+                files = _files_apart_from_the_result(paths, folder)
+                if client:
+                    outcome, made = _convert_remotely(client, paths, asked, sample_file, Path(scratch), on_progress)
+                else:
+                    job = LocalJob(Path(scratch), on_progress)
+                    outcome, made = job.run("convert", files, asked, sample_file), job.artifacts
+            has_succeeded = not outcome.error
+        finally:
+            if not has_succeeded:
+                set_aside(results_in(folder), inputs)
+        written = _write_artifacts(made, outcome, folder, files, replaces_configuration=is_ours)
+    if outcome.error:
+        raise ConversionFailed(outcome.error, outcome.report)
+    assert outcome.report
+    return Conversion(written[main_artifact(asked)], written, outcome.report)
 
 
-def _convert_files(
-    model: Paths, folder: Path, options: Options, samples: Path | None, client: Client | None, on_progress: OnProgress
-) -> Conversion:
+def _files_apart_from_the_result(model: Paths, folder: Path) -> dict[str, Path]:
     files = named_files(model)
     if overwritten := {path.resolve() for path in files.values()} & {(folder / name).resolve() for name in MODELS}:
         raise ModelkilnError(
             "invalid_request", f"The result would overwrite {overwritten.pop()}.", "Choose another folder."
         )
-    with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
-        if client:
-            outcome, made = _convert_remotely(client, model, options, samples, Path(scratch), on_progress)
-        else:
-            job = LocalJob(Path(scratch), on_progress)
-            outcome, made = job.run("convert", files, options, samples), job.artifacts
-        written = _write_artifacts(made, outcome, folder, keep=files)
-    if outcome.error:
-        raise ConversionFailed(outcome.error, outcome.report)
-    assert outcome.report
-    return Conversion(written[main_artifact(options)], written, outcome.report)
+    return files
 
 
 def _convert_remotely(
@@ -91,7 +93,7 @@ def _convert_remotely(
 
 
 def _write_artifacts(
-    made: Mapping[str, Path], outcome: Outcome, folder: Path, keep: Mapping[str, Path]
+    made: Mapping[str, Path], outcome: Outcome, folder: Path, keep: Mapping[str, Path], *, replaces_configuration: bool
 ) -> dict[str, Path]:
     """Move the artifacts into the folder, and mark the name of a model that was not shown to be right.
 
@@ -102,11 +104,12 @@ def _write_artifacts(
     verdicts = {MODELS[0]: report.validation.verdict} if report else {}
     verdicts |= {report.reduction.artifact: report.reduction.validation.verdict} if report and report.reduction else {}
     doubtful = {name for name in MODELS if outcome.error and verdicts.get(name) != "passed"}
-    written, is_ours = {}, (folder / REPORT).exists()
+    written = {}
     for name, path in made.items():
-        target = folder / (name.replace(".onnx", ".unverified.onnx") if name in doubtful else name)
+        target = folder / (unverified(name) if name in doubtful else name)
         if target.resolve() not in inputs:  # An uploaded frozen.pb stays as it is.
-            if name in PREPROCESSING_FILES and target.exists() and not is_ours:  # It may be anybody's config.json.
+            if name in PREPROCESSING_FILES and target.exists() and not replaces_configuration:
+                # It may be anybody's config.json.
                 target = folder / f"model.{name}"
             written[name] = Path(shutil.move(path, target))
     return written

@@ -6,8 +6,10 @@ The caller has imported the framework already, so nothing here loads one that wa
 import contextlib
 import inspect
 import io
+import os
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -16,8 +18,24 @@ from typing import Any
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import Options
+from modelkiln.public.request import Paths
 
 _KERAS = ("keras", "tf_keras")
+
+
+@contextlib.contextmanager
+def as_files(model: Any, samples: Any, options: Options) -> Iterator[tuple[Paths, Path | None, Options]]:
+    """A model and its samples as paths, with the options that load them. What is in memory is saved meanwhile."""
+    with tempfile.TemporaryDirectory(prefix="modelkiln-") as copies:
+        is_a_dictionary = isinstance(samples, Mapping)
+        if samples is not None and not isinstance(samples, str | os.PathLike):
+            samples = save_samples(samples, model, Path(copies, "samples.npz"))
+        if samples and not Path(samples).is_file():
+            raise ModelkilnError("missing_files", f"{samples} does not exist.", "Check the path of the samples.")
+        samples = Path(samples) if samples else None
+        if is_live(model):
+            model, options = save_model(model, samples, is_a_dictionary, options, Path(copies, "model"))
+        yield model, samples, options
 
 
 def is_live(model: object) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from modelkiln.contract.errors import Failure
 from modelkiln.contract.gpus import Gpu, kind_of, kinds_of
 from modelkiln.contract.options import Options, TensorRTOptions
-from modelkiln.contract.steps import Launch, Outcome, StageStarted, Step, StepRequest, Workspace
+from modelkiln.contract.steps import FAILING_INPUT, Launch, Outcome, StageStarted, Step, StepRequest, Workspace
 from modelkiln.isolation import hardware
 from modelkiln.isolation.child import Crash
 from modelkiln.isolation.launcher import Launcher
@@ -38,6 +38,15 @@ class LocalJob:
             built = self._step(launcher, request, dict(self.artifacts), None)
             return Outcome(report=built.report or outcome.report, error=built.error)
 
+    def compare(self, files: Mapping[str, Path], candidate: Path, options: Options, samples: Path | None) -> Outcome:
+        """Check an ONNX model against the model in `files`."""
+        limits = self._settings.step_limits()
+        # Its weights lie beside it under names that only it knows, and perhaps behind links.
+        candidate = candidate.parent.resolve() / candidate.name
+        request = StepRequest(step="compare", options=options, limits=limits, candidate=candidate)
+        with Launcher() as launcher:
+            return self._step(launcher, request, files, samples)
+
     def _step(
         self, launcher: Launcher, request: StepRequest, files: Mapping[str, Path], samples: Path | None
     ) -> Outcome:
@@ -56,6 +65,7 @@ class LocalJob:
 
         may_run_code = bool(request.options.code) and request.step != "engine"  # The caller trusts its own files.
         readable = list(links.values())
+        readable += [request.candidate.parent, request.candidate.resolve()] if request.candidate else []
         child = launcher.start(
             Launch(
                 root=workspace.root,
@@ -71,6 +81,8 @@ class LocalJob:
         except Crash as crash:
             outcome = Outcome(error=crash.failure)
         self.artifacts |= {path.name: path for path in workspace.artifacts()}
+        if failing := workspace.result(FAILING_INPUT):
+            self.artifacts[FAILING_INPUT] = failing
         return outcome
 
 

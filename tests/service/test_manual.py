@@ -12,7 +12,7 @@ from tests.service.manual import ROOT, examples_in, run_example
 README = (ROOT / "README.md").read_text()
 RECIPES = [
     pytest.param(language, code, id=f"{page}-{number}")
-    for page in ("recipes", "clients")
+    for page in ("recipes", "clients", "compare")
     for number, (language, code) in enumerate(examples_in(page))
 ]
 
@@ -46,7 +46,8 @@ def test_on_a_failure_the_recipe_shows_the_hint_and_leaves_nothing(run_recipe, t
 )
 def test_each_recipe_runs(service, find_program, tmp_path, language, code):
     find_program("curl"), find_program("jq")
-    (tmp_path / "model.h5").write_bytes(onnx_models.doubling())
+    for name in ("model.h5", "candidate.onnx"):
+        (tmp_path / name).write_bytes(onnx_models.doubling())
     run_example(language, code, service, tmp_path)
 
 

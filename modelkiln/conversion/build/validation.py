@@ -18,6 +18,7 @@ from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.check.approximation import approximated_outputs
 from modelkiln.conversion.check.comparison import check
 from modelkiln.conversion.check.edge_check import check_edges
+from modelkiln.conversion.check.loss_budget import LossLimits
 from modelkiln.conversion.check.randomness import find_pins, pins_warning, unrepeatable_output
 from modelkiln.conversion.check.reference import NotRowByRow, Reference, ResultCache
 from modelkiln.conversion.check.state_coverage import coverage_warnings
@@ -61,6 +62,7 @@ class Validator:
     tries_edges: bool = True
     # Edge trials on which an earlier candidate differed. One that differs on them too is spared the others.
     suspects: Sequence[Trial] = ()
+    loss: LossLimits | None = None  # Set for a candidate that has come with a reduced precision.
 
     @contextlib.contextmanager
     def running_ahead(self, shapes: InputShapes) -> Iterator[None]:
@@ -80,13 +82,13 @@ class Validator:
     def validate(self, candidate: Candidate, shapes: InputShapes) -> ValidatedModel:
         batches = batch_sizes(shapes)
         if shapes.new_batch is None:
-            return self._validate_at(candidate, shapes, shapes.batch_symbol, batches)
+            return self.validate_at(candidate, shapes, shapes.batch_symbol, batches)
         # At one fixed size, a model that mixes rows could agree with the original by luck.
-        free = self._validate_at(candidate, replace(shapes, new_batch=None), shapes.batch_symbol, batches)
+        free = self.validate_at(candidate, replace(shapes, new_batch=None), shapes.batch_symbol, batches)
         if free.has_failed:
             return free
         free.runner = None
-        fixed = self._validate_at(candidate, shapes, shapes.new_batch, [shapes.new_batch] * len(batches))
+        fixed = self.validate_at(candidate, shapes, shapes.new_batch, [shapes.new_batch] * len(batches))
         free.edges.write_into(fixed.validation)
         return replace(fixed, optimisation=free.optimisation, edges=free.edges)
 
@@ -101,7 +103,7 @@ class Validator:
         if upload.fault:
             result.fail(upload.fault)
 
-    def _validate_at(
+    def validate_at(
         self, candidate: Candidate, shapes: InputShapes, batch: int | str, batches: Sequence[int]
     ) -> ValidatedModel:
         """Validate with the batch declared as `batch`, on trials of these batch sizes."""
@@ -179,7 +181,7 @@ class Validator:
     def _compare(self, result: ValidatedModel, reference: Reference) -> ValidatedModel:
         validation, shapes, trials, runner = result.validation, result.shapes, result.trials, result.runner
         assert runner
-        tolerance = tolerance_for(self.original, result.file.model, self.options)
+        tolerance = replace(tolerance_for(self.original, result.file.model, self.options), loss=self.loss)
         result.comparison = check(reference, runner, trials, tolerance)
         of_state = self._check_state(result, reference, tolerance) if shapes.is_a_stream else []
         comparison = result.comparison

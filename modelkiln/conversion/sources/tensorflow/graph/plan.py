@@ -112,9 +112,10 @@ def _choose_switches(graph: Graph, endpoints: Endpoints, findings: Findings) -> 
         if name in declared:
             summary += " The signature has it as an input, and the result does not."
         if setting.is_a_guess or name in declared:
-            findings.record(Edit.assumed("training_switch", f"{summary} `constants` settles it.", evidence, [tensor]))
+            edit = Edit.assumed("training_switch", f"{summary} `constants` settles it.", evidence, [tensor])
         else:
-            findings.record(Edit.inferred("training_switch", summary, evidence, [tensor]))
+            edit = Edit.inferred("training_switch", summary, evidence, [tensor])
+        findings.record(edit.with_value(setting.value.tolist()) if name in declared else edit)
     return {name: setting.value for name, setting in settings.items()}
 
 

@@ -1,0 +1,63 @@
+"""What the commands print about a result or a failure."""
+
+import json
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from modelkiln.contract.errors import Failure, ModelkilnError
+from modelkiln.contract.report import Report
+from modelkiln.public.errors import ServiceUnreachable
+
+BAD_MODEL, NO_SERVICE = 1, 3
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def print_outcome(report: Report | None, *, as_json: bool, **outcome: Any) -> None:
+    if as_json:
+        print(json.dumps(as_an_object(report, **outcome), indent=2))
+    elif report:
+        print_to_stderr(*report.decisions, *(f"Warning: {warning}" for warning in report.warnings))
+
+
+def as_an_object(report: Report | None, **outcome: Any) -> dict[str, Any]:
+    return {"error": None, **outcome, "report": report and report.model_dump(mode="json")}
+
+
+def fail(error: ModelkilnError, *more: str) -> int:
+    """Print an error with its hint, and return the exit status for it."""
+    print_to_stderr(*_failure_lines(error.failure), *filter(None, more))
+    return NO_SERVICE if isinstance(error, ServiceUnreachable) or error.failure.code == "unauthorized" else BAD_MODEL
+
+
+def _failure_lines(failure: Failure) -> list[str]:
+    suggestions = (json.dumps(entry) for entry in failure.details.get("suggested_options", []))
+    return [
+        f"{failure.code}: {failure.message}",
+        failure.hint,
+        *(f"  --options {shlex.quote(entry)}" for entry in suggestions),
+    ]
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print plain columns. No line is wrapped or cut, since a log in CI has no width."""
+    lines = [[masked(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def figure(value: float | None, form: str = ".3g") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def print_to_stderr(*lines: str) -> None:
+    for line in lines:
+        print(masked(line), file=sys.stderr)
+
+
+def masked(text: str) -> str:
+    """Text without its control characters. Names from a model must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("?", text)

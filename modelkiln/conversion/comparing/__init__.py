@@ -1,0 +1,1 @@
+"""`modelkiln compare`: the check of an ONNX model that was made elsewhere."""
