@@ -38,7 +38,6 @@ MODELS = {
     "microsoft/resnet-50": "image-classification",
     "facebook/dinov2-small": "feature-extraction",
     "timm/resnet18.a1_in1k": None,
-    "distilbert/distilgpt2": None,
     "FacebookAI/xlm-roberta-base": None,
     "facebook/bart-large-mnli": None,
 }

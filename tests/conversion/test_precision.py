@@ -214,7 +214,7 @@ def test_no_sample_both_calibrates_and_judges(shape, given):
     split = split_samples(Samples({"x": np.arange(90).reshape(-1, *given)}), InputShapes({"x": shape}), 8)
 
     calibrating, judging = (
-        {int(n) for feed in feeds for n in feed["x"].flat} for feeds in (split.calibration, split.held_out)
+        {int(n) for (feed,) in feeds for n in feed["x"].flat} for feeds in (split.calibration, split.held_out)
     )
 
     assert (calibrating & judging, len(calibrating | judging), len(calibrating)) == (
@@ -229,7 +229,7 @@ def test_the_few_samples_that_set_the_range_are_never_left_out():
     x = noise(5000, 2)
     x[4321, 1] = -50
     split = split_samples(Samples({"x": x}), InputShapes({"x": ["batch", 2]}), 8)
-    assert (min(feed["x"].min() for feed in split.calibration), split.calibration_examples) == (-50, 512)
+    assert (min(feed["x"].min() for (feed,) in split.calibration), split.calibration_examples) == (-50, 512)
 
 
 def test_int8_says_when_too_few_samples_leave_none_to_hold_out(tmp_path):
