@@ -81,3 +81,8 @@ def test_another_kind_of_cache_is_refused_by_name_and_the_model_converts_without
     assert (converted.report.state, converted.names("inputs")) == ([], ["input_ids", "attention_mask"])
     expected = model(**{name: torch.from_numpy(array) for name, array in feed.items()}).logits
     assert_close(converted.only_output(**feed), expected.detach())
+
+
+def test_a_recurrent_language_model_is_refused_by_name(tmp_path):
+    error = convert(saved(tmp_path, "MambaForCausalLM")[1]).failed("unsupported_op", "MambaForCausalLM keeps").error
+    assert "suggested_options" not in error.details

@@ -24,6 +24,11 @@ def unknown_kind(cache: Any) -> str | None:
     return next((kind.__name__ for kind in kinds if kind not in (DynamicLayer, DynamicSlidingWindowLayer)), None)
 
 
+def has_attention(cache: Any) -> bool:
+    """Whether any layer of a cache holds keys and values."""
+    return any(isinstance(layer, DynamicLayer) for layer in getattr(cache, "layers", ()))
+
+
 class _TensorLayer(DynamicLayer):
     """One layer's cache, with no branch on a length: a trace of it holds for an empty cache and for a full window."""
 

@@ -19,7 +19,13 @@ from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
 from modelkiln.conversion.sources.pytorch.eager.source import eager_source
-from modelkiln.conversion.sources.pytorch.huggingface.cache import PAST, PRESENT, CacheLayout, unknown_kind
+from modelkiln.conversion.sources.pytorch.huggingface.cache import (
+    PAST,
+    PRESENT,
+    CacheLayout,
+    has_attention,
+    unknown_kind,
+)
 from modelkiln.conversion.sources.pytorch.huggingface.loaded import tensors_of
 
 _IDS, _MASK = "input_ids", "attention_mask"
@@ -67,7 +73,8 @@ def with_cache(plain: Source, module: Any, examples: Sequence[Tensors], context:
     argument, cache = next(iter(original.cache.items()))
     if kind := unknown_kind(cache):
         what = "state of its own" if kind in ("list", "tuple") else f"a cache of the kind {kind}"
-        raise _refusal(f"{name} keeps {what}. Only a cache of keys and values for each token can be converted.", name)
+        message = f"{name} keeps {what}. Only a cache of keys and values for each token can be converted."
+        raise _refusal(message, name, is_recurrent=not has_attention(cache))
     if _MASK not in signature.input_names:
         raise _refusal(f"{name} gets no {_MASK}, which would say how many tokens its cache has.", name)
     _refuse_a_fixed_length(signature, context)
@@ -138,7 +145,10 @@ def _refuse_a_fixed_length(signature: Signature, context: Context) -> None:
             raise ModelkilnError("invalid_options", message, hint, suggested_options=[{"use_cache": False}])
 
 
-def _refusal(message: str, name: str) -> ModelkilnError:
+def _refusal(message: str, name: str, *, is_recurrent: bool = False) -> ModelkilnError:
+    if is_recurrent:  # Its code loops over the tokens, and trying it without a cache would take minutes.
+        hint = "Export one step of it with torch.export, with its state as inputs and outputs, and upload that."
+        return ModelkilnError("unsupported_op", message, hint, operators={name: []})
     hint = f"Set `use_cache` to false. {_WITHOUT_CACHE}"
     return ModelkilnError(
         "unsupported_op", message, hint, operators={name: []}, suggested_options=[{"use_cache": False}]
