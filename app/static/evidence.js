@@ -24,17 +24,18 @@ export function errors({ validation, reduction, engine }) {
       list(reduction.kept_in_fp32.map(({ node, reason }) => [code(node), ` for ${reason}`]))));
 }
 
-function bar({ name, max_abs_error: error, tolerance_used: used, passed, top1_agreement: agreement }) {
+function bar({ name, max_abs_error: error, tolerance_used: used, passed, top1_agreement: agreement, cosine_similarity: cosine }) {
   const length = h(passed ? ".good" : ".bad");
   length.style.width = `${used === null ? 100 : Math.min(Math.max(25 * (Math.log10(used) + 3), 0), 100)}%`;
   const share = used === null ? "outside the tolerance" : `${figure(100 * used)}% of the tolerance`;
-  const facts = [error !== null && figure(error), share, agreement != null && `top-1 ${figure(100 * agreement)}%`].filter(Boolean).join(" · ");
+  const facts = [error !== null && figure(error), share, agreement != null && `top-1 ${figure(100 * agreement)}%`,
+    cosine != null && `cosine ${cosine.toFixed(4)}`].filter(Boolean).join(" · ");
   return h(".plot", null,
     h(".row.apart", null, code(name), h("span.muted.small", null, facts)),
     h(".track", { role: "img", "aria-label": `${name}: ${share}` }, length));
 }
 
-export function figures({ report: { optimisation } }) {
+export function figures({ report: { optimisation, reduction } }) {
   if (!optimisation) return null;
   const row = (title, show) => [title, whole(show(optimisation.before)), whole(show(optimisation.after))];
   return card("Size and latency",
@@ -43,7 +44,11 @@ export function figures({ report: { optimisation } }) {
       row("Size", (model) => bytes(model.bytes)),
       row("Latency", (model) => `${figure(model.latency_ms)} ms`),
     ]),
-    h("p.muted.small", null, `ONNX Runtime on the worker’s processor, at ${Object.values(optimisation.timed_shapes).map(shape).join(", ")}.`));
+    h("p.muted.small", null, `ONNX Runtime on the worker’s processor, at ${Object.values(optimisation.timed_shapes).map(shape).join(", ")}.`),
+    reduction?.figures && table(["", "model.onnx", reduction.artifact], [
+      ["Size", ...[reduction.figures.before, reduction.figures.after].map((model) => whole(bytes(model.bytes)))],
+      ["Latency", ...[reduction.figures.before, reduction.figures.after].map((model) => whole(`${figure(model.latency_ms)} ms`))],
+    ]));
 }
 
 export function engine({ engine: built }) {

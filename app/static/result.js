@@ -27,7 +27,7 @@ export function result(job) {
 }
 
 function mainArtifact({ artifacts, options, report }) {
-  const names = ["model.plan", options.precision !== "fp32" && options.precision && report?.reduction?.artifact, "model.onnx"];
+  const names = ["model.plan", (options.target === "cpu" || (options.precision ?? "fp32") !== "fp32") && report?.reduction?.artifact, "model.onnx"];
   return names.find((name) => artifacts.some((file) => file.name === name));
 }
 

@@ -97,6 +97,10 @@ def convert(
         bool, typer.Option("--each", help="Each path is a model, and gets a subfolder of --output.")
     ] = False,
     precision: Precision = None,
+    target: Annotated[str | None, typer.Option(metavar="tensorrt|cpu", help="What the result is for.")] = None,
+    quantization: Annotated[
+        str | None, typer.Option(metavar="static|dynamic", help="With int8: dynamic needs no samples.")
+    ] = None,
     tensorrt: Annotated[bool, typer.Option("--tensorrt", help="Build an engine too.")] = False,
     task: Task = None,
     code: Code = None,
@@ -129,6 +133,7 @@ def convert(
     named: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "opset": opset, "signature": signature, "tag": tag}
     named |= {"rename_inputs": rename_inputs, "rename_outputs": rename_outputs}
     named |= {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw}
+    named |= {"target": target, "quantization": quantization}
     given = _given(
         **named, precision=precision, tensorrt=tensorrt, task=task, code=code, weights=weights, strict=strict
     )

@@ -23,7 +23,6 @@ _REFUSED = {
     "--dequantize": "Convert the float model that the TFLite file was made from.",
     "--ignore_default": "Name the placeholder in --inputs.",
     "--output_frozen_graph": "With a folder for --output, it is written there as frozen.pb.",
-    "--target": "The result is standard ONNX. For TensorRT, add --options '{\"tensorrt\": true}'.",
     "--use-graph-names": "Choose the names with --rename-inputs and --rename-outputs.",
     **dict.fromkeys(
         ("--custom-ops", "--extra_opset", "--load_op_libraries"),

@@ -212,11 +212,35 @@ class Options(_KnownKeysOnly):
     dynamic_batch: Annotated[Literal["auto"] | bool, BeforeValidator(_lower)] = "auto"
     optimize: bool = True
     precision: Annotated[Precision, BeforeValidator(_lower)] = "fp32"
+    target: Annotated[Literal["tensorrt", "cpu"], BeforeValidator(_lower)] = Field(
+        "tensorrt", description="What the result is for. `cpu` gives the form that ONNX Runtime runs fastest."
+    )
+    quantization: Annotated[Literal["static", "dynamic"], BeforeValidator(_lower)] = Field(
+        "static", description="With int8: `dynamic` needs no samples, and is for a CPU."
+    )
     validation: ValidationOptions = ValidationOptions()
     tensorrt: TensorRTOption = False
     triton: TritonOptions = TritonOptions()
     labels: dict[LabelKey, LabelValue] = Field({}, max_length=64)
     webhook: HttpUrl | None = None
+
+    @model_validator(mode="after")
+    def _fit_one_target(self) -> Self:
+        if self.quantization == "dynamic" and self.precision != "int8":
+            raise ValueError('`quantization` is for int8, so it needs {"precision": "int8"}')
+        if self.quantization == "dynamic" and self.target != "cpu" and "target" in self.model_fields_set:
+            raise ValueError("dynamic quantisation is only for a CPU, so leave `target` out")
+        if self.is_for_a_cpu and self.engine:
+            raise ValueError(
+                "TensorRT cannot build a model that is made for a CPU, so ask for each in a job of its own"
+            )
+        if self.is_for_a_cpu and self.precision in ("fp16", "bf16"):
+            raise ValueError(f"ONNX Runtime gains nothing from {self.precision} on a CPU, so ask for int8 or fp32")
+        return self
+
+    @property
+    def is_for_a_cpu(self) -> bool:
+        return self.target == "cpu" or self.quantization == "dynamic"
 
     @property
     def engine(self) -> TensorRTOptions | None:

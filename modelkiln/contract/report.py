@@ -35,6 +35,8 @@ class OutputCheck(BaseModel):
     tolerance_used: float | None = Field(description="The worst error as a fraction of what was allowed there.")
     passed: bool
     top1_agreement: float | None = Field(None, description="The share of examples whose best class is the original's.")
+    cosine_similarity: float | None = Field(None, description="The mean over the vectors along its last axis.")
+    relative_error: float | None = Field(None, description="The root-mean-square error, over its standard deviation.")
 
 
 class Validation(BaseModel):
@@ -67,7 +69,7 @@ class ModelFigures(BaseModel):
 
 
 class Optimisation(BaseModel):
-    """The model's figures before and after graph optimisation."""
+    """The model's figures before and after it was optimised or reduced."""
 
     before: ModelFigures
     after: ModelFigures
@@ -89,6 +91,14 @@ class Reduction(BaseModel):
     validation: Validation
     kept_in_fp32: list[KeptNode] = []
     calibration_examples: int | None = None
+    target: Literal["tensorrt", "cpu"] = "tensorrt"
+    calibration: str | None = Field(
+        None, description="For int8: `min_max`, `moving_average`, `percentile` or `dynamic`."
+    )
+    outliers_in_fp32: list[str] = Field([], description="For int8: the layers whose largest channels stay in float32.")
+    share_kept_in_fp32: float | None = Field(None, description="For int8: of the weights of the layers.")
+    fused: dict[str, int] = Field({}, description="ONNX Runtime's own operators in it, with their counts.")
+    figures: Optimisation | None = Field(None, description="model.onnx's as `before`, and this model's as `after`.")
 
 
 class Obstacle(BaseModel):

@@ -66,7 +66,7 @@ def main_artifact(options: Options) -> str:
     """The name of the main result for these options: the engine, the reduced model or model.onnx."""
     if options.engine and not options.engine.check:
         return ENGINE
-    return MODEL if options.precision == "fp32" else reduced_model(options.precision)
+    return MODEL if options.precision == "fp32" and not options.is_for_a_cpu else reduced_model(options.precision)
 
 
 @dataclass(frozen=True)

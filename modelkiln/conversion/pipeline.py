@@ -40,6 +40,7 @@ from modelkiln.conversion.engine.step import build_engine
 from modelkiln.conversion.hosting.client import hosted_source
 from modelkiln.conversion.hosting.process import HostLauncher
 from modelkiln.conversion.passes.single_precision import has_doubles
+from modelkiln.conversion.precision.cpu_figures import about_speed
 from modelkiln.conversion.precision.reducer import Reducer, reduction_failure, require_samples
 from modelkiln.conversion.recognise import FoundModel, recognise, record_unused_files
 from modelkiln.conversion.serving import backends
@@ -249,12 +250,21 @@ class _Step:
     ) -> str:
         """Make the reduced model, if there is to be one. Returns the name of the model to build an engine from."""
         options, model = self.request.options, result.file.model
-        if options.precision == "fp32" and not (options.engine and has_doubles(model)):
+        if options.precision == "fp32" and not (options.is_for_a_cpu or (options.engine and has_doubles(model))):
             return MODEL
         self._begin("reduce")
-        reducer = Reducer(result, at_profiles, tolerance, options, samples, self.request.limits.trial_seconds)
+        reducer = Reducer(
+            result,
+            at_profiles,
+            tolerance,
+            options,
+            samples,
+            self.request.limits.trial_seconds,
+            self.workspace.output / MODEL,
+        )
         model, path, report.reduction = reducer.reduce(model)
-        report.readiness = readiness(model)
+        report.readiness = report.readiness if options.is_for_a_cpu else readiness(model)
+        report.decisions += about_speed(report.reduction)
         report.warnings += reducer.warnings
         validation = report.reduction.validation
         failure = reduction_failure(report.reduction) or strict_failure(

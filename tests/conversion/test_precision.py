@@ -126,9 +126,10 @@ def test_int8_is_never_calibrated_on_noise(tmp_path):
 
 
 def test_an_outlier_that_ruins_int8_fails_the_job_and_keeps_the_full_model(tmp_path):
-    x = noise(8, 3, 8, 8)
-    x[7, 0, 0, 0] = 1e4
-    result = convert(network(tmp_path), {"x": x}, precision="int8").failed("validation_failed", "model.int8.onnx")
+    x = noise(8, 16)
+    x[7, 0] = 1e4
+    path = saved(tmp_path, "g (float[N, 16] x) => (float[N, 10] y) { y = MatMul(x, w) }", w=noise(16, 10))
+    result = convert(path, {"x": x}, precision="int8").failed("validation_failed", "model.int8.onnx")
     assert (result.report.validation.verdict, result.report.reduction.validation.verdict) == ("passed", "failed")
 
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from modelkiln.conversion.check.agreement import agreement_of
 from modelkiln.conversion.check.causes import Causes
 from modelkiln.conversion.check.difference import Difference, compare
 from modelkiln.conversion.check.perturbation import in_the_last_bit, largest_change, noise_between, with_other_rounding
-from modelkiln.conversion.check.results import CallInTrial, Comparison, Mismatch, TensorResult, top1_agreement
+from modelkiln.conversion.check.results import CallInTrial, Comparison, Mismatch, TensorResult
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.weakness import weakness
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
@@ -81,7 +82,7 @@ class _Check:
             difference = compare(expected[name], ours, self._allowances[name])
             if not difference.acceptable:
                 difference = self._excused(name, ours, difference, place)
-            agreement = top1_agreement(expected[name], ours) if self._tolerance.loss else None
+            agreement = agreement_of(expected[name], ours) if self._tolerance.loss else None
             self._result.output_results.append(TensorResult(name, difference, place, agreement))
         latest = self._result.output_results[-len(expected) :]
         return self._original is None or all(result.difference.acceptable for result in latest)

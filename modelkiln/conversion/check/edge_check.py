@@ -50,7 +50,7 @@ class EdgeResults:
 
 
 def check_edges(
-    original: Runner,
+    original: Runner | None,
     candidate: Runner,
     edges: Iterable[Trial],
     ordinary: Sequence[Trial],

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from modelkiln.contract.errors import listed
 from modelkiln.contract.report import OutputCheck, Validation
+from modelkiln.conversion.check.agreement import Agreement, overall
 from modelkiln.conversion.check.difference import Difference
 from modelkiln.conversion.core.runner import Runner
-from modelkiln.conversion.core.tensors import Array, Tensors
+from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.core.trial import Call, Trial
 
 
@@ -45,7 +44,7 @@ class TensorResult:
     name: str
     difference: Difference
     place: CallInTrial
-    top1: tuple[int, int] | None = None  # How many examples have the original's best class, and of how many.
+    agreement: Agreement | None = None  # For a candidate that may lose some precision.
 
 
 @dataclass(frozen=True)
@@ -148,17 +147,6 @@ def tie_warnings(ties: Sequence[Mismatch]) -> list[str]:
     ]
 
 
-def top1_agreement(expected: Array, actual: Array) -> tuple[int, int] | None:
-    """The counts for an output that has a score for each class of each example, or the classes themselves."""
-    if expected.shape != actual.shape or not expected.size:
-        return None
-    if expected.dtype.kind == "f" and expected.ndim == 2 and expected.shape[1] > 1:
-        expected, actual = expected.argmax(1), actual.argmax(1)
-    return (
-        (int(np.sum(expected == actual)), len(expected)) if expected.dtype.kind in "iu" and expected.ndim == 1 else None
-    )
-
-
 def _by_name(results: Sequence[TensorResult]) -> dict[str, list[TensorResult]]:
     grouped = defaultdict(list)
     for result in results:
@@ -175,15 +163,13 @@ def _summaries(results: Sequence[TensorResult]) -> list[OutputCheck]:
     summaries = []
     for name, own in _by_name(results).items():
         error, used = max(result.difference.max_abs_error for result in own), _share_used(own)
-        counts = [result.top1 for result in own if result.top1]
-        agreeing, examples = np.sum(counts, axis=0) if len(counts) == len(own) else (0, 0)
         summaries.append(
             OutputCheck(
                 name=name,
                 max_abs_error=error if math.isfinite(error) else None,
                 tolerance_used=used if math.isfinite(used) else None,
                 passed=used <= 1,
-                top1_agreement=float(agreeing / examples) if examples else None,
+                **overall([result.agreement for result in own]),
             )
         )
     return summaries

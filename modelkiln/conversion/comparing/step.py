@@ -22,7 +22,17 @@ from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.state_loop import StateLoop, replay
 
-_ONLY_FOR_CONVERTING = {"opset", "dynamic_batch", "optimize", "tensorrt", "triton", "labels", "webhook"}
+_ONLY_FOR_CONVERTING = {
+    "opset",
+    "dynamic_batch",
+    "optimize",
+    "target",
+    "quantization",
+    "tensorrt",
+    "triton",
+    "labels",
+    "webhook",
+}
 
 
 def refuse_options_of_a_conversion(options: Options) -> None:

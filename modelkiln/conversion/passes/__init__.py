@@ -22,11 +22,12 @@ from modelkiln.conversion.passes.free_batch import FreeBatchPass
 from modelkiln.conversion.passes.global_pooling import MeanToGlobalPoolPass
 from modelkiln.conversion.passes.image_cast import CastImagesFirstPass
 from modelkiln.conversion.passes.inference_mode import InferenceModePass
-from modelkiln.conversion.passes.int8 import QuantisePass
+from modelkiln.conversion.passes.int8 import QuantiseDynamicallyPass, QuantisePass
 from modelkiln.conversion.passes.io_names import RenameIoPass
 from modelkiln.conversion.passes.ir_version import LowerIrVersionPass
 from modelkiln.conversion.passes.narrowing import NarrowPrecisionPass, RoundingTwinPass
 from modelkiln.conversion.passes.opset import ChangeOpsetPass
+from modelkiln.conversion.passes.outlier_channels import SplitOutlierChannelsPass
 from modelkiln.conversion.passes.pool_padding import FusePadIntoMaxPoolPass
 from modelkiln.conversion.passes.probes import AddProbesPass
 from modelkiln.conversion.passes.rounding_noise import RoundingNoisePass
@@ -39,6 +40,7 @@ from modelkiln.conversion.passes.shape_inference import (
 from modelkiln.conversion.passes.single_precision import SinglePrecisionPass
 from modelkiln.conversion.passes.string_gather import GatherStringsSinglyPass
 from modelkiln.conversion.passes.tied_weights import TieTransposedWeightsPass
+from modelkiln.conversion.passes.transformer_fusions import FuseTransformerPass
 from modelkiln.conversion.passes.trip_count import LoopTripCountPass
 from modelkiln.conversion.passes.unsigned_weights import UnsignedWeightsPass
 from modelkiln.conversion.passes.weight_sharing import ShareEqualWeightsPass
@@ -78,7 +80,10 @@ __all__ = [  # noqa: RUF022  They are in the order of use.
     "SinglePrecisionPass",
     "NarrowPrecisionPass",
     "RoundingTwinPass",
+    "SplitOutlierChannelsPass",
     "QuantisePass",
+    "QuantiseDynamicallyPass",
+    "FuseTransformerPass",
 ]
 
 

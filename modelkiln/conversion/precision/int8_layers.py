@@ -1,65 +1,39 @@
-"""int8: find, by running the model, the layers that have to stay in float32."""
+"""Measure, by running a model, what int8 does to each of its layers."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Collection, Iterable
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from modelkiln.contract.report import KeptNode
 from modelkiln.conversion.check.loss_budget import relative_error
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import label
 from modelkiln.conversion.core.tensors import Tensors
-from modelkiln.conversion.passes import QuantisePass
 from modelkiln.conversion.passes.int8 import quantisable
 
-# The search sees only samples that calibrated the model, and others may do worse.
-_SHARE_TO_AIM_FOR = 0.7
 
-# It checks a quantised model, and gives the share of the tolerance that it uses, and the feed to trace its error on.
-Measure = Callable[[ir.Model], tuple[float, Tensors | None]]
-
-
-def in_int8(
-    model: ir.Model, calibration: Iterator[Tensors], measure: Measure, seconds: float
-) -> tuple[ir.Model, list[KeptNode]]:
-    """The quantised model, and the layers that stay in float32 to keep its results. Those are at most half."""
-    ranges, layers = onnx_files.new_path(), quantisable(model)
-    best, best_kept = QuantisePass(calibration, ranges)(model).model, set[ir.Node]()
-    least, feed = measure(best)
-    if least <= _SHARE_TO_AIM_FOR or feed is None:
-        return best, []
-    for kept in _growing_sets(_by_harm(model, best, feed, seconds)):
-        result = QuantisePass(iter(()), ranges, {label(layer) for layer in kept})(model).model
-        if (used := measure(result)[0]) < least:
-            least, best, best_kept = used, result, kept
-        if least <= _SHARE_TO_AIM_FOR:
-            break
-    return best, [KeptNode(node=label(layer), reason="accuracy") for layer in layers if layer in best_kept]
+def channel_peaks(model: ir.Model, names: Collection[str], feeds: Iterable[Tensors], seconds: float) -> Tensors:
+    """For each of these tensors, the largest size that each channel of its last axis has on the feeds."""
+    exposed, peaks = model.clone(), Tensors()
+    tensors = ir.convenience.create_value_mapping(exposed.graph)
+    exposed.graph.outputs[:] = [tensors[name] for name in names]
+    with contextlib.suppress(RunError):
+        runner = OnnxRunner(onnx_files.save_draft(exposed), seconds, literal=True)
+        for name, array in (each for feed in feeds for each in runner.run(feed, list(names)).items()):
+            sizes = np.abs(np.nan_to_num(array, posinf=0, neginf=0)).reshape(-1, array.shape[-1])
+            peaks[name] = np.maximum(sizes.max(0, initial=0), peaks.get(name, 0))
+    return peaks
 
 
-def _growing_sets(ranked: list[ir.Node]) -> Iterator[set[ir.Node]]:
-    """The first layer, the first two, four and so on, up to half. Layers that share an input share its rounding."""
-    kept, count = set[ir.Node](), 1
-    for layer in ranked:
-        grown = kept | {other for other in ranked if other.inputs[0] is layer.inputs[0]}
-        if 2 * len(grown) > len(ranked):
-            break
-        kept = grown
-        if len(kept) >= count:
-            yield kept
-            count = 2 * len(kept)
-    if len(kept) > count // 2:
-        yield kept
-
-
-def _by_harm(model: ir.Model, quantised: ir.Model, feed: Tensors, seconds: float) -> list[ir.Node]:
+def by_harm(model: ir.Model, quantised: ir.Model, feed: Tensors, seconds: float) -> list[ir.Node]:
     """The layers, by the error that each makes in int8 when it is given its exact inputs."""
     layers = {label(layer): layer for layer in quantisable(model)}
     apart, inputs, results = quantised.clone(), dict[str, ir.Value](), dict[ir.Node, ir.Value]()
-    for node in (node for node in apart.graph if node.name in layers):
+    for node in (node for node in apart.graph if node.name in layers and _quantise_node_before(node.inputs[0])):
         layer = layers[str(node.name)]
         results[layer] = node.outputs[0]
         for value, exact in zip(node.inputs, layer.inputs, strict=False):

@@ -14,12 +14,14 @@ from modelkiln.contract.report import KeptNode, Reduction, Validation
 from modelkiln.contract.steps import reduced_model
 from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.check.comparison import check
+from modelkiln.conversion.check.edge_check import check_edges
 from modelkiln.conversion.check.results import CallInTrial, Comparison
 from modelkiln.conversion.check.tolerance import LOSS_LIMITS, Tolerance
 from modelkiln.conversion.check.trials.free_sizes import sizes_tried
 from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.errors import ExportError, RunError
+from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import LAYERS
 from modelkiln.conversion.core.runner import Runner
 from modelkiln.conversion.core.state_loop import StateLoop
@@ -28,9 +30,11 @@ from modelkiln.conversion.core.trial import Trial, calls_of
 from modelkiln.conversion.passes import ChangeOpsetPass, LowerIrVersionPass, SinglePrecisionPass
 from modelkiln.conversion.passes.narrowing import BFLOAT16_OPSET
 from modelkiln.conversion.passes.opset import opset_of
+from modelkiln.conversion.precision.cpu_figures import figures_beside
+from modelkiln.conversion.precision.cpu_fusions import fused_operators, with_fusions
 from modelkiln.conversion.precision.full_model import FullModel
 from modelkiln.conversion.precision.half_precision import in_half_precision, twin_runner
-from modelkiln.conversion.precision.int8_layers import in_int8
+from modelkiln.conversion.precision.int8_search import Int8Search
 from modelkiln.conversion.precision.offsets import nodes_with_offsets
 from modelkiln.conversion.precision.sample_split import LEAST_TO_SPLIT, Calls, SampleSplit, split_samples
 from modelkiln.conversion.precision.small_examples import about_small_examples
@@ -39,13 +43,16 @@ _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _LEAST_SAMPLES_FOR_A_SPREAD = 4
 # The search stops well inside the tolerance, since a GPU accumulates otherwise than the twin.
 _SHARE_TO_AIM_FOR = 0.5
+_MOST_SPARED = 0.5  # Of the weights. More gets a warning.
 
 
 def require_samples(options: Options, has_samples: bool) -> None:
-    if options.precision == "int8" and not has_samples:
+    if options.precision == "int8" and options.quantization == "static" and not has_samples:
         message = "int8 is calibrated on real inputs, and the request has no `samples`."
-        hint = "Send `samples`, an .npz of a hundred or more inputs as they occur in use; or ask for fp16."
-        raise ModelkilnError("invalid_options", message, hint, suggested_options=[{"precision": "fp16"}])
+        instead = "dynamic `quantization`, which needs none" if options.is_for_a_cpu else "fp16"
+        hint = f"Send `samples`, an .npz of a hundred or more inputs as they occur in use; or ask for {instead}."
+        other = {"quantization": "dynamic"} if options.is_for_a_cpu else {"precision": "fp16"}
+        raise ModelkilnError("invalid_options", message, hint, suggested_options=[other])
 
 
 class Reducer:
@@ -59,7 +66,12 @@ class Reducer:
         options: Options,
         samples: Samples | None,
         seconds: float,
+        delivered: Path,
     ) -> None:
+        self._file, self._delivered = result.file.model, delivered
+        self._as_exported = result.candidate.literal
+        differing = set(map(id, result.differing_trials))
+        self._edges = [trial for trial in result.edges.trials if id(trial) not in differing]
         self._shapes, self._checked = result.shapes, result.validation
         self._full = FullModel(result.file.model, result.shapes, result.pins, seconds)
         self._trials, self._at_profiles = result.trials if result.has_passed else [], at_profiles
@@ -69,25 +81,38 @@ class Reducer:
         self.warnings: list[str] = []
 
     def reduce(self, model: ir.Model) -> tuple[ir.Model, Path, Reduction]:
-        """The reduced model, its file and its report. For fp32, only float64 is reduced."""
-        precision, model = self._options.precision, SinglePrecisionPass()(model).model
+        """The reduced model, its file and its report. In fp32 it is fused for a CPU, or loses float64 for TensorRT."""
+        precision, target = self._options.precision, "cpu" if self._options.is_for_a_cpu else "tensorrt"
+        model = model.clone() if self._options.is_for_a_cpu else SinglePrecisionPass()(model).model
         reduction = Reduction(
-            precision=precision, artifact=reduced_model(precision), validation=Validation(verdict="not_run")
+            precision=precision,
+            artifact=reduced_model(precision),
+            target=target,
+            validation=Validation(verdict="not_run"),
         )
         if precision == "int8":
-            split = self._split_samples()
-            reduction.calibration_examples = split.calibration_examples
-            model, reduction.kept_in_fp32 = self._quantised(model, split)
+            model = self._quantised(model, reduction)
         elif precision != "fp32":
             model, reduction.kept_in_fp32 = self._narrowed(model, _TYPES[precision])
+        elif self._options.is_for_a_cpu:
+            model = with_fusions(model, self._as_exported, self._fault_of)
+        reduction.fused = fused_operators(model) if self._options.is_for_a_cpu else {}
         LowerIrVersionPass()(model)
         path = onnx_files.save_for_delivery(model, reduction.artifact)
         reduction.validation = self._validation(path)
+        if reduction.validation.verdict == "passed":
+            feed = self._full.graph_feed_at(CallInTrial(self._trials[0], 0))
+            reduction.figures = figures_beside((self._file, self._delivered), (model, path), feed)
         return model, path, reduction
 
-    def _quantised(self, model: ir.Model, split: SampleSplit) -> tuple[ir.Model, list[KeptNode]]:
-        """The int8 model, and the layers that stay in float32. The samples that judge it have no say in either."""
-        tuning = self._trials_on(split.tuning, "samples that calibrated it")
+    def _quantised(self, model: ir.Model, reduction: Reduction) -> ir.Model:
+        """The int8 model. Where there are samples, those that judge it have no say in how it is made."""
+        tuning, sequences = self._trials, list[Calls](trial.feeds for trial in self._trials)
+        if self._samples:
+            split = self._split_samples()
+            reduction.calibration_examples, sequences = split.calibration_examples, split.calibration
+            tuning = self._trials_on(split.tuning, "samples that calibrated it")
+            self._judge_on(split.held_out)
 
         def measure(quantised: ir.Model) -> tuple[float, Tensors | None]:
             with contextlib.suppress(RunError):  # The validation reports that.
@@ -96,16 +121,42 @@ class Reducer:
                     return comparison.tolerance_used, self._full.graph_feed_at(comparison.worst_place)
             return math.inf, None
 
-        if held_out := self._trials_on(split.held_out, "samples that were held out from calibration"):
-            self._trials = held_out
+        search = Int8Search(model, lambda: self._full.graph_feeds(sequences), measure, self._options, self._seconds)
+        model = search.run(reduction)
+        if search.is_cut_short:
+            self.warnings.append(
+                "The search for a more exact int8 model ran out of time. MODELKILN_TRIAL_SECONDS sets that."
+            )
+        if (share := reduction.share_kept_in_fp32 or 0) > _MOST_SPARED:
+            self.warnings.append(f"{share:.0%} of the layers' weights stay in float32, so the gain will be small.")
+        return model
+
+    def _judge_on(self, held_out: list[Calls]) -> None:
+        if trials := self._trials_on(held_out, "samples that were held out from calibration"):
+            self._trials = trials
         elif self._trials:
             # Generated inputs lie outside the calibrated ranges.
             self._trials = [trial for trial in self._trials if trial.is_from_samples]
-            self.warnings.append(
-                "int8 was checked on the samples that calibrated it, since there are too few to hold any out, so its "
-                f"error in use may be larger. Send at least {LEAST_TO_SPLIT} `samples`, and better some hundreds."
-            )
-        return in_int8(model, self._full.graph_feeds(split.calibration), measure, self._seconds)
+            if self._options.quantization == "static":
+                self.warnings.append(
+                    "int8 was checked on the samples that calibrated it, since there are too few to hold any out, "
+                    f"so its error in use may be larger. Send at least {LEAST_TO_SPLIT} `samples`, and better some "
+                    "hundreds."
+                )
+
+    def _fault_of(self, fused: ir.Model) -> str | None:
+        """Why a fused model is not valid, or differs on a trial or an edge trial that the full one agreed on."""
+        if not self._trials:
+            return "There are no trials to check it on."
+        try:
+            onnx.checker.check_model(onnx_files.save_draft(fused), full_check=True)
+            runner = self._twin(fused)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RunError) as error:
+            return gist(error)
+        exact = replace(self._tolerance, loss=None)
+        if mismatch := check(None, runner, self._trials, exact).mismatch:
+            return str(mismatch)
+        return next(map(str, check_edges(None, runner, self._edges, self._trials, exact, math.inf).differences), None)
 
     def _narrowed(self, model: ir.Model, dtype: ir.DataType) -> tuple[ir.Model, list[KeptNode]]:
         """The fp16 or bf16 model, and the nodes that stay in float32."""
@@ -135,6 +186,8 @@ class Reducer:
 
     def _twin(self, model: ir.Model) -> StateLoop:
         """A runner that rounds as the reduced model does, and is fed back its own state. Raises `RunError`."""
+        if self._options.is_for_a_cpu:  # Its very kernels can run here.
+            return StateLoop(OnnxRunner(onnx_files.save_draft(model), self._seconds).run, self._shapes)
         return StateLoop(twin_runner(model, self._seconds).run, self._shapes)
 
     def _check(self, runner: Runner, trials: list[Trial], tolerance: Tolerance) -> Comparison:
@@ -215,10 +268,12 @@ def reduction_failure(reduction: Reduction) -> ModelkilnError | None:
         "int8": "Ask for fp16, which is far more exact.",
         "fp32": "Build no engine: the model needs float64.",
     }
+    for_a_gpu = reduction.target == "tensorrt"
+    hints = hints if for_a_gpu else {}
     return ModelkilnError(
         "validation_failed",
         f"{reduction.artifact} is too far from the original. {reduction.validation.reason}",
         f"model.onnx is right. {hints.get(reduction.precision, 'Leave `precision` out.')} "
         "If this error is acceptable, allow it with `validation.atol`.",
-        suggested_options=[{"precision": "fp16"}] if reduction.precision == "int8" else [],
+        suggested_options=[{"precision": "fp16"}] if reduction.precision == "int8" and for_a_gpu else [],
     )

@@ -31,7 +31,7 @@ class SampleSplit:
     """Two parts of the samples. Unless they are a stream's, those are seeded draws, since they may be in any order."""
 
     calibration_examples: int
-    calibration: Iterator[Calls]
+    calibration: list[Calls]
     tuning: list[Calls]  # Some of the samples that calibrate, for choosing the layers that stay in float32.
     held_out: list[Calls]  # Empty if there are too few samples.
 
@@ -72,7 +72,9 @@ def split_samples(samples: Samples, shapes: InputShapes, tried_batch: int) -> Sa
         return list(feeds(examples, fixed or math.ceil(len(examples) / calls))) if calls else []
 
     tuning = calibration[: max(held, LEAST_TO_SPLIT)]
-    return SampleSplit(len(calibration), feeds(calibration, fixed or 1), in_batches(tuning), in_batches(order[:held]))
+    return SampleSplit(
+        len(calibration), list(feeds(calibration, fixed or 1)), in_batches(tuning), in_batches(order[:held])
+    )
 
 
 def _split_in_time(samples: Samples, shapes: InputShapes) -> SampleSplit:
@@ -80,7 +82,7 @@ def _split_in_time(samples: Samples, shapes: InputShapes) -> SampleSplit:
     calls = list(islice(consecutive_calls(samples, shapes, shapes.new_batch or 1), _MOST_CALLS_OF_A_STREAM))
     held = max(math.ceil(_HELD_OUT_SHARE * len(calls)), _LEAST_HELD_OUT) * (len(calls) >= LEAST_TO_SPLIT)
     first, last = calls[: len(calls) - held], calls[len(calls) - held :]
-    return SampleSplit(len(first), iter([first]), [first[:MOST_SAMPLE_CALLS]], [last] if last else [])
+    return SampleSplit(len(first), [first], [first[:MOST_SAMPLE_CALLS]], [last] if last else [])
 
 
 def _most_extreme(examples: Array, samples: Samples, axes: dict[str, int]) -> Array:

@@ -108,7 +108,8 @@ def _write(folder: Path, artifact: str, model: repository.ServedModel, options: 
 
 def _reduced_if_it_runs(folder: Path, report: Report) -> tuple[str, ReportedShapes] | None:
     reduction = report.reduction
-    if reduction is None or reduction.precision == "fp32":  # That copy of a float64 model is only for an engine.
+    # For TensorRT, fp32 is a copy of a float64 model, which only an engine needs.
+    if reduction is None or (reduction.precision, reduction.target) == ("fp32", "tensorrt"):
         return None
     reason = "it has few bfloat16 kernels"
     if reduction.precision != "bf16":

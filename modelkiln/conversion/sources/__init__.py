@@ -14,7 +14,7 @@ from modelkiln.conversion.sources.interface import Context, Source
 # The pipeline honours these for every format.
 COMMON_OPTIONS = {
     *("model", "rename_inputs", "rename_outputs", "inputs_as_nchw", "outputs_as_nchw", "opset", "dynamic_batch"),
-    *("optimize", "precision", "validation", "tensorrt", "triton", "labels", "webhook"),
+    *("optimize", "precision", "target", "quantization", "validation", "tensorrt", "triton", "labels", "webhook"),
 }
 _IO = ("inputs", "outputs")
 _GRAPH = (*_IO, "constants", "inference_mode")

@@ -1,0 +1,87 @@
+"""Quantise for a CPU, beside ONNX Runtime's own quantiser: python -m benchmarks.quantisation [NAME...]
+
+Both start from our model.onnx and get the same calibration inputs. Errors are measured on other inputs.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import transformers
+from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+import modelkiln
+from benchmarks.huggingface import latencies, session_of
+
+Feed = dict[str, np.ndarray]
+ENCODER = "Xenova/all-MiniLM-L6-v2"
+MODELS = ("timm/resnet18.a1_in1k", ENCODER, "google/vit-base-patch16-224")
+CALIBRATING, JUDGING = 64, 32
+
+
+def pictures(name: str, count: int, seed: int) -> Feed:
+    """Random crops of the two photographs that come with scikit-learn, normalised as the model expects."""
+    random, photographs, crops = np.random.default_rng(seed), load_sample_images().images, []
+    for number in range(count):
+        photograph, side = photographs[number % 2], int(random.integers(120, 420))
+        top, left = (int(random.integers(size - side)) for size in photograph.shape[:2])
+        crops.append(Image.fromarray(photograph[top : top + side, left : left + side]).resize((224, 224)))
+    mean, spread = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) if name.startswith("timm") else (0.5, 0.5)
+    return {"pixel_values": ((np.stack(crops) / 255 - mean) / spread).transpose(0, 3, 1, 2).astype(np.float32)}
+
+
+def texts(count: int) -> Feed:
+    """Runs of 128 tokens from the project's licence."""
+    words = (Path(__file__).parents[1] / "LICENSE").read_text().split()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    runs = [" ".join(words[40 * number :]) for number in range(count)]
+    return dict(tokenizer(runs, truncation=True, max_length=128, return_tensors="np"))
+
+
+class Rows(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, feed: Feed) -> None:
+        self._rows = iter({name: array[at : at + 1] for name, array in feed.items()} for at in range(CALIBRATING))
+
+    def get_next(self) -> Feed | None:
+        return next(self._rows, None)
+
+
+def try_model(name: str, scratch: Path) -> None:
+    theirs, started = scratch / "theirs.onnx", time.perf_counter()
+    if name == ENCODER:
+        feed, options = texts(JUDGING), {"precision": "int8", "quantization": "dynamic"}
+        result = modelkiln.convert(hf_hub_download(name, "onnx/model.onnx"), scratch, options)
+        seconds = time.perf_counter() - started
+        quantization.quantize_dynamic(scratch / "model.onnx", theirs)
+    else:
+        feed, samples = pictures(name, JUDGING, seed=1), pictures(name, CALIBRATING, seed=0)
+        result = modelkiln.convert(f"hf:{name}", scratch, {"precision": "int8", "target": "cpu"}, samples=samples)
+        seconds = time.perf_counter() - started
+        # Unsigned activations are its quickest form on x86.
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(scratch / "model.onnx", theirs, Rows(samples), activation_type=unsigned)
+    made = result.report.reduction
+    assert made
+    split, spared = len(made.outliers_in_fp32), len(made.kept_in_fp32)
+    print(f"{name}: {seconds:.0f} s; {made.calibration}, {split} layers split and {spared} in fp32")
+    paths = {"fp32": scratch / "model.onnx", "ours": result.path, "theirs": theirs}
+    sessions = list(map(session_of, paths.values()))
+    exact, *_ = results = [session.run(None, feed)[0] for session in sessions]
+    first = {key: array[:1] for key, array in feed.items()}
+    times = np.median([latencies(sessions, first) for _ in range(3)], 0)
+    for (title, path), own, milliseconds in zip(paths.items(), results, times, strict=True):
+        error = np.sqrt(np.mean(np.square(own - exact))) / exact.std()
+        print(
+            f"    {title:7} {milliseconds:6.1f} ms {path.stat().st_size / 1e6:5.0f} MB  error {error:.3f}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    for each in sys.argv[1:] or MODELS:
+        with tempfile.TemporaryDirectory() as place:
+            try_model(each, Path(place))
