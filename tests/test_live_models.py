@@ -70,7 +70,9 @@ def test_a_config_json_that_is_not_ours_is_not_overwritten(tmp_path):
     (made := tmp_path / "made").mkdir()
     (tmp_path / "config.json").write_text("theirs")
     (made / "config.json").write_text("ours")
-    conversion._write_artifacts({"config.json": made / "config.json"}, Outcome(), tmp_path, keep={})
+    conversion._write_artifacts(
+        {"config.json": made / "config.json"}, Outcome(), tmp_path, {}, replaces_configuration=False
+    )
     assert [(tmp_path / name).read_text() for name in ("config.json", "model.config.json")] == ["theirs", "ours"]
 
 

@@ -41,7 +41,8 @@ from modelkiln.conversion.hosting.client import hosted_source
 from modelkiln.conversion.hosting.process import HostLauncher
 from modelkiln.conversion.passes.single_precision import has_doubles
 from modelkiln.conversion.precision.cpu_figures import about_speed
-from modelkiln.conversion.precision.reducer import Reducer, reduction_failure, require_samples
+from modelkiln.conversion.precision.failures import reduction_failure, require_samples
+from modelkiln.conversion.precision.reducer import Reducer
 from modelkiln.conversion.recognise import FoundModel, recognise, record_unused_files
 from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows

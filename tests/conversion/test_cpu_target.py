@@ -216,3 +216,8 @@ def test_each_kind_of_quantisation_points_to_the_other_where_only_that_can_work(
     assert error.details["suggested_options"] == [STATIC | {"quantization": "dynamic"}]
     path = saved(tmp_path, "g (float[N, 3, 5] x) => (float[N, 2, 3] y) { y = Conv(x, w) }", w=noise(2, 3, 3))
     convert(path, **DYNAMIC).failed("invalid_options", "only convolutions")
+
+
+def test_a_model_with_nothing_to_fuse_keeps_its_verdict(tmp_path):
+    report = convert(residual(tmp_path), target="cpu").passed().report
+    assert (report.reduction.fused, report.reduction.validation) == ({}, report.validation)

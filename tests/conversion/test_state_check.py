@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from modelkiln.conversion.core.errors import RunError
 from tests.conversion.toy_state import (
     GROWING,
     PAIR,
@@ -120,3 +121,12 @@ def test_some_calls_in_a_row_differ_in_length(toy):
 
     toy(*model, right, dynamic_batch=False).passed()
     toy(*model, wrong, dynamic_batch=False).failed("validation_failed", "calls of different sizes")
+
+
+def test_state_is_not_passed_on_first_calls_alone(toy):
+    def only_once(x, a, b):
+        if a is not PAIR[0]:
+            raise RunError("it takes no second call")
+        return two_pieces(x, a, b)
+
+    toy(only_once, PAIR, TWO_PIECES.format("a", "b")).failed("validation_failed", "refuses every second call")

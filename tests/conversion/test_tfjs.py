@@ -177,7 +177,7 @@ def test_the_flag_brings_the_shards_in_the_models_folder(tmp_path):
     upload = write_graph(tmp_path / "upload", product())
     (tmp_path / "other.bin").write_bytes(b"")
     with_path("../other.bin")(upload / "group1-shard1of1.bin")
-    paths = Tf2onnxFlags(None, None, upload / "model.json", {}).paths()
+    paths = Tf2onnxFlags(None, None, upload / "model.json").paths()
     assert [path.name for path in paths] == ["model.json", "group2-shard1of1.bin"]
 
 

@@ -89,7 +89,7 @@ def test_the_exit_status_separates_a_bad_model_from_an_absent_service(service, m
     url = str(service.http.base_url)
     assert [run(url), run(url, "--outputs", "z")] == [(0, "succeeded"), (1, "failed")]
     assert run(f"http://127.0.0.1:{free_port()}") == (3, "failed")
-    assert (tmp_path / "model.onnx").exists()
+    assert ((tmp_path / "model.onnx").exists(), (tmp_path / "previous/model.onnx").exists()) == (False, True)
 
 
 def test_importing_loads_no_framework():

@@ -191,6 +191,8 @@ class Validator:
         validation.batch_sizes = sorted({call.batch for call in calls_of(trials) if call.batch} or _fixed_batch(shapes))
         if validation.reason:
             return result.fail(validation.reason)
+        if shapes.state and not validation.longest_sequence:
+            return result.fail("The original refuses every second call, so nothing shows that the next state is right")
         if shapes.own_batch and not shapes.new_batch and len(validation.batch_sizes) < 2:
             return result.fail("The original ran on too few examples to show that other batch sizes are right")
         if "constant" in comparison.weak_outputs.values() and (ignored := result.candidate.ignored_inputs()):

@@ -8,8 +8,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from modelkiln.contract.errors import ModelkilnError, gist
-from modelkiln.contract.options import Options, Precision, ValidationOptions
+from modelkiln.contract.errors import gist
+from modelkiln.contract.options import Options, ValidationOptions
 from modelkiln.contract.report import KeptNode, Reduction, Validation
 from modelkiln.contract.steps import reduced_model
 from modelkiln.conversion.build.validated_model import ValidatedModel
@@ -44,15 +44,6 @@ _LEAST_SAMPLES_FOR_A_SPREAD = 4
 # The search stops well inside the tolerance, since a GPU accumulates otherwise than the twin.
 _SHARE_TO_AIM_FOR = 0.5
 _MOST_SPARED = 0.5  # Of the weights. More gets a warning.
-
-
-def require_samples(options: Options, has_samples: bool) -> None:
-    if options.precision == "int8" and options.quantization == "static" and not has_samples:
-        message = "int8 is calibrated on real inputs, and the request has no `samples`."
-        instead = "dynamic `quantization`, which needs none" if options.is_for_a_cpu else "fp16"
-        hint = f"Send `samples`, an .npz of a hundred or more inputs as they occur in use; or ask for {instead}."
-        other = {"quantization": "dynamic"} if options.is_for_a_cpu else {"precision": "fp16"}
-        raise ModelkilnError("invalid_options", message, hint, suggested_options=[other])
 
 
 class Reducer:
@@ -90,6 +81,7 @@ class Reducer:
             target=target,
             validation=Validation(verdict="not_run"),
         )
+        full = model
         if precision == "int8":
             model = self._quantised(model, reduction)
         elif precision != "fp32":
@@ -99,7 +91,9 @@ class Reducer:
         reduction.fused = fused_operators(model) if self._options.is_for_a_cpu else {}
         LowerIrVersionPass()(model)
         path = onnx_files.save_for_delivery(model, reduction.artifact)
-        reduction.validation = self._validation(path)
+        # A model with nothing to fuse keeps its verdict, which may rest on causes that only the original can show.
+        is_unchanged = model is full and self._options.is_for_a_cpu
+        reduction.validation = self._checked.model_copy() if is_unchanged else self._validation(path)
         if reduction.validation.verdict == "passed":
             feed = self._full.graph_feed_at(CallInTrial(self._trials[0], 0))
             reduction.figures = figures_beside((self._file, self._delivered), (model, path), feed)
@@ -259,21 +253,3 @@ class Reducer:
             real = [trial for trial in trials if trial.is_from_samples]
             self.warnings += about_small_examples(runner, real, path.name)
         return validation
-
-
-def reduction_failure(reduction: Reduction) -> ModelkilnError | None:
-    if reduction.validation.verdict != "failed":
-        return None
-    hints: dict[Precision, str] = {
-        "int8": "Ask for fp16, which is far more exact.",
-        "fp32": "Build no engine: the model needs float64.",
-    }
-    for_a_gpu = reduction.target == "tensorrt"
-    hints = hints if for_a_gpu else {}
-    return ModelkilnError(
-        "validation_failed",
-        f"{reduction.artifact} is too far from the original. {reduction.validation.reason}",
-        f"model.onnx is right. {hints.get(reduction.precision, 'Leave `precision` out.')} "
-        "If this error is acceptable, allow it with `validation.atol`.",
-        suggested_options=[{"precision": "fp16"}] if reduction.precision == "int8" and for_a_gpu else [],
-    )
