@@ -49,8 +49,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
-def figure(value: float | None, form: str = ".3g") -> str:
-    return "-" if value is None else format(value, form)
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
 
 
 def print_to_stderr(*lines: str) -> None:

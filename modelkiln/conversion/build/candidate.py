@@ -111,7 +111,7 @@ class Candidate:
 
     def state_limits(self) -> dict[str, GraphConstants]:
         """For each state input, the constants that it is held against."""
-        return {piece.input: state_constants(self._model, piece, self.shapes.shapes) for piece in self.shapes.state}
+        return state_constants(self._model, self.shapes.state, self.shapes.shapes)
 
     def random_operators(self) -> list[str]:
         return random_nodes(self._model)

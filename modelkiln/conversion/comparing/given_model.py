@@ -29,10 +29,9 @@ from modelkiln.conversion.passes import (
     RemoveInitializersFromInputsPass,
 )
 from modelkiln.conversion.passes.constant_folding import ConstantFoldingPass
+from modelkiln.conversion.passes.ir_version import IR_WITH_PLAIN_INITIALIZERS
 from modelkiln.conversion.passes.weight_sharing import SeparateZeroPointsPass
 from modelkiln.conversion.sources.interface import Export, Exporter, Source
-
-_IR_WITH_CONSTANTS = 4  # Before it, each initializer had to be an input too.
 
 
 @dataclass(frozen=True)
@@ -84,13 +83,13 @@ class GivenModel:
             {name: ir.tensor(np.array(value, types[name]), name=name) for name, value in values.items()}
         )
         model, analysed = (fix(each.clone()).model for each in (self.file.model, self.analysed))
-        analysed.ir_version = max(analysed.ir_version, _IR_WITH_CONSTANTS)
+        analysed.ir_version = max(analysed.ir_version, IR_WITH_PLAIN_INITIALIZERS)
         analysed = ir.passes.Sequential(ConstantFoldingPass(), InferShapesPass())(analysed).model
         return replace(self, file=OnnxFile(model, _saved(model)), analysed=analysed)
 
 
 def _saved(model: ir.Model) -> Path:
-    model.ir_version = max(model.ir_version, _IR_WITH_CONSTANTS)
+    model.ir_version = max(model.ir_version, IR_WITH_PLAIN_INITIALIZERS)
     return onnx_files.save_draft(model)
 
 

@@ -38,10 +38,9 @@ class Profiler:
         self._declared = InputShapes(shapes.with_batch(shapes.new_batch or BATCH))
         self._inputs = self._declared.shapes
         self._runner, self._seen = result.runner, result.trials
-        self._shape_inputs = {
-            name: uses for name, uses in shape_inputs(result.file.model).items() if name in self._inputs
-        }
-        self._state_profile = partial(StateProfile, reference, result)
+        deciding = shape_inputs(result.file.model)
+        self._shape_inputs = {name: uses for name, uses in deciding.items() if name in self._inputs}
+        self._state_profile = partial(StateProfile, reference, result, deciding)
         sampled = [trial for trial in result.trials if trial.is_from_samples]
         from_samples = calls_of(sampled) if shapes.is_a_stream else [trial.first for trial in sampled]
         fullest_first = sorted(from_samples, key=lambda call: -(call.batch or 1))

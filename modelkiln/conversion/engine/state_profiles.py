@@ -1,7 +1,7 @@
 """Add a model's state to an engine's profile, with trials that take that state through its range."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,6 @@ from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.state import State
 from modelkiln.conversion.core.tensors import BATCH, Array, Tensors, tiled
 from modelkiln.conversion.core.trial import Trial
-from modelkiln.conversion.engine.shape_inputs import shape_inputs
 
 _USUAL_CONTEXT = 1024
 _UNTRIED_GROWTH = 512  # For a model that cannot be run, and so shows no size.
@@ -24,9 +23,11 @@ _UNTRIED_GROWTH = 512  # For a model that cannot be run, and so shows no size.
 class StateProfile:
     """The ranges of one profile's state, and of a decoder's mask. `given` is the caller's profile."""
 
-    def __init__(self, reference: Reference, result: ValidatedModel, given: Profile) -> None:
+    def __init__(
+        self, reference: Reference, result: ValidatedModel, shape_inputs: Collection[str], given: Profile
+    ) -> None:
         self._reference, self._shapes, self._runner = reference, result.shapes, result.runner
-        self._mask, self._shape_inputs = result.shapes.history_mask, shape_inputs(result.file.model)
+        self._mask, self._shape_inputs = result.shapes.history_mask, shape_inputs
         own = {self._mask, *(piece.input for piece in result.shapes.state)}
         self._given = {name: span for name, span in given.items() if name in own}
         self.of_the_other_inputs = {name: span for name, span in given.items() if name not in own}

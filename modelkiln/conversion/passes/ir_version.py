@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
-_IR_WITH_PLAIN_INITIALIZERS = 4
+IR_WITH_PLAIN_INITIALIZERS = 4  # Before it, every initializer had to be listed as an input.
 _FIRST_IR_FOR_TYPE = {ir.DataType.FLOAT8E4M3FN: 9, ir.DataType.UINT4: 10, ir.DataType.FLOAT4E2M1: 11}
 
 
@@ -18,7 +18,7 @@ class LowerIrVersionPass(ir.passes.InPlacePass):
         newest_type = max((value.dtype or 0 for value in values), default=0)
         model.ir_version = max(
             onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True),
-            _IR_WITH_PLAIN_INITIALIZERS,
+            IR_WITH_PLAIN_INITIALIZERS,
             *(version for first_type, version in _FIRST_IR_FOR_TYPE.items() if newest_type >= first_type),
         )
         return ir.passes.PassResult(model, modified=True)

@@ -1,7 +1,7 @@
 """The constants of an ONNX graph near which it behaves differently: thresholds, markers, strides and windows."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,20 +54,26 @@ def graph_constants(model: ir.Model) -> GraphConstants:
     )
 
 
-def state_constants(model: ir.Model, piece: State, fed: Collection[str]) -> GraphConstants:
-    """What a piece of state may count up to. Real numbers that the inputs in `fed` have reached are no counts."""
+def state_constants(model: ir.Model, state: Sequence[State], fed: Collection[str]) -> dict[str, GraphConstants]:
+    """What each state input may count up to. Real numbers that the inputs in `fed` have reached are no counts."""
+    if not state:
+        return {}
     flow, inputs = DataFlow(model), model.graph.inputs
-    own = flow.downstream(value for value in inputs if value.name == piece.input)
     data = flow.downstream(value for value in inputs if value.name in fed)
-    counts = {value for value in own if value not in data or (value.dtype and value.dtype.is_integer())}
-    nodes = [node for node in model.graph.all_nodes() if not counts.isdisjoint(node.inputs)]
-    dividing = [node for node in nodes if node.op_type in ("Div", "Mod")]
-    whole = graph_constants(model) if piece.grows else GraphConstants()
-    return GraphConstants(
-        compared=tuple(value for node in nodes for value in compared_with(node) if math.isfinite(value)),
-        divisors=_sizes(value for node in dividing for value in _contents(node, 1)),
-        size_limits=(*whole.size_limits, *whole.windows),
-    )
+    whole = graph_constants(model) if any(piece.grows for piece in state) else GraphConstants()
+
+    def constants_of(piece: State) -> GraphConstants:
+        own = flow.downstream(value for value in inputs if value.name == piece.input)
+        counts = {value for value in own if value not in data or (value.dtype and value.dtype.is_integer())}
+        nodes = [node for node in model.graph.all_nodes() if not counts.isdisjoint(node.inputs)]
+        dividing = [node for node in nodes if node.op_type in ("Div", "Mod")]
+        return GraphConstants(
+            compared=tuple(value for node in nodes for value in compared_with(node) if math.isfinite(value)),
+            divisors=_sizes(value for node in dividing for value in _contents(node, 1)),
+            size_limits=(*whole.size_limits, *whole.windows) if piece.grows else (),
+        )
+
+    return {piece.input: constants_of(piece) for piece in state}
 
 
 def compared_with(node: ir.Node) -> list[float]:

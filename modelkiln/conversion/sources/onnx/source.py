@@ -27,6 +27,7 @@ from modelkiln.conversion.passes import (
     RemoveInitializersFromInputsPass,
     RemoveUnusedNodesPass,
 )
+from modelkiln.conversion.passes.ir_version import IR_WITH_PLAIN_INITIALIZERS
 from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.onnx.exporter import OnnxExporter
@@ -34,7 +35,6 @@ from modelkiln.conversion.sources.onnx.original import OnnxOriginal
 from modelkiln.conversion.sources.onnx.reading import STORED_WEIGHTS, invalid, read_model
 
 _TAKES_WEIGHTS = {*LAYERS, "BatchNormalization", "DequantizeLinear", "Gather"}
-_IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as an input.
 _IN_TRAINING_MODE = "The operators' own settings say that they are in training mode."
 
 
@@ -83,7 +83,7 @@ def _drop_weights_from_inputs(model: ir.Model, options: Options, findings: Findi
     # An exporter lists all of its layers' weights or none. Anything else, or a single number, may be an input.
     has_layers = any(use.node.op_type in _TAKES_WEIGHTS for value in listed_weights for use in value.uses())
     are_all = has_layers and len(listed_weights) >= graph.meta[STORED_WEIGHTS]
-    has_defaults = model.ir_version >= _IR_WITH_DEFAULTS
+    has_defaults = model.ir_version >= IR_WITH_PLAIN_INITIALIZERS
     for value in (value for value in listed_weights if value.name in asked):
         graph.initializers.pop(str(value.name))
         value.const_value = None
