@@ -24,10 +24,11 @@ from modelkiln.service.tables import StoredFile, UploadRow
 
 _BATCH_BYTES = 2**20  # Larger batches hold the interpreter lock long enough to delay other requests.
 _HOW_TO_SEND = "Send multipart/form-data with each file in a part called `files`: curl -F files=@model.h5 …"
+_FILE = {"type": "string", "format": "binary"}
 _PARTS: dict[str, dict[str, Any]] = {
     "files": {
         "type": "array",
-        "items": {"type": "string", "format": "binary"},
+        "items": _FILE,
         "description": "The model's files, or one .zip, .tar or .tar.gz of them.",
     },
     "urls": {
@@ -37,7 +38,10 @@ _PARTS: dict[str, dict[str, Any]] = {
         "description": "Files or folders in object storage, instead.",
     },
     "options": {"type": "string", "default": "{}", "description": "A JSON object; none is needed."},
-    "samples": {"type": "string", "format": "binary", "description": "An .npz of real inputs to validate on."},
+    "samples": {
+        "anyOf": [_FILE, {"type": "array", "items": _FILE}],
+        "description": "Real inputs: pictures, text, WAV, CSV or .npz files, or an archive of them.",
+    },
 }
 OPENAPI_BODY = {
     "requestBody": {
@@ -135,8 +139,7 @@ class _FormReceiver:
             raise ModelkilnError("invalid_request", "The form ends before its last part does.", "Send it again.")
         if not self._stored["files"]:
             raise ModelkilnError("invalid_request", "The request holds no model file.", _HOW_TO_SEND)
-        samples = next(iter(self._stored["samples"]), None)
-        upload = UploadRow(id=self._upload_id, files=self._stored["files"], samples=samples)
+        upload = UploadRow(id=self._upload_id, files=self._stored["files"], samples=self._stored["samples"])
         return Submission(upload, self._options or Options())
 
     def abort_unfinished_file(self) -> None:
@@ -156,13 +159,20 @@ class _FormReceiver:
         if self._field not in _PARTS:
             message = f"There is no part called {self._field!r}; the nearest is {nearest(self._field, _PARTS)[0]!r}."
             raise ModelkilnError("invalid_request", message, _HOW_TO_SEND)
-        if {"options": self._options, "samples": self._stored["samples"]}.get(self._field):
-            raise ModelkilnError("invalid_request", f"`{self._field}` was sent twice.", "Send it once.")
+        if self._field == "options" and self._options:
+            raise ModelkilnError("invalid_request", "`options` was sent twice.", "Send it once.")
         if self._field in self._stored and filename:
-            self._writer = self._new_writer(self._reserve(filename) if self._field == "files" else filename)
+            self._writer = self._new_writer(
+                self._reserve(filename) if self._field == "files" else str(relative_path(filename))
+            )
 
     def _new_writer(self, name: str) -> FileWriter:
-        return self._storage.writer(f"{upload_prefix(self._upload_id)}/{sum(map(len, self._stored.values()))}", name)
+        count = sum(map(len, self._stored.values()))
+        if count >= self._settings.max_files:
+            message = f"The request holds more than {self._settings.max_files:,} files."
+            hint = "Upload only the model's own files and fewer samples, or have MODELKILN_MAX_FILES raised."
+            raise ModelkilnError("limit_exceeded", message, hint)
+        return self._storage.writer(f"{upload_prefix(self._upload_id)}/{count}", name)
 
     def _copy_from(self, url: str) -> None:
         """Copy the files at a URL into the upload.
@@ -177,10 +187,6 @@ class _FormReceiver:
             self._stored["files"].append(self._writer.finish())
 
     def _reserve(self, filename: str) -> str:
-        if len(self._paths) >= self._settings.max_files:
-            message = f"The request holds more than {self._settings.max_files:,} files."
-            hint = "Upload only the model's own files, or have MODELKILN_MAX_FILES raised."
-            raise ModelkilnError("limit_exceeded", message, hint)
         path = relative_path(filename)
         if path in self._paths or path in self._folders or not self._paths.isdisjoint(path.parents):
             hint = "Keep each file's folder in its name (curl -F 'files=@a/x;filename=a/x'), or upload one archive."

@@ -89,15 +89,21 @@ class Converted:
 
 
 def convert(path, samples=None, limits=None, step="convert", may_run_code=True, **options):
-    """`path` is a file, or a folder whose content is the upload. The workspace is made beside it."""
+    """`path` is a file, or a folder whose content is the upload. The workspace is made beside it.
+
+    `samples` are arrays by name, or a folder of files.
+    """
     workspace = Workspace(Path(tempfile.mkdtemp(prefix="workspace-", dir=path.parent)))
     workspace.create()
     if path.is_dir():
         shutil.copytree(path, workspace.upload, dirs_exist_ok=True)
     else:
         shutil.copy(path, workspace.upload)
-    if samples is not None:
-        np.savez(workspace.samples, **samples)
+    if isinstance(samples, Path):
+        shutil.copytree(samples, workspace.sample(0, samples.name))
+    elif samples is not None:
+        workspace.sample(0, "samples.npz").parent.mkdir(parents=True)
+        np.savez(workspace.sample(0, "samples.npz"), **samples)
     request = StepRequest(step=step, options=Options.model_validate(options), limits=limits or StepLimits())
     if not (request.options.code and may_run_code):
         return Converted(pipeline.run(request, workspace), workspace.output)

@@ -87,8 +87,8 @@ class Attempt:
         else:
             for file in lease.files:
                 self.storage.fetch(file["key"], workspace.upload / file["name"])
-            if lease.samples:
-                self.storage.fetch(lease.samples["key"], workspace.samples)
+            for number, file in enumerate(lease.samples):
+                self.storage.fetch(file["key"], workspace.sample(number, file["name"]))
         if key := self._timing_cache:
             with contextlib.suppress(FileNotFoundError):
                 self.storage.fetch(key, workspace.upload / TIMING_CACHE)

@@ -79,23 +79,24 @@ async function send(found, options, status, signal, stop) {
 function optionsForm() {
   const choice = (choices) => h("select", null, Object.entries(choices).map(([value, text]) => h("option", { value }, text)));
   const precision = choice({ "": "As the model is", fp16: "fp16", bf16: "bf16", int8: "int8 (needs samples)" });
+  const target = choice({ "": "TensorRT", cpu: "A CPU" });
   const tensorrt = choice({ "": "No engine", check: "Trial build, without a GPU", true: "Build an engine" });
-  const samples = h("input", { type: "file", accept: ".npz" });
+  const samples = h("input", { type: "file", multiple: true });
   const task = h("input", { type: "text", spellcheck: false, placeholder: "As its config.json says" });
   const code = h("input", { type: "text", spellcheck: false, placeholder: "true, layers.py or model.py:Net" });
   const more = h("textarea", { rows: 3, spellcheck: false, placeholder: '{"opset": 18, "outputs": ["scores"]}' });
   const field = (label, control) => h("label", null, label, control);
   return {
     element: h("details.card", null, h("summary", null, "Options"), h(".stack", null,
-      h(".fields", null, field("Precision", precision), field("TensorRT", tensorrt), field("Real inputs (.npz)", samples)),
+      h(".fields", null, field("Precision", precision), field("Made for", target), field("TensorRT", tensorrt), field("Samples: pictures, text, WAV, CSV or .npz", samples)),
       h(".fields", null, field("Hugging Face task", task), field("Run uploaded code", code)),
       field("Other options, as JSON", more))),
     asForm() {
       const form = new FormData();
-      const controls = Object.entries({ precision, tensorrt, task, code });
+      const controls = Object.entries({ precision, target, tensorrt, task, code });
       const chosen = Object.fromEntries(controls.map(([key, control]) => [key, control.value.trim() || undefined]));
       form.append("options", JSON.stringify({ ...chosen, ...parsedOptions(more.value) }));
-      if (samples.files.length) form.append("samples", samples.files[0]);
+      for (const file of samples.files) form.append("samples", file);
       return form;
     },
   };

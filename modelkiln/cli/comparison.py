@@ -13,7 +13,7 @@ from modelkiln.public.errors import ConversionFailed
 
 
 def compare(
-    paths: list[Path], output: Path, options: str, from_flags: dict[str, Any], samples: Path | None, *, as_json: bool
+    paths: list[Path], output: Path, options: str, from_flags: dict[str, Any], samples: list[Path], *, as_json: bool
 ) -> int:
     """The last of `paths` is the candidate."""
     checked_settings()

@@ -33,7 +33,7 @@ class Request:
 
     options: str
     from_flags: dict[str, Any]
-    samples: Path | None
+    samples: list[Path]
     server: str | None
 
 
@@ -94,7 +94,7 @@ def _summary(ending: _Ending) -> list[str]:
 
 def _convert_one(paths: list[Path], output: Path, request: Request, *, shows_decisions: bool) -> _Ending:
     is_one_file = output.suffix in (".onnx", ".plan") and not output.is_dir()
-    inputs, has_begun = [*paths, *filter(None, [request.samples])], False
+    inputs, has_begun = [*paths, *request.samples], False
     earlier = [path for path in ([output] if is_one_file else results_in(output)) if path.is_file()]
     try:
         asked = read_options(request.options, request.from_flags)

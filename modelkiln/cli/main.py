@@ -27,7 +27,11 @@ Server = Annotated[
     str | None, typer.Option(metavar="URL", help="A service to do the work. MODELKILN_API_KEY has its key.")
 ]
 Samples = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="An .npz of real inputs to validate on.")
+    list[Path] | None,
+    typer.Option(
+        exists=True,
+        help="Real inputs: a picture, text, WAV, CSV or .npz file, or a folder or archive of them. It may be repeated.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")]
 Precision = Annotated[str | None, typer.Option(metavar="fp32|fp16|bf16|int8", help="The ONNX model's precision.")]
@@ -101,6 +105,9 @@ def convert(
     quantization: Annotated[
         str | None, typer.Option(metavar="static|dynamic", help="With int8: dynamic needs no samples.")
     ] = None,
+    embed: Annotated[
+        bool, typer.Option("--embed-preprocessing", help="The result takes uint8 pictures of any size.")
+    ] = False,
     tensorrt: Annotated[bool, typer.Option("--tensorrt", help="Build an engine too.")] = False,
     task: Task = None,
     code: Code = None,
@@ -133,13 +140,13 @@ def convert(
     named: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "opset": opset, "signature": signature, "tag": tag}
     named |= {"rename_inputs": rename_inputs, "rename_outputs": rename_outputs}
     named |= {"inputs_as_nchw": inputs_as_nchw, "outputs_as_nchw": outputs_as_nchw}
-    named |= {"target": target, "quantization": quantization}
+    named |= {"target": target, "quantization": quantization, "preprocess": embed and {"embed": True}}
     given = _given(
         **named, precision=precision, tensorrt=tensorrt, task=task, code=code, weights=weights, strict=strict
     )
     given |= {key: False for key, is_off in (("dynamic_batch", fixed_batch), ("optimize", no_optimize)) if is_off}
     request, work = (
-        conversion.Request(options, given, samples, server),
+        conversion.Request(options, given, samples or [], server),
         conversion.convert_each if each else conversion.convert,
     )
     raise typer.Exit(
@@ -175,7 +182,7 @@ def compare(
     from modelkiln.cli import comparison
 
     given = _given(precision=precision, task=task, code=code, weights=weights, strict=strict)
-    raise typer.Exit(comparison.compare(paths, output, options, given, samples, as_json=as_json))
+    raise typer.Exit(comparison.compare(paths, output, options, given, samples or [], as_json=as_json))
 
 
 @app.command()

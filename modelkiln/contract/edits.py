@@ -11,7 +11,7 @@ EditKind = Literal[
     "cut", "constant", "input_removed", "input_pipeline", "batch_freed", "batch_kept", "resized", "renamed",
     "inference_mode", "training_switch", "dropout", "batch_norm", "training_output", "branch_removed", "assertion",
     "compatibility", "layout", "declared_shape", "opset", "image_cast", "quantisation", "step_left_out",
-    "head", "missing_weights", "unused_weights", "preprocessing", "code", "state", "pairing",
+    "head", "missing_weights", "unused_weights", "preprocessing", "code", "state", "pairing", "samples",
 ]
 # fmt: on
 

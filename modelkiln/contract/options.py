@@ -23,6 +23,7 @@ from modelkiln.contract.errors import ModelkilnError, nearest
 MIN_OPSET = 11
 DEFAULT_OPSET = 17
 MAX_OPSET = 24
+EMBEDDING_OPSET = 18  # The first whose Resize can antialias, as Pillow does.
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
@@ -177,6 +178,43 @@ class TritonOptions(_KnownKeysOnly):
     dynamic_batching: bool | None = Field(None, description="By default, wherever examples are shown to stay apart.")
 
 
+def _as_a_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _quotient(value: Any) -> Any:
+    """JSON has no fractions, and 1/255 is the usual scale."""
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*([\d.]{1,20})\s*/\s*([1-9][\d.]{0,20})\s*", value)):
+        return float(match[1]) / float(match[2])
+    return value
+
+
+PictureSize = Annotated[
+    list[Annotated[int, Field(gt=0, le=8192)]], BeforeValidator(_as_a_list), Field(min_length=1, max_length=2)
+]
+_PER_CHANNEL = (BeforeValidator(_as_a_list), Field(min_length=1, max_length=3))
+
+
+class PreprocessOptions(_KnownKeysOnly):
+    """How sample files become a model's inputs. Pixels, 0 to 255, become `(pixels * scale - mean) / std`."""
+
+    resize: PictureSize | None = Field(None, description="The shorter side, or a height and a width.")
+    crop: PictureSize | None = Field(None, description="The side, or the height and the width, of the centre to keep.")
+    interpolation: Annotated[Literal["bilinear", "bicubic"], BeforeValidator(_lower)] | None = None
+    scale: Annotated[float, BeforeValidator(_quotient), Field(gt=0)] | None = Field(
+        None, description='The factor for pixels, such as "1/255", or for a sound\'s values in -1…1.'
+    )
+    mean: Annotated[list[float], *_PER_CHANNEL] | None = None
+    std: Annotated[list[Annotated[float, Field(gt=0)]], *_PER_CHANNEL] | None = None
+    channels: Annotated[Literal["rgb", "bgr", "gray", "grey"], BeforeValidator(_lower)] | None = None
+    layout: Annotated[Literal["nchw", "nhwc"], BeforeValidator(_lower)] | None = Field(
+        None, description="Where the input's shape does not show which axis has the channels."
+    )
+    columns: Names = Field([], description="The columns of a CSV file that make the input, in order.")
+    sampling_rate: int | None = Field(None, ge=1000, le=384_000, description="The rate that sounds are brought to.")
+    embed: bool = Field(False, description="The result takes uint8 pictures, and resizes and scales them itself.")
+
+
 _BOOKKEEPING = {"labels", "webhook"}
 
 
@@ -218,6 +256,7 @@ class Options(_KnownKeysOnly):
     quantization: Annotated[Literal["static", "dynamic"], BeforeValidator(_lower)] = Field(
         "static", description="With int8: `dynamic` needs no samples, and is for a CPU."
     )
+    preprocess: PreprocessOptions = PreprocessOptions()
     validation: ValidationOptions = ValidationOptions()
     tensorrt: TensorRTOption = False
     triton: TritonOptions = TritonOptions()
@@ -236,6 +275,14 @@ class Options(_KnownKeysOnly):
             )
         if self.is_for_a_cpu and self.precision in ("fp16", "bf16"):
             raise ValueError(f"ONNX Runtime gains nothing from {self.precision} on a CPU, so ask for int8 or fp32")
+        return self
+
+    @model_validator(mode="after")
+    def _allow_embedding(self) -> Self:
+        if self.preprocess.embed and self.engine:
+            raise ValueError("TensorRT cannot resize as Pillow does, so an engine cannot have `preprocess.embed`")
+        if self.preprocess.embed and (self.opset or EMBEDDING_OPSET) < EMBEDDING_OPSET:
+            raise ValueError(f"`preprocess.embed` needs opset {EMBEDDING_OPSET} or later, so leave `opset` out")
         return self
 
     @property

@@ -12,6 +12,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import BaseModel, Field, TypeAdapter
 
 from modelkiln.contract.errors import Failure
+from modelkiln.contract.filenames import relative_path
 from modelkiln.contract.gpus import Gpu
 from modelkiln.contract.options import Options, Precision
 from modelkiln.contract.report import Inspection, Report
@@ -82,7 +83,12 @@ class Workspace:
 
     @property
     def samples(self) -> Path:
-        return self.root / "samples.npz"
+        """The folder of the caller's samples. It exists only if there are any."""
+        return self.root / "samples"
+
+    def sample(self, number: int, name: str) -> Path:
+        """The place of one file of samples. Its number keeps their order, and keeps those of one name apart."""
+        return self.samples / f"{number:06}" / relative_path(name)
 
     @property
     def scratch(self) -> Path:

@@ -24,10 +24,10 @@ from modelkiln.conversion.recognise.found import File
 
 def record_provenance(found: FoundModel, workspace: Workspace, report: Report) -> None:
     files = {file.name: file.path for file in found.files}
-    if workspace.samples.exists():
-        files["(samples)"] = workspace.samples
-    sources = {name: _sha256(files[name]) for name in sorted(files)}
-    report.provenance = Provenance(sources=sources, versions=library_versions())
+    sources = {name: _sha256(path) for name, path in files.items()}
+    if digests := [_sha256(path) for path in sorted(workspace.samples.rglob("*")) if path.is_file()]:
+        sources["(samples)"] = hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
+    report.provenance = Provenance(sources=dict(sorted(sources.items())), versions=library_versions())
 
 
 def _sha256(path: Path) -> str:
@@ -90,5 +90,4 @@ def deliver_model(path: Path, validation: Validation, options: Options, report: 
     ours = {name: json.dumps(value, sort_keys=True) for name, value in facts.items()}
     ours |= {"format": str(report.format), "validation": validation.verdict}
     onnx_files.add_metadata(path, {METADATA_PREFIX + name: value for name, value in ours.items()})
-    for file in onnx_files.files_of(path):
-        shutil.move(file, folder / file.name)  # Landlock's first version refuses a rename between folders.
+    onnx_files.move(path, folder)

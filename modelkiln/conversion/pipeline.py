@@ -7,10 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from modelkiln.contract.errors import REPORT_IT, Failure, ModelkilnError, gist, out_of_memory
-from modelkiln.contract.options import Options
+from modelkiln.contract.options import EMBEDDING_OPSET, Options
 from modelkiln.contract.report import Findings, Inspection, Report
 from modelkiln.contract.steps import (
     ENGINE,
@@ -30,10 +31,12 @@ from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.build.validation import Validator, tolerance_for
 from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.check.tolerance import Tolerance
-from modelkiln.conversion.check.trials.samples import Samples, read_samples
+from modelkiln.conversion.check.trials.samples import Samples, as_samples
 from modelkiln.conversion.comparing.step import compare, refuse_options_of_a_conversion
-from modelkiln.conversion.core import trial_files
+from modelkiln.conversion.core import onnx_files, trial_files
+from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.trial import Trial
+from modelkiln.conversion.embed.step import Embedder, plan_embedding
 from modelkiln.conversion.engine.plan import plan_engine
 from modelkiln.conversion.engine.readiness import readiness
 from modelkiln.conversion.engine.step import build_engine
@@ -43,6 +46,9 @@ from modelkiln.conversion.passes.single_precision import has_doubles
 from modelkiln.conversion.precision.cpu_figures import about_speed
 from modelkiln.conversion.precision.failures import reduction_failure, require_samples
 from modelkiln.conversion.precision.reducer import Reducer
+from modelkiln.conversion.preprocessing.files import SampleFiles
+from modelkiln.conversion.preprocessing.preparation import Preparation
+from modelkiln.conversion.preprocessing.samples import preparation_for, refuse_idle_keys, sample_arrays
 from modelkiln.conversion.recognise import FoundModel, recognise, record_unused_files
 from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows
@@ -164,8 +170,8 @@ class _Step:
 
     def _open(self, found: FoundModel, options: Options, findings: Findings) -> tuple[Source, Options]:
         self._begin("load")
-        samples = self.workspace.samples if self.workspace.samples.exists() else None
-        context = Context(options, self.request.limits, self.workspace.scratch, findings, samples)
+        arrays = self._sample_files.array_paths if self._sample_files else []
+        context = Context(options, self.request.limits, self.workspace.scratch, findings, arrays)
         if options.code:
             source = self.cleanup.enter_context(hosted_source(found, context, self.hosts))
         else:
@@ -178,18 +184,38 @@ class _Step:
         refuse_complex_ends(source.original.signature)
         return source, options
 
+    @cached_property
+    def _sample_files(self) -> SampleFiles | None:
+        return SampleFiles.of(self.workspace, self.request.limits) if self.workspace.samples.exists() else None
+
+    def _samples(self, original: Original, preparation: Preparation) -> Samples | None:
+        files = self._sample_files
+        return as_samples(sample_arrays(files, preparation), original.signature.inputs) if files else None
+
     def _inspect(self, inspection: Inspection) -> None:
         _, source, _ = self._load(inspection)
         source.exporter.choose_opset(self.request.options.opset)
 
     def _compare(self, report: Report) -> None:
-        refuse_options_of_a_conversion(self.request.options)
+        options = self.request.options
+        refuse_options_of_a_conversion(options)
+        refuse_idle_keys(options.preprocess, self._sample_files)
         found = self._recognise(report)
-        compare(self.request, self.workspace, report, lambda *given: self._open(found, *given)[0], self._begin)
+
+        def samples_for(original: Original) -> Samples | None:
+            # The original now has the candidate's names, which the option `inputs` does not use.
+            return self._samples(
+                original, preparation_for(original, found, options.model_copy(update={"inputs": []}), report)
+            )
+
+        compare(
+            self.request, self.workspace, report, lambda *given: self._open(found, *given)[0], samples_for, self._begin
+        )
 
     def _convert(self, report: Report) -> None:
         options, workspace = self.request.options, self.workspace
         require_samples(options, workspace.samples.exists())
+        refuse_idle_keys(options.preprocess, self._sample_files)
         found, source, for_the_result = self._load(report)
         # Hashing large files takes seconds, and the export leaves a core free.
         hashing = self.cleanup.enter_context(ThreadPoolExecutor(1)).submit(
@@ -199,7 +225,11 @@ class _Step:
         if frozen_graph := source.exporter.frozen_graph():
             artifacts.write(workspace.output / FROZEN_GRAPH, frozen_graph)
         report.opset = source.exporter.choose_opset(options.opset)
-        samples = read_samples(workspace.samples, original.signature.inputs) if workspace.samples.exists() else None
+        preparation, embedding = preparation_for(original, found, for_the_result, report), None
+        if options.preprocess.embed:
+            embedding = plan_embedding(preparation)
+            report.opset = source.exporter.choose_opset(max(report.opset, EMBEDDING_OPSET))
+        samples = self._samples(original, preparation)
 
         result, failure = self._build(source, for_the_result, samples, report)
         hashing.result()
@@ -222,6 +252,10 @@ class _Step:
         result.runner = None  # Reducing the model needs its memory.
 
         best = self._reduce(result, tolerance, plan.trials if plan else [], samples, report)
+        if embedding:
+            seconds = self.request.limits.trial_seconds
+            shapes = Embedder(embedding, original, result, tolerance, workspace.output, seconds).embed(report).shapes()
+            report.readiness = readiness(onnx_files.load(workspace.output / MODEL))
         backends.write_for_onnx(workspace.output, shapes, options, report, keeps_state=keeps_state)
         if options.engine and plan:
             self._begin("profile")

@@ -16,7 +16,7 @@ from modelkiln.contract.errors import Failure, ModelkilnError, gist
 from modelkiln.contract.job import UNFINISHED, Job
 from modelkiln.contract.report import Inspection
 from modelkiln.public.errors import ServiceUnreachable
-from modelkiln.public.request import OnProgress, OptionsLike, PathLike, Paths, as_options, named_files
+from modelkiln.public.request import OnProgress, OptionsLike, PathLike, Paths, as_options, named_files, sample_files
 
 _TRY_AGAIN = {429, 502, 503, 504}
 _FIRST_PAUSE_SECONDS = 0.25
@@ -65,8 +65,8 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def submit(self, model: Paths, options: OptionsLike = None, samples: PathLike | None = None) -> Job:
-        """Upload a model and queue its conversion. `model` is a file, a folder, or several."""
+    def submit(self, model: Paths, options: OptionsLike = None, samples: Paths | None = None) -> Job:
+        """Upload a model and queue its conversion. `model` and `samples` are each a file, a folder, or several."""
         return self._upload(Job, "v1/jobs", model, options, samples)
 
     def inspect(self, model: Paths, options: OptionsLike = None) -> Inspection:
@@ -129,10 +129,10 @@ class Client:
             draft.unlink(missing_ok=True)
 
     def _upload(
-        self, kind: type[_Model], route: str, model: Paths, options: OptionsLike, samples: PathLike | None
+        self, kind: type[_Model], route: str, model: Paths, options: OptionsLike, samples: Paths | None
     ) -> _Model:
         named = [("files", name, path) for name, path in named_files(model).items()]
-        named += [("samples", Path(samples).name, Path(samples))] if samples else []
+        named += [("samples", name, path) for name, path in sample_files(samples)]
         data = {"options": as_options(options).model_dump_json(exclude_unset=True)}
         with contextlib.ExitStack() as opened:  # httpx rewinds them for each try.
             files = [(part, (name, opened.enter_context(path.open("rb")))) for part, name, path in named]

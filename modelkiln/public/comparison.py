@@ -29,7 +29,7 @@ def compare(
     candidate: PathLike,
     options: OptionsLike = None,
     *,
-    samples: PathLike | Any | None = None,
+    samples: Paths | Any | None = None,
     output: PathLike = ".",
     on_progress: OnProgress = lambda _stage, _fraction: None,
 ) -> Comparison:
@@ -42,7 +42,7 @@ def compare(
     if not candidate.is_file():
         raise ModelkilnError("missing_files", f"{candidate} is not a file.", "Name the ONNX model after its original.")
     with (
-        live.as_files(original, samples, as_options(options)) as (paths, sample_file, asked),
+        live.as_files(original, samples, as_options(options)) as (paths, sample_paths, asked),
         tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch,
     ):
         # A folder often holds a conversion beside the model that it was made from.
@@ -50,11 +50,11 @@ def compare(
         if not files:
             raise ModelkilnError("invalid_request", f"{candidate} is named twice.", "Name its original before it.")
         job = LocalJob(Path(scratch), on_progress)
-        outcome = job.compare(files, candidate, asked, sample_file)
+        outcome = job.compare(files, candidate, asked, sample_paths)
         if made := job.artifacts.get(FAILING_INPUT):
             saved.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(made, saved)
-        elif not (sample_file and sample_file.resolve() == saved.resolve()):
+        elif saved.resolve() not in map(Path.resolve, sample_paths):
             saved.unlink(missing_ok=True)  # An earlier run's would be taken for this one's.
     report = outcome.report
     if outcome.error and not (report and report.validation.verdict == "failed"):

@@ -17,7 +17,7 @@ from modelkiln.public.client import Client
 from modelkiln.public.earlier_results import PREVIOUS, results_in, set_aside, unverified
 from modelkiln.public.errors import ConversionFailed
 from modelkiln.public.local import LocalJob
-from modelkiln.public.request import OnProgress, OptionsLike, PathLike, Paths, as_options, named_files
+from modelkiln.public.request import OnProgress, OptionsLike, PathLike, Paths, as_list, as_options, named_files
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ def convert(
     output: PathLike = ".",
     options: OptionsLike = None,
     *,
-    samples: PathLike | Any | None = None,
+    samples: Paths | Any | None = None,
     client: Client | None = None,
     on_progress: OnProgress = lambda _stage, _fraction: None,
 ) -> Conversion:
     """Convert a model, and write the artifacts into the folder `output`. With a `client`, its service does the work.
 
     `model` is a file, a folder, a list of them, `hf:OWNER/NAME`, or a live `torch.nn.Module` or Keras model. `samples`
-    is an `.npz` file, or arrays or tensors: one, a tuple or a dictionary.
+    is a file, a folder or a list of them; or arrays or tensors: one, a tuple or a dictionary.
 
     Raises `ConversionFailed`. The artifacts that were made are written all the same, and a model that was not shown
     to be right is named `….unverified.onnx`. An earlier run's results go into the subfolder `previous`.
@@ -49,18 +49,17 @@ def convert(
     folder = Path(output)
     if not (live.is_live(model) or isinstance(model, str | os.PathLike)):
         model = list(model)
-    named = [*(model if isinstance(model, list) else [model]), samples]
-    inputs = [Path(each) for each in named if isinstance(each, str | os.PathLike)]
+    inputs = [path for given in (model, samples) if live.are_paths(given) for path in as_list(given)]
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch:
         has_succeeded, is_ours = False, any((place / REPORT).exists() for place in (folder, folder / PREVIOUS))
         try:
-            with live.as_files(model, samples, as_options(options)) as (paths, sample_file, asked):
+            with live.as_files(model, samples, as_options(options)) as (paths, sample_paths, asked):
                 files = _files_apart_from_the_result(paths, folder)
                 if client:
-                    outcome, made = _convert_remotely(client, paths, asked, sample_file, Path(scratch), on_progress)
+                    outcome, made = _convert_remotely(client, paths, asked, sample_paths, Path(scratch), on_progress)
                 else:
                     job = LocalJob(Path(scratch), on_progress)
-                    outcome, made = job.run("convert", files, asked, sample_file), job.artifacts
+                    outcome, made = job.run("convert", files, asked, sample_paths), job.artifacts
             has_succeeded = not outcome.error
         finally:
             if not has_succeeded:
@@ -82,7 +81,7 @@ def _files_apart_from_the_result(model: Paths, folder: Path) -> dict[str, Path]:
 
 
 def _convert_remotely(
-    client: Client, model: Paths, options: Options, samples: PathLike | None, scratch: Path, on_progress: OnProgress
+    client: Client, model: Paths, options: Options, samples: Paths, scratch: Path, on_progress: OnProgress
 ) -> tuple[Outcome, dict[str, Path]]:
     on_progress("upload", None)
     job = client.wait(client.submit(model, options, samples), on_progress=on_progress)

@@ -18,24 +18,30 @@ from typing import Any
 
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.options import Options
-from modelkiln.public.request import Paths
+from modelkiln.public.request import Paths, as_list, sample_files
 
 _KERAS = ("keras", "tf_keras")
 
 
 @contextlib.contextmanager
-def as_files(model: Any, samples: Any, options: Options) -> Iterator[tuple[Paths, Path | None, Options]]:
+def as_files(model: Any, samples: Any, options: Options) -> Iterator[tuple[Paths, list[Path], Options]]:
     """A model and its samples as paths, with the options that load them. What is in memory is saved meanwhile."""
     with tempfile.TemporaryDirectory(prefix="modelkiln-") as copies:
         is_a_dictionary = isinstance(samples, Mapping)
-        if samples is not None and not isinstance(samples, str | os.PathLike):
+        if samples is not None and not are_paths(samples):
             samples = save_samples(samples, model, Path(copies, "samples.npz"))
-        if samples and not Path(samples).is_file():
-            raise ModelkilnError("missing_files", f"{samples} does not exist.", "Check the path of the samples.")
-        samples = Path(samples) if samples else None
+        paths = as_list(samples or None)
         if is_live(model):
-            model, options = save_model(model, samples, is_a_dictionary, options, Path(copies, "model"))
-        yield model, samples, options
+            arrays = next((path for _, path in sample_files(paths) if path.suffix == ".npz"), None)
+            model, options = save_model(model, arrays, is_a_dictionary, options, Path(copies, "model"))
+        yield model, paths, options
+
+
+def are_paths(samples: object) -> bool:
+    """Whether samples name files or folders, and are not arrays."""
+    return all(
+        isinstance(each, str | os.PathLike) for each in (samples if isinstance(samples, list | tuple) else [samples])
+    )
 
 
 def is_live(model: object) -> bool:
@@ -136,7 +142,9 @@ def _save_keras(model: Any, keras: Any, samples: Path | None, takes_a_dictionary
                 for name, x in arrays.items()
             ]
     else:
-        raise ModelkilnError("needs_options", "A subclassed Keras model does not say what it takes.", "Pass `samples`.")
+        raise ModelkilnError(
+            "needs_options", "A subclassed Keras model does not say what it takes.", "Pass arrays as `samples`."
+        )
 
     def serve(*tensors: Any) -> Any:
         by_name = {spec.name: tensor for spec, tensor in zip(specs, tensors, strict=True)}

@@ -11,7 +11,7 @@ from modelkiln.contract.steps import FAILING_INPUT, Launch, Outcome, StageStarte
 from modelkiln.isolation import hardware
 from modelkiln.isolation.child import Crash
 from modelkiln.isolation.launcher import Launcher
-from modelkiln.public.request import OnProgress
+from modelkiln.public.request import OnProgress, Paths, sample_files
 from modelkiln.service.settings import Settings
 
 
@@ -23,7 +23,7 @@ class LocalJob:
         self.artifacts: dict[str, Path] = {}
 
     def run(
-        self, step: Step, files: Mapping[str, Path], options: Options, samples: Path | None, gpu: Gpu | None = None
+        self, step: Step, files: Mapping[str, Path], options: Options, samples: Paths | None, gpu: Gpu | None = None
     ) -> Outcome:
         """Run a step, and build an engine if the options ask for one: on `gpu`, or else on the first that suits."""
         request = StepRequest(step=step, options=options, limits=self._settings.step_limits())
@@ -38,7 +38,7 @@ class LocalJob:
             built = self._step(launcher, request, dict(self.artifacts), None)
             return Outcome(report=built.report or outcome.report, error=built.error)
 
-    def compare(self, files: Mapping[str, Path], candidate: Path, options: Options, samples: Path | None) -> Outcome:
+    def compare(self, files: Mapping[str, Path], candidate: Path, options: Options, samples: Paths | None) -> Outcome:
         """Check an ONNX model against the model in `files`."""
         limits = self._settings.step_limits()
         # Its weights lie beside it under names that only it knows, and perhaps behind links.
@@ -48,11 +48,11 @@ class LocalJob:
             return self._step(launcher, request, files, samples)
 
     def _step(
-        self, launcher: Launcher, request: StepRequest, files: Mapping[str, Path], samples: Path | None
+        self, launcher: Launcher, request: StepRequest, files: Mapping[str, Path], samples: Paths | None
     ) -> Outcome:
         workspace = Workspace(self._folder / request.step)
         links = {workspace.upload / name: path.resolve() for name, path in files.items()}
-        links |= {workspace.samples: samples.resolve()} if samples else {}
+        links |= {workspace.sample(at, name): path.resolve() for at, (name, path) in enumerate(sample_files(samples))}
         for link, target in links.items():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(target)

@@ -18,7 +18,7 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.steps import Step
 from modelkiln.service import counters
 from modelkiln.service.queues import CPU
-from modelkiln.service.tables import EventRow, GarbageRow, JobRow, LabelRow, UploadRow, now
+from modelkiln.service.tables import EventRow, GarbageRow, JobRow, LabelRow, StoredFile, UploadRow, now
 
 _WITH_UPLOAD = select(JobRow).options(joinedload(JobRow.upload))
 _FILES_SHOWN = 100
@@ -51,6 +51,13 @@ def as_job(row: JobRow, root_path: str, retention_seconds: float | None, queue_p
     return Job.model_validate({name: getattr(row, name) for name in Job.model_fields.keys() - shown} | shown)
 
 
+def _identity_of(samples: list[StoredFile]) -> object:
+    """What tells samples apart. One .npz goes by its content alone, as in the digests that earlier releases stored."""
+    if len(samples) == 1 and samples[0]["name"].endswith(".npz"):
+        return samples[0]["sha256"]
+    return [(file["name"], file["sha256"]) for file in samples or ()] or None
+
+
 class JobStore:
     """The database operations with which the API adds, finds and cancels jobs.
 
@@ -62,10 +69,7 @@ class JobStore:
         self._resend_after = timedelta(seconds=resend_seconds)
 
     def draft(self, owner: str, step: Step, upload: UploadRow, options: Options, idempotency_key: str | None) -> JobRow:
-        files = [
-            sorted((file["name"], file["sha256"]) for file in upload.files),
-            upload.samples and upload.samples["sha256"],
-        ]
+        files = [sorted((file["name"], file["sha256"]) for file in upload.files), _identity_of(upload.samples)]
         return JobRow(
             id=uuid.uuid4().hex,
             owner=owner,

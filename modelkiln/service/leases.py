@@ -32,7 +32,7 @@ class Lease:
     queue: str
     options: Options
     files: list[StoredFile]
-    samples: StoredFile | None
+    samples: list[StoredFile]
     # What the conversion left, for the `engine` step.
     report: Report | None
     artifacts: list[StoredFile]

@@ -42,6 +42,16 @@ class UtcDateTime(TypeDecorator[datetime]):
         return value and value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
 
 
+class SampleFiles(TypeDecorator[list[StoredFile]]):
+    """A column type for the files of samples. Formats 0001 and 0002 stored null, or one .npz file under any name."""
+
+    impl = JSON
+    cache_ok = True
+
+    def process_result_value(self, value: StoredFile | list[StoredFile] | None, dialect: Dialect) -> list[StoredFile]:
+        return [{**value, "name": "samples.npz"}] if isinstance(value, dict) else value or []
+
+
 def now() -> datetime:
     return datetime.now(UTC)
 
@@ -68,7 +78,7 @@ class UploadRow(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     files: Mapped[list[StoredFile]]
-    samples: Mapped[StoredFile | None] = mapped_column(JSON)
+    samples: Mapped[list[StoredFile]] = mapped_column(SampleFiles, nullable=True)
 
 
 class LabelRow(Base):

@@ -32,7 +32,7 @@ def failure_of(result: ValidatedModel, source: Source, opset: int, validator: Va
     if result.has_passed or not validator.options.required:
         return None
     if result.needs_samples:
-        hint = f"Send `samples`, an .npz of real inputs, or fix the sizes with `inputs`. {_TAKE_UNCHECKED}"
+        hint = f"Send real inputs as `samples`, or fix the sizes with `inputs`. {_TAKE_UNCHECKED}"
         return ModelkilnError("needs_options", reason, hint)
     return ModelkilnError("validation_failed", reason, _TAKE_UNCHECKED)
 

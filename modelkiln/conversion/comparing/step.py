@@ -13,13 +13,14 @@ from modelkiln.conversion.build.validation import Validator, tolerance_for
 from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.check.tolerance import LOSS_LIMITS
 from modelkiln.conversion.check.trials.generation import batch_sizes
-from modelkiln.conversion.check.trials.samples import read_samples
+from modelkiln.conversion.check.trials.samples import Samples
 from modelkiln.conversion.comparing.alignment import Aligned, CannotMatch, LoadSource, align
 from modelkiln.conversion.comparing.given_model import GivenCandidate, GivenModel
 from modelkiln.conversion.comparing.leftover_noise import check_leftover_noise
 from modelkiln.conversion.core import trial_files
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
+from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.state_loop import StateLoop, replay
 
 _ONLY_FOR_CONVERTING = {
@@ -38,10 +39,17 @@ _ONLY_FOR_CONVERTING = {
 def refuse_options_of_a_conversion(options: Options) -> None:
     for key in options.model_dump(exclude_defaults=True, include=_ONLY_FOR_CONVERTING):
         raise ModelkilnError("invalid_options", f"`{key}` does not apply to a comparison.", f"Leave `{key}` out.")
+    if options.preprocess.embed:
+        raise ModelkilnError("invalid_options", "`preprocess.embed` does not apply to a comparison.", "Leave it out.")
 
 
 def compare(
-    request: StepRequest, workspace: Workspace, report: Report, load: LoadSource, begin: Callable[[Stage], None]
+    request: StepRequest,
+    workspace: Workspace,
+    report: Report,
+    load: LoadSource,
+    samples_for: Callable[[Original], Samples | None],
+    begin: Callable[[Stage], None],
 ) -> None:
     """Fill in the report. Raises unless the candidate has passed."""
     assert request.candidate
@@ -55,7 +63,7 @@ def compare(
     finally:
         report.inputs, report.outputs = given.inputs, given.outputs
     begin("validate")
-    result = _validated(aligned, request, workspace)
+    result = _validated(aligned, request, samples_for(aligned.original))
     report.validation = result.validation
     report.validation.reference_changes = report.reference_changes()
     report.warnings += result.doubts
@@ -63,9 +71,7 @@ def compare(
     if result.has_failed:
         raise _mismatch(request.candidate, report.validation)
     if not result.has_passed:
-        hint = (
-            "Send `samples`, an .npz of real inputs." if result.needs_samples else "Compare a part that is not random."
-        )
+        hint = "Send real inputs as `samples`." if result.needs_samples else "Compare a part that is not random."
         raise ModelkilnError(
             "needs_options" if result.needs_samples else "validation_failed", str(report.validation.reason), hint
         )
@@ -82,9 +88,8 @@ def _require_that_it_loads(path: Path) -> None:
         raise CannotMatch(str(error)) from error
 
 
-def _validated(aligned: Aligned, request: StepRequest, workspace: Workspace) -> ValidatedModel:
+def _validated(aligned: Aligned, request: StepRequest, samples: Samples | None) -> ValidatedModel:
     options, original, shapes = request.options, aligned.original, aligned.shapes
-    samples = read_samples(workspace.samples, original.signature.inputs) if workspace.samples.exists() else None
     loss = None if options.precision == "fp32" else LOSS_LIMITS[options.precision]
     validator = Validator(
         original, options.validation, samples, request.limits.trial_seconds, tries_edges=not loss, loss=loss

@@ -32,9 +32,9 @@ class GraphEditor:
         self._model.graph.register_initializer(value)
         return value
 
-    def node(self, operator: str, *operands: Operand, **attributes: Any) -> ir.Node:
-        """A new node, which is in no graph yet."""
-        inputs = [operand if isinstance(operand, ir.Value) else self.constant(operand) for operand in operands]
+    def node(self, operator: str, *operands: Operand | None, **attributes: Any) -> ir.Node:
+        """A new node, which is in no graph yet. None stands for an optional input that is left out."""
+        inputs = [each if isinstance(each, ir.Value | None) else self.constant(each) for each in operands]
         node = ir.node(operator, inputs, attributes, name=self.new_name())
         node.outputs[0].name = self.new_name()
         return node

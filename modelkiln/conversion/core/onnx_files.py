@@ -1,5 +1,6 @@
 """Write ONNX models to the scratch folder and read them back, whatever their size."""
 
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -95,6 +96,11 @@ def read_small_tensors(model: ir.Model) -> None:
 def files_of(path: Path) -> list[Path]:
     data = path.with_name(data_file(path.name))
     return [data, path] if data.exists() else [path]
+
+
+def move(path: Path, folder: Path) -> None:
+    for file in files_of(path):
+        shutil.move(file, folder / file.name)  # Landlock's first version refuses a rename between folders.
 
 
 def size_of(path: Path) -> int:

@@ -66,6 +66,7 @@ class InputFacts:
     output_shapes: Mapping[str, Upsampling] = field(default_factory=dict)  # Likewise.
     lookups: Mapping[str, Lookups] = field(default_factory=dict)  # Likewise.
     prepared: Sequence[PreparedFeed] = ()  # They take the place of generated values. Edge trials vary the second.
+    own_names: Mapping[str, str] = field(default_factory=dict)  # What the upload calls the inputs that were renamed.
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Load:
     found: FoundModel
     options: dict[str, Any]
     limits: StepLimits
-    samples: Path | None
+    samples: Sequence[Path]
     findings: Findings
 
 

@@ -9,7 +9,7 @@ def require_samples(options: Options, has_samples: bool) -> None:
     if options.precision == "int8" and options.quantization == "static" and not has_samples:
         message = "int8 is calibrated on real inputs, and the request has no `samples`."
         instead = "dynamic `quantization`, which needs none" if options.is_for_a_cpu else "fp16"
-        hint = f"Send `samples`, an .npz of a hundred or more inputs as they occur in use; or ask for {instead}."
+        hint = f"Send a hundred or more inputs as `samples`, as they occur in use; or ask for {instead}."
         other = {"quantization": "dynamic"} if options.is_for_a_cpu else {"precision": "fp16"}
         raise ModelkilnError("invalid_options", message, hint, suggested_options=[other])
 

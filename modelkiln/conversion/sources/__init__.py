@@ -15,6 +15,7 @@ from modelkiln.conversion.sources.interface import Context, Source
 COMMON_OPTIONS = {
     *("model", "rename_inputs", "rename_outputs", "inputs_as_nchw", "outputs_as_nchw", "opset", "dynamic_batch"),
     *("optimize", "precision", "target", "quantization", "validation", "tensorrt", "triton", "labels", "webhook"),
+    "preprocess",
 }
 _IO = ("inputs", "outputs")
 _GRAPH = (*_IO, "constants", "inference_mode")

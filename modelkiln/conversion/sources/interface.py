@@ -24,7 +24,7 @@ class Context:
     limits: StepLimits
     scratch: Path
     findings: Findings
-    samples: Path | None = None  # The caller's, for a format whose files do not say what its inputs are.
+    samples: Sequence[Path] = ()  # The caller's files of arrays, for a format that does not say what its inputs are.
 
 
 @dataclass(frozen=True)

@@ -178,6 +178,7 @@ class _AdaptedOriginal(Original):
             {inputs[name].name: each for name, each in facts.output_shapes.items()},
             {inputs[name].name: each for name, each in facts.lookups.items()},
             [replace(each, feed=shown(each.feed)) for each in facts.prepared],
+            {mapping.name: facts.own_names.get(name, name) for name, mapping in inputs.items()},
         )
 
     def reset(self) -> None:

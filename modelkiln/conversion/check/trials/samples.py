@@ -1,15 +1,13 @@
-"""The caller's own inputs, from an `.npz` file."""
+"""The caller's own inputs, as arrays of examples."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from modelkiln.contract.errors import listed
 from modelkiln.contract.report import TensorSpec
 from modelkiln.conversion.core.input_shapes import InputShapes
-from modelkiln.conversion.core.sample_files import misfit, read_arrays
+from modelkiln.conversion.core.sample_files import misfit
 from modelkiln.conversion.core.tensors import BATCH, Array, Shapes, Tensors
 
 
@@ -81,22 +79,18 @@ def _take(array: Array, shape: Sequence[int | str], batch: int, start: int) -> A
     return np.take(array, range(start, start + shape[0]), axis=0, mode="wrap")
 
 
-def read_samples(path: Path, inputs: list[TensorSpec]) -> Samples:
-    given = read_arrays(path)
-    if len(given) == len(inputs) == 1:
-        given = {inputs[0].name.removesuffix(":0"): next(iter(given.values()))}
-    if missing := [spec.name for spec in inputs if spec.name.removesuffix(":0") not in given]:
-        raise misfit(f"The samples have no array for {listed(missing)}; they hold {listed(given) or 'nothing'}.")
-    return Samples({spec.name: _as_type(given[spec.name.removesuffix(":0")], spec) for spec in inputs})
+def as_samples(arrays: Tensors, inputs: list[TensorSpec]) -> Samples:
+    """The arrays in their inputs' types. Raises if that would change an integer."""
+    return Samples({spec.name: _as_type(arrays[spec.name], spec) for spec in inputs})
 
 
 def _as_type(array: Array, spec: TensorSpec) -> Array:
     if array.size == 0:
         raise misfit(f"The samples for {spec.name} are empty.")
-    if spec.dtype == "string" and array.dtype.kind in "SU":
+    if spec.dtype == "string" and array.dtype.kind in "SUO":
         return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
     if spec.dtype != "string" and array.dtype.kind in "biuf":
-        converted = array.astype(spec.dtype)
+        converted = array.astype(spec.dtype, order="C", copy=False)
         if converted.dtype.kind == "f" or np.array_equal(converted, array):
             return converted
     raise misfit(f"The samples for {spec.name} are {array.dtype}, with values that {spec.dtype} cannot hold.")

@@ -37,9 +37,10 @@ def load(folder: Folder, context: Context) -> Loaded:
     context.findings.record(Edit.inferred("head", summary, "The configuration names it.", [name]))
     summary = (
         f"timm prepares its pictures at {list(settings['input_size'])}, in 0…1, less {list(settings['mean'])} and "
-        f"divided by {list(settings['std'])}. That is the caller's work."
+        f"divided by {list(settings['std'])}. That is the caller's work, unless `preprocess.embed` is set."
     )
-    context.findings.record(Edit.inferred("preprocessing", summary, "The configuration says so."))
+    if not context.options.preprocess.embed:
+        context.findings.record(Edit.inferred("preprocessing", summary, "The configuration says so."))
 
     def call(model: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         if classifies:

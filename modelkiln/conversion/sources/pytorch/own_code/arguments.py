@@ -40,7 +40,7 @@ class Arguments:
 def find_arguments(module: torch.nn.Module, context: Context) -> Arguments:
     asked, samples = (
         {entry.name: entry for entry in context.options.inputs},
-        read_arrays(context.samples) if context.samples else {},
+        read_arrays(context.samples),
     )
     parameters = inspect.signature(module.forward).parameters
     required = [name for name, each in parameters.items() if each.default is each.empty and each.kind not in _VARIADIC]
@@ -60,7 +60,9 @@ def find_arguments(module: torch.nn.Module, context: Context) -> Arguments:
     ):
         example = ", ".join(f'{{"name": "{name}", "shape": ["batch", 3, 224, 224]}}' for name in lacking)
         message = f"Code does not say what shape {listed(lacking)} has."
-        raise ModelkilnError("needs_options", message, f'Send `samples`, or give it: {{"inputs": [{example}]}}.')
+        raise ModelkilnError(
+            "needs_options", message, f'Send arrays as `samples`, or give it: {{"inputs": [{example}]}}.'
+        )
     model = _as_called(module, names, parameters, is_by_name=is_by_name)
     context.findings.record(*_about_the_call(names, parameters, is_by_name=is_by_name))
     typed = {name: normal_dtype(entry.dtype) for name, entry in asked.items() if entry.dtype}

@@ -137,7 +137,7 @@ def with_inputs(model: Any, architecture: Config, keras: Any, context: Context) 
     """The model, inside a functional one if it is a subclass, which has no inputs of its own."""
     if getattr(model, "inputs", None):
         return model
-    asked, samples = context.options.inputs, read_arrays(context.samples) if context.samples else {}
+    asked, samples = context.options.inputs, read_arrays(context.samples)
     built = (architecture.get("build_config") or {}).get("input_shape")
     if asked and all(entry.shape for entry in asked):
         specs = [(entry.name, entry.shape or [], entry.dtype or "float32") for entry in asked]
@@ -152,7 +152,7 @@ def with_inputs(model: Any, architecture: Config, keras: Any, context: Context) 
         )
         context.findings.record(Edit.assumed("declared_shape", summary, "A subclassed model saves no type.", ["input"]))
     else:
-        hint = 'Send `samples`, or give each: {"inputs": [{"name": "x", "shape": ["batch", 28, 28]}]}.'
+        hint = 'Send arrays as `samples`, or give each: {"inputs": [{"name": "x", "shape": ["batch", 28, 28]}]}.'
         raise ModelkilnError(
             "needs_options", f"{model.name} is a subclassed model, which does not say what it takes.", hint
         )

@@ -1,0 +1,28 @@
+"""What the makers of samples share."""
+
+from dataclasses import dataclass
+
+from modelkiln.contract.edits import Edit
+from modelkiln.contract.options import PreprocessOptions
+from modelkiln.contract.report import Findings, TensorSpec
+from modelkiln.conversion.core.tensors import Tensors
+from modelkiln.conversion.preprocessing.processors import Processors
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The inputs that still need samples, and all that says how to make them."""
+
+    inputs: dict[str, TensorSpec]  # By the upload's own names, which are those that a processor gives.
+    asked: PreprocessOptions
+    processors: Processors
+    findings: Findings
+    is_a_stream: bool = False  # Then the samples are consecutive calls, and their order matters.
+    is_a_decoder: bool = False
+
+    def taken_from(self, given: Tensors) -> Tensors:
+        """Those of a processor's arrays that the model takes, under the names of the result."""
+        return {spec.name: given[own] for own, spec in self.inputs.items() if own in given}
+
+    def say(self, summary: str, evidence: str) -> None:
+        self.findings.record(Edit.inferred("samples", summary, evidence))
