@@ -1,6 +1,6 @@
 """Quantise for a CPU, beside ONNX Runtime's own quantiser: python -m benchmarks.quantisation [NAME...]
 
-Both start from our model.onnx and get the same calibration inputs. Errors are measured on other inputs.
+Both start from our model.onnx and are calibrated on the same JPEG files. Errors are measured on other inputs.
 """
 
 import sys
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import timm
 import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
@@ -24,15 +25,20 @@ MODELS = ("timm/resnet18.a1_in1k", ENCODER, "google/vit-base-patch16-224")
 CALIBRATING, JUDGING = 64, 32
 
 
-def pictures(name: str, count: int, seed: int) -> Feed:
-    """Random crops of the two photographs that come with scikit-learn, normalised as the model expects."""
+def pictures(name: str, folder: Path, count: int, seed: int) -> Feed:
+    """Save random crops of scikit-learn's two photographs as JPEG files, and prepare them with the model's library."""
     random, photographs, crops = np.random.default_rng(seed), load_sample_images().images, []
+    folder.mkdir()
     for number in range(count):
         photograph, side = photographs[number % 2], int(random.integers(120, 420))
         top, left = (int(random.integers(size - side)) for size in photograph.shape[:2])
-        crops.append(Image.fromarray(photograph[top : top + side, left : left + side]).resize((224, 224)))
-    mean, spread = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) if name.startswith("timm") else (0.5, 0.5)
-    return {"pixel_values": ((np.stack(crops) / 255 - mean) / spread).transpose(0, 3, 1, 2).astype(np.float32)}
+        Image.fromarray(photograph[top : top + side, left : left + side]).save(folder / f"{number}.jpg")
+        crops.append(Image.open(folder / f"{number}.jpg").convert("RGB"))
+    if name.startswith("timm/"):
+        settings = timm.get_pretrained_cfg(name.removeprefix("timm/")).to_dict()
+        transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
+        return {"pixel_values": np.stack([transform(crop).numpy() for crop in crops])}
+    return dict(transformers.AutoImageProcessor.from_pretrained(name)(images=crops, return_tensors="np"))
 
 
 def texts(count: int) -> Feed:
@@ -59,8 +65,10 @@ def try_model(name: str, scratch: Path) -> None:
         seconds = time.perf_counter() - started
         quantization.quantize_dynamic(scratch / "model.onnx", theirs)
     else:
-        feed, samples = pictures(name, JUDGING, seed=1), pictures(name, CALIBRATING, seed=0)
-        result = modelkiln.convert(f"hf:{name}", scratch, {"precision": "int8", "target": "cpu"}, samples=samples)
+        files, options = scratch / "samples", {"precision": "int8", "target": "cpu"}
+        feed, samples = pictures(name, scratch / "others", JUDGING, seed=1), pictures(name, files, CALIBRATING, seed=0)
+        started = time.perf_counter()
+        result = modelkiln.convert(f"hf:{name}", scratch, options, samples=files)
         seconds = time.perf_counter() - started
         # Unsigned activations are its quickest form on x86.
         unsigned = quantization.QuantType.QUInt8
@@ -73,7 +81,7 @@ def try_model(name: str, scratch: Path) -> None:
     sessions = list(map(session_of, paths.values()))
     exact, *_ = results = [session.run(None, feed)[0] for session in sessions]
     first = {key: array[:1] for key, array in feed.items()}
-    times = np.median([latencies(sessions, first) for _ in range(3)], 0)
+    times = np.median([latencies(sessions, first) for _ in range(9)], 0)
     for (title, path), own, milliseconds in zip(paths.items(), results, times, strict=True):
         error = np.sqrt(np.mean(np.square(own - exact))) / exact.std()
         print(

@@ -88,7 +88,7 @@ function optionsForm() {
   const field = (label, control) => h("label", null, label, control);
   return {
     element: h("details.card", null, h("summary", null, "Options"), h(".stack", null,
-      h(".fields", null, field("Precision", precision), field("Made for", target), field("TensorRT", tensorrt), field("Samples: pictures, text, WAV, CSV or .npz", samples)),
+      h(".fields", null, field("Precision", precision), field("Made for", target), field("TensorRT", tensorrt), field("Real inputs: pictures, text, WAV, CSV or .npz", samples)),
       h(".fields", null, field("Hugging Face task", task), field("Run uploaded code", code)),
       field("Other options, as JSON", more))),
     asForm() {

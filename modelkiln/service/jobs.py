@@ -53,7 +53,7 @@ def as_job(row: JobRow, root_path: str, retention_seconds: float | None, queue_p
 
 def _identity_of(samples: list[StoredFile]) -> object:
     """What tells samples apart. One .npz goes by its content alone, as in the digests that earlier releases stored."""
-    if len(samples) == 1 and samples[0]["name"].endswith(".npz"):
+    if samples and len(samples) == 1 and samples[0]["name"].endswith(".npz"):
         return samples[0]["sha256"]
     return [(file["name"], file["sha256"]) for file in samples or ()] or None
 

@@ -85,14 +85,15 @@ def test_dynamic_quantisation_needs_no_samples_and_leaves_a_table_that_a_layer_s
 
 
 @pytest.mark.parametrize("options", [{"precision": "int8"}, STATIC, DYNAMIC], ids=["tensorrt", "static", "dynamic"])
-def test_a_few_large_channels_stay_in_float32_and_their_layer_does_not(tmp_path, options):
-    units = np.where(np.isin(np.arange(96), [5, 70]), 300, 1).astype(np.float32)
+@pytest.mark.parametrize(("size", "split"), [(50, []), (3000, ["first"])], ids=["smoothed", "split"])
+def test_a_few_large_channels_are_tamed_and_their_layer_stays_in_int8(tmp_path, options, size, split):
+    units = np.where(np.isin(np.arange(96), [5, 70]), size, 1).astype(np.float32)
     path = saved(tmp_path, TWO_LAYERS, u=noise(96, 64) / 10 / units[:, None], v=noise(12, 64))
 
     result = convert(path, {"x": noise(100, 96, seed=1) * units}, **options).passed()
 
-    assert (result.report.reduction.outliers_in_fp32, result.report.reduction.kept_in_fp32) == (["first"], [])
-    assert error_of(result, path, {"x": noise(100, 96, seed=2) * units}) < 0.05
+    assert (result.report.reduction.outliers_in_fp32, result.report.reduction.kept_in_fp32) == (split, [])
+    assert error_of(result, path, {"x": noise(100, 96, seed=2) * units}) < (0.05 if split else 0.1)
 
 
 @pytest.mark.parametrize("options", [STATIC, DYNAMIC], ids=["static", "dynamic"])

@@ -74,6 +74,17 @@ def test_samples_replace_the_generated_inputs(service):
     assert_close(np.load(io.BytesIO(answer.content))["s0/in/x"], examples[:1])
 
 
+def test_samples_may_be_several_parts_even_of_one_name_and_a_rerun_keeps_them(service):
+    tables = [("samples", ("rows.csv", f"a,b,c\n{number},2,3\n".encode())) for number in (5, 7)]
+
+    job = service.http.post("/v1/jobs", files=[("files", ("m.onnx", onnx_models.doubling())), *tables]).json()
+    again = service.http.post(f"/v1/jobs/{job['id']}/rerun", json={"preprocess": {"columns": "c,b,a"}}).json()
+
+    assert service.http.get(f"/v1/jobs/{again['id']}?wait=60").json()["has_samples"]
+    trials = np.load(io.BytesIO(service.http.get(f"/v1/jobs/{again['id']}/artifacts/validation.npz").content))
+    assert {tuple(row) for key in trials if key.endswith("/in/x") for row in trials[key]} >= {(3, 2, 5), (3, 2, 7)}
+
+
 def test_inspecting_converts_nothing_and_a_rerun_needs_no_second_upload(service):
     answer = service.post("/v1/inspect", onnx_models.doubling())
     assert {key: answer.json()[key] for key in ("format", "candidate_outputs", "operators", "obstacle")} == {

@@ -5,16 +5,18 @@ import runpy
 import keras
 import numpy as np
 import pytest
+import timm
 from playwright.sync_api import expect
 
 from modelkiln.contract.steps import Confinement
 from tests.conversion.hub_folders import bert_folder, encoded
+from tests.conversion.sample_files import picture_folder
 from tests.service.browser import chromium, downloaded, expect_a_match, visit
 from tests.service.harness import start_service
 from tests.service.manual import examples_in, run_example
 from tests.service.uploads_with_code import LAYERS, X, contents, first_output, net_in
 from tests.support import assert_close, noise
-from tests.sweep_huggingface.tiny import library_outputs
+from tests.sweep_huggingface.tiny import library_outputs, with_lively_weights
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,34 @@ def test_the_examples_for_a_folder_run(trusting, find_program, tmp_path):
         run_example(language, code, trusting, tmp_path)
     for result in ("converted/model.onnx", "model.onnx"):
         assert_close(first_output(tmp_path / result, **encoded()), expected)
+
+
+def resnet_with_photographs(folder):
+    """Write a tiny timm folder and some photographs. Returns the model's class for the second."""
+    model = with_lively_weights(timm.create_model("test_resnet", num_classes=8).eval())
+    timm.models._hub.save_for_hf(model, folder / "resnet", safe_serialization=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    return int(model(transform(picture_folder(folder / "photos")[1])[None]).argmax())
+
+
+def test_the_examples_with_photographs_run(trusting, find_program, tmp_path):
+    find_program("curl")
+    expected = resnet_with_photographs(tmp_path)
+    printed = [run_example(*each, trusting, tmp_path) for each in examples_in("samples") if each[0] != "json"]
+    assert printed[-1].strip() == str(expected)
+    assert "from 4 pictures" in (tmp_path / "small" / "report.json").read_text()
+
+
+def test_the_page_makes_int8_for_a_cpu_from_photographs(page, tmp_path):
+    resnet_with_photographs(tmp_path)
+    page.get_by_text("Options", exact=True).click()
+    page.get_by_label("Precision").select_option("int8")
+    page.get_by_label("Made for").select_option("cpu")
+    page.get_by_label("Real inputs").set_input_files(sorted((tmp_path / "photos").iterdir()))
+    page.locator("input[webkitdirectory]").set_input_files(tmp_path / "resnet")
+    expect_a_match(page)
+    expect(page.locator("main")).to_contain_text("from 4 pictures")
+    assert first_output(downloaded(page, "model.int8.onnx", tmp_path), noise(1, 3, 160, 160)).shape == (1, 8)
 
 
 def test_the_examples_for_own_code_run(trusting, find_program, tmp_path):
@@ -86,7 +116,7 @@ def test_the_page_runs_code_and_says_so(page, tmp_path):
     page.get_by_text("Options", exact=True).click()
     page.get_by_label("Run uploaded code").fill("model.py:Net")
     page.get_by_label("Real inputs").set_input_files(tmp_path / "samples.npz")
-    page.locator("input[multiple]").set_input_files([tmp_path / "model.py", tmp_path / "checkpoint.pt"])
+    page.locator("input[multiple][hidden]").set_input_files([tmp_path / "model.py", tmp_path / "checkpoint.pt"])
     expect_a_match(page)
     expect(page.locator("main")).to_contain_text("Ran the uploaded code of model.py")
     assert_close(first_output(downloaded(page, "model.onnx", tmp_path), X), expected)

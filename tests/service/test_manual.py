@@ -4,7 +4,7 @@ import subprocess
 import onnx
 import pytest
 
-from modelkiln.contract.options import Options, TensorRTOptions
+from modelkiln.contract.options import Options, PreprocessOptions, TensorRTOptions
 from modelkiln.service.settings import Settings
 from tests import onnx_models
 from tests.service.manual import ROOT, examples_in, run_example
@@ -52,7 +52,7 @@ def test_each_recipe_runs(service, find_program, tmp_path, language, code):
 
 
 def test_every_setting_and_option_is_described():
-    pages = {Settings: "operations", Options: "options", TensorRTOptions: "tensorrt"}
+    pages = {Settings: "operations", Options: "options", PreprocessOptions: "samples", TensorRTOptions: "tensorrt"}
     for model, page in pages.items():
         text = (ROOT / f"docs/{page}.md").read_text().lower()
         assert [name for name in model.model_fields if f"`{name}`" not in text] == []

@@ -27,7 +27,7 @@ def page(browser, service):
 
 
 def upload(page, name, content):
-    page.locator("input[multiple]").set_input_files({"name": name, "mimeType": "", "buffer": content})
+    page.locator("input[multiple][hidden]").set_input_files({"name": name, "mimeType": "", "buffer": content})
 
 
 def test_the_example_by_keyboard_gives_a_result_that_survives_a_reload_and_opens_in_netron(page):

@@ -47,7 +47,7 @@ def test_the_generation_loop_gives_what_generate_does(service, tmp_path):
 
 def test_the_snippet_on_the_page_feeds_the_state_back(service, find_program, forecaster, tmp_path):
     with chromium(find_program) as browser, visit(browser, service) as page:
-        page.locator("input[multiple]").set_input_files(tmp_path / "forecaster.keras")
+        page.locator("input[multiple][hidden]").set_input_files(tmp_path / "forecaster.keras")
         expect_a_match(page)
         for name in ("model.onnx", "validation.npz", "initial_state.npz"):
             downloaded(page, name, tmp_path)

@@ -27,9 +27,10 @@ from modelkiln.conversion.passes.io_names import RenameIoPass
 from modelkiln.conversion.passes.ir_version import LowerIrVersionPass
 from modelkiln.conversion.passes.narrowing import NarrowPrecisionPass, RoundingTwinPass
 from modelkiln.conversion.passes.opset import ChangeOpsetPass
-from modelkiln.conversion.passes.outlier_channels import SplitOutlierChannelsPass
+from modelkiln.conversion.passes.outlier_channels import SmoothOutlierChannelsPass
 from modelkiln.conversion.passes.pool_padding import FusePadIntoMaxPoolPass
 from modelkiln.conversion.passes.probes import AddProbesPass
+from modelkiln.conversion.passes.residual_sums import ResidualsAsSumsPass
 from modelkiln.conversion.passes.rounding_noise import RoundingNoisePass
 from modelkiln.conversion.passes.shape_inference import (
     CompleteRanksPass,
@@ -80,7 +81,8 @@ __all__ = [  # noqa: RUF022  They are in the order of use.
     "SinglePrecisionPass",
     "NarrowPrecisionPass",
     "RoundingTwinPass",
-    "SplitOutlierChannelsPass",
+    "SmoothOutlierChannelsPass",
+    "ResidualsAsSumsPass",
     "QuantisePass",
     "QuantiseDynamicallyPass",
     "FuseTransformerPass",

@@ -1,6 +1,7 @@
-"""Take a few large channels out of a matrix product, so that the scale of the others need not cover them."""
+"""Tame the few large channels of a matrix product's input, so that the scale of the others need not cover them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -20,37 +21,60 @@ def weights_by_channel(layer: ir.Node) -> Array | None:
     return weights.T if layer.attributes.get_int("transB") else weights
 
 
-class SplitOutlierChannelsPass(ir.passes.FunctionalPass):
-    """Compute a layer as the sum of two products: a narrow one of the given channels, and one of all the others.
+@dataclass(frozen=True)
+class Outliers:
+    """What to do about the large channels of one tensor."""
 
-    `channels` has their numbers for each layer, by its label. The model computes what it did.
+    divisors: Array  # For each channel. The weights are multiplied by the same.
+    apart: Array  # The numbers of the channels that get a narrow product of their own.
+
+
+class SmoothOutlierChannelsPass(ir.passes.FunctionalPass):
+    """Move some of each channel's size from a layer's input into its weights, and take the largest channels apart.
+
+    `outliers` is by the layers' labels. Layers that share an input must have the same. The model computes what it did.
     """
 
-    def __init__(self, channels: Mapping[str, Array]) -> None:
-        self._channels = channels
+    def __init__(self, outliers: Mapping[str, Outliers]) -> None:
+        self._outliers = outliers
         self.narrow_products: list[str] = []  # Once it has run: their labels. They are to stay in float32.
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         model = model.clone()
-        editor = GraphEditor(model, "outliers")
-        for layer in [node for node in model.graph if label(node) in self._channels]:
+        editor, smoothed = GraphEditor(model, "outliers"), dict[ir.Value, ir.Value]()
+        for layer in [node for node in model.graph if label(node) in self._outliers]:
             layer.name = label(layer)
-            self._split(layer, self._channels[layer.name], editor)
+            features, weights, own = layer.inputs[0], weights_by_channel(layer), self._outliers[layer.name]
+            assert features is not None and weights is not None
+            kept = np.isin(np.arange(len(weights)), own.apart, invert=True)
+            if features not in smoothed:
+                smoothed[features] = editor.before(layer, "Mul", features, (kept / own.divisors).astype(weights.dtype))
+                smoothed[features].type, smoothed[features].shape = features.type, features.shape
+            rest = (weights * (kept * own.divisors)[:, None]).astype(weights.dtype)
+            layer.replace_input_with(0, smoothed[features])
+            layer.replace_input_with(1, editor.constant(rest.T.copy() if layer.attributes.get_int("transB") else rest))
+            if own.apart.size:
+                self._add_narrow_product(
+                    layer, editor.before(layer, "Gather", features, own.apart, axis=-1), weights[own.apart], editor
+                )
         RemoveUnusedNodesPass()(model)
-        return ir.passes.PassResult(model, modified=bool(self._channels))
+        return ir.passes.PassResult(model, modified=bool(self._outliers))
 
-    def _split(self, layer: ir.Node, channels: Array, editor: GraphEditor) -> None:
-        features, weights, result = layer.inputs[0], weights_by_channel(layer), layer.outputs[0]
-        assert features is not None and weights is not None
-        kept = np.ones(len(weights), weights.dtype)
-        kept[channels] = 0
-        others, rest = editor.before(layer, "Mul", features, kept), weights * kept[:, None]
-        others.type, others.shape = features.type, features.shape
-        layer.replace_input_with(0, others)
-        layer.replace_input_with(1, editor.constant(rest.T.copy() if layer.attributes.get_int("transB") else rest))
-        narrow = editor.node("MatMul", editor.before(layer, "Gather", features, channels, axis=-1), weights[channels])
+    def _add_narrow_product(self, layer: ir.Node, channels: ir.Value, weights: Array, editor: GraphEditor) -> None:
+        """It is added after any bias, since ONNX Runtime fuses that only into the product that it follows."""
+        last = _bias_of(layer) or layer
+        narrow, result = editor.node("MatMul", channels, weights), last.outputs[0]
         self.narrow_products.append(label(narrow))
         total = editor.node("Add", narrow.outputs[0], narrow.outputs[0])
-        layer.append([narrow, total])
+        last.append([narrow, total])
         editor.hand_over(result, total.outputs[0])
         total.replace_input_with(1, result)
+
+
+def _bias_of(layer: ir.Node) -> ir.Node | None:
+    result = layer.outputs[0]
+    if result.is_graph_output() or len(result.uses()) != 1:
+        return None
+    (user,) = result.consumers()
+    has_a_constant = any(value is not None and value.is_initializer() for value in user.inputs)
+    return user if user.op_type == "Add" and user.graph is layer.graph and has_a_constant else None

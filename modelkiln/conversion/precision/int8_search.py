@@ -15,10 +15,15 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.report import KeptNode, Reduction
 from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.operators import label
-from modelkiln.conversion.core.tensors import Tensors
-from modelkiln.conversion.passes import QuantiseDynamicallyPass, QuantisePass, SplitOutlierChannelsPass
+from modelkiln.conversion.core.tensors import Array, Tensors
+from modelkiln.conversion.passes import (
+    QuantiseDynamicallyPass,
+    QuantisePass,
+    ResidualsAsSumsPass,
+    SmoothOutlierChannelsPass,
+)
 from modelkiln.conversion.passes.int8 import PRODUCTS, Calibration, quantisable
-from modelkiln.conversion.passes.outlier_channels import weights_by_channel
+from modelkiln.conversion.passes.outlier_channels import Outliers, weights_by_channel
 from modelkiln.conversion.precision.int8_layers import by_harm, channel_peaks
 
 # The search sees only the inputs that it tunes on, and others may do worse. A calibration fits those more closely.
@@ -28,7 +33,7 @@ _CALLS_FOR_PERCENTILES = 16  # ONNX Runtime holds every tensor of each in memory
 _CALLS_FOR_PEAKS = 32
 _OUTLIERS = 8
 _LEAST_CHANNELS = 8 * _OUTLIERS
-_OUTLIER_RATIOS = (16, 8, 4)  # Of a layer's largest channel to its median one. Each split costs time at every call.
+_OUTLIER_RATIOS = (8, 4)  # Of an input's largest channel to its median one.
 _WORTHWHILE = 0.9  # A change is kept if it leaves no more than this share of the error.
 
 # It checks a quantised model, and gives the share of the tolerance that it uses, and the feed to trace its error on.
@@ -40,7 +45,8 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Recipe:
     calibration: Calibration = "min_max"
-    split: frozenset[ir.Node] = frozenset()  # Their largest channels stay in float32.
+    smoothed: frozenset[str] = frozenset()  # The inputs of layers whose channels are made more alike.
+    split: frozenset[str] = frozenset()  # Those of them whose largest channels stay in float32, which costs more time.
     spared: frozenset[ir.Node] = frozenset()
 
 
@@ -69,6 +75,7 @@ class Int8Search:
         layers = quantisable(model, for_a_cpu=self._for_a_cpu)
         self._layers = [layer for layer in layers if layer.op_type in PRODUCTS or not self._is_dynamic]
         _refuse_without_layers(model, self._layers, could_be_static=bool(layers))
+        self._wide = [each for each in self._layers if _channel_count(each) >= _LEAST_CHANNELS]
         self._ranges: dict[_Recipe, Path] = {}
         self._peaks: Tensors = {}
         self.is_cut_short = False
@@ -77,10 +84,12 @@ class Int8Search:
         """The best model that was found. How it was made goes into `reduction`."""
         best = self._try(_Recipe())
         if best.used > self._aim and best.worst_feed is not None:
-            best = self._with_layers_spared(self._with_outliers_split(self._recalibrated(best)))
+            best = self._with_layers_spared(self._with_outliers_tamed(self._recalibrated(best)))
         recipe, weights = best.recipe, {layer: _weight_count(layer) for layer in self._layers}
         reduction.calibration = "dynamic" if self._is_dynamic else recipe.calibration
-        reduction.outliers_in_fp32 = [label(layer) for layer in self._layers if layer in recipe.split]
+        reduction.outliers_in_fp32 = [
+            label(each) for each in self._wide if _input_of(each) in recipe.split and each not in recipe.spared
+        ]
         reduction.kept_in_fp32 = [
             KeptNode(node=label(each), reason="accuracy") for each in weights if each in recipe.spared
         ]
@@ -91,19 +100,22 @@ class Int8Search:
         others: Sequence[Calibration] = () if self._is_dynamic else ("moving_average", "percentile")
         return self._best_of(best, (replace(best.recipe, calibration=other) for other in others))
 
-    def _with_outliers_split(self, best: _Try) -> _Try:
+    def _with_outliers_tamed(self, best: _Try) -> _Try:
         """A transformer's layers often have a few channels that are many times as large as the rest."""
-        layers = [each for each in self._layers if _channel_count(each) >= _LEAST_CHANNELS]
-        if not (layers and self._goes_on(best)):
+        if not (self._wide and self._goes_on(best)):
             return best
-        names = list(dict.fromkeys(map(_input_of, layers)))
+        names = list(dict.fromkeys(map(_input_of, self._wide)))
         self._peaks = channel_peaks(self._model, names, islice(self._feeds(), _CALLS_FOR_PEAKS), self._seconds)
-        peaks = {layer: self._peaks[_input_of(layer)] for layer in layers if _input_of(layer) in self._peaks}
-        sets = (
-            frozenset(layer for layer, own in peaks.items() if own.max() > ratio * np.median(own))
-            for ratio in _OUTLIER_RATIOS
+        ratios = {name: float(_over_the_median(peaks).max()) for name, peaks in self._peaks.items()}
+        ranked = sorted(ratios, key=lambda name: -ratios[name])
+        few, many = (sum(ratio > least for ratio in ratios.values()) for least in _OUTLIER_RATIOS)
+        by_cost = dict.fromkeys([(few, 0), (few, few // 2), (few, few), (many, few), (many, many)])
+        recipes = (
+            replace(best.recipe, smoothed=frozenset(ranked[:smoothed]), split=frozenset(ranked[:split]))
+            for smoothed, split in by_cost
+            if smoothed
         )
-        return self._best_of(best, (replace(best.recipe, split=each) for each in dict.fromkeys(sets) if each))
+        return self._best_of(best, recipes)
 
     def _with_layers_spared(self, best: _Try) -> _Try:
         sets = _growing_sets(self._ranked(best)) if self._goes_on(best) else ()
@@ -127,20 +139,34 @@ class Int8Search:
         if self._is_dynamic:
             model = QuantiseDynamicallyPass(spared)(model).model
         else:
-            ranges = self._ranges.setdefault(replace(recipe, spared=frozenset()), onnx_files.new_path())
+            # Sparing a layer changes no tensor, unless it would have been smoothed.
+            key = replace(
+                recipe, spared=frozenset(each for each in recipe.spared if _input_of(each) in recipe.smoothed)
+            )
+            ranges = self._ranges[key] = self._ranges.get(key) or onnx_files.new_path()
             feeds = islice(self._feeds(), _CALLS_FOR_PERCENTILES if recipe.calibration == "percentile" else None)
             model = QuantisePass(feeds, ranges, spared, recipe.calibration, for_a_cpu=self._for_a_cpu)(model).model
         made = _Try(recipe, model, *self._measure(model))
-        said = "int8 by %s, with %d layers split and %d spared, uses %.3g of its tolerance"
-        _log.info(said, recipe.calibration, len(recipe.split), len(recipe.spared), made.used)
+        said = "int8 by %s, with %d inputs smoothed, %d split and %d layers spared, uses %.3g of its tolerance"
+        _log.info(said, recipe.calibration, *map(len, (recipe.smoothed, recipe.split, recipe.spared)), made.used)
         return made
 
     def _in_float(self, recipe: _Recipe) -> tuple[ir.Model, set[str]]:
         """The model to quantise, and the labels of its products that are to stay as they are."""
-        split = SplitOutlierChannelsPass(
-            {label(each): np.sort(np.argsort(self._peaks[_input_of(each)])[-_OUTLIERS:]) for each in recipe.split}
-        )
-        return split(self._model).model, {*map(label, recipe.spared), *split.narrow_products}
+        # The square root leaves half of a channel's excess in the input, and gives half to the weights.
+        outliers = {
+            name: Outliers(
+                np.sqrt(_over_the_median(peaks)), np.sort(np.argsort(-peaks)[: _OUTLIERS * (name in recipe.split)])
+            )
+            for name, peaks in self._peaks.items()
+            if name in recipe.smoothed
+        }
+        layers = [each for each in self._wide if _input_of(each) in outliers and each not in recipe.spared]
+        smooth = SmoothOutlierChannelsPass({label(each): outliers[_input_of(each)] for each in layers})
+        model = smooth(self._model).model
+        if self._for_a_cpu:
+            ResidualsAsSumsPass()(model)
+        return model, {*map(label, recipe.spared), *smooth.narrow_products}
 
     def _ranked(self, best: _Try) -> list[ir.Node]:
         """The layers, the most harmful first. Ranges that are taken from one call are what dynamic ones would be."""
@@ -168,6 +194,11 @@ def _growing_sets(ranked: list[ir.Node]) -> Iterator[frozenset[ir.Node]]:
             count, last = max(len(chosen) + 1, 3 * len(chosen) // 2), chosen
     if chosen != last:
         yield chosen
+
+
+def _over_the_median(peaks: Array) -> Array:
+    """How many times as large as the median channel each is, and 1 for the smaller ones."""
+    return np.asarray(np.maximum(peaks / (np.median(peaks) or peaks.max() or 1), 1))
 
 
 def _input_of(layer: ir.Node) -> str:
