@@ -1,82 +1,30 @@
-"""Us and `python -m tf2onnx.convert`, side by side: python -m benchmarks.speed [FOLDER]
+"""The time, memory and disk that conversions take: python -m benchmarks.speed [--help]"""
 
-FOLDER keeps the models between runs; files that it has already, such as MobileNetV2.h5, are used as they are.
-"""
-
+import argparse
 import compileall
-import contextlib
-import os
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import httpx
 import numpy as np
 import onnx
 import onnxruntime
 
-from benchmarks import service
-from benchmarks.upload import upload_zeros
+from benchmarks.runs import Run, command, deployment, made_in, median_of, ours, stock
 
-FULL_SIZE = ("MobileNetV2", "ResNet50", "DenseNet121")
-SMALL = [f"small-{number}" for number in range(40)]
-DENSE = ("dense-3", "dense-30")
-REST_SECONDS = 2  # For the worker to have a spare process ready.
+FULL_SIZE = ("MobileNetV2.h5", "ResNet50.h5", "DenseNet121.h5")
+TRIAL_SECONDS = 3
+TORCH_SCRIPT = """
+import sys, torch, torchvision
+model = torchvision.models.resnet50()
+model.load_state_dict(torch.load(sys.argv[1]))
+torch.onnx.export(model.eval(), (torch.randn(2, 3, 224, 224),), sys.argv[3], dynamo=sys.argv[2] == "dynamo")
+"""
 
-
-@dataclass
-class Run:
-    seconds: float
-    megabytes: float
-    model: bytes
-    stages: Counter[str] = field(default_factory=Counter)
-
-
-def stock(path: Path) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "tf2onnx.convert",
-            "--keras",
-            path,
-            "--opset",
-            "17",
-            "--output",
-            f"{folder}/m.onnx",
-        ]
-        started = time.perf_counter()
-        process = subprocess.Popen(command, env=os.environ | {"TF_USE_LEGACY_KERAS": "1"}, stderr=subprocess.DEVNULL)
-        _, _, usage = os.wait4(process.pid, 0)
-        return Run(time.perf_counter() - started, usage.ru_maxrss / 1024, Path(folder, "m.onnx").read_bytes())
-
-
-def convert(http: httpx.Client, path: Path) -> httpx.Response:
-    with path.open("rb") as file:
-        return http.post("/v1/convert", files={"files": file}).raise_for_status()
-
-
-def stage_seconds(http: httpx.Client) -> Counter[str]:
-    sums = re.findall(r'duration_seconds_sum\{stage="(\w+)"\} (\S+)', http.get("/metrics").text)
-    return Counter({stage: float(seconds) for stage, seconds in sums})
-
-
-def ours(http: httpx.Client, worker: int, path: Path) -> Run:
-    time.sleep(REST_SECONDS)
-    before, (spare,) = stage_seconds(http), service.conversions_of(worker)
-    with service.sampling(lambda: service.counter(spare, "status", "VmHWM") / 1024, 0.05) as memory:
-        started = time.perf_counter()
-        model = convert(http, path).content
-        seconds = time.perf_counter() - started
-    return Run(seconds, max(memory), model, stage_seconds(http) - before)
+Measure = Callable[[Path], Run]
 
 
 def latencies(*models: bytes) -> list[float]:
@@ -108,69 +56,71 @@ def compare(name: str, mine: Run, theirs: Run) -> float:
     return theirs.seconds / mine.seconds
 
 
-def burst(http: httpx.Client, paths: list[Path]) -> float:
-    """Jobs a second."""
-    time.sleep(REST_SECONDS)
-    started = time.perf_counter()
-    with ThreadPoolExecutor(len(paths)) as threads:
-        list(threads.map(lambda path: convert(http, path), paths))
-    return len(paths) / (time.perf_counter() - started)
+def show(name: str, run: Run, more: str = "") -> None:
+    ending = run.job["error"]["code"] if run.job["error"] else run.job["report"]["validation"]["verdict"]
+    print(f"{name}: {ending} in {run.seconds:.1f} s, with a peak of {run.megabytes:.0f} MB. {more}", flush=True)
 
 
-@contextlib.contextmanager
-def deployment(*pinned: list[str]) -> Iterator[tuple[httpx.Client, int]]:
-    """A fresh API, with a worker under each command prefix."""
-    with tempfile.TemporaryDirectory() as data, service.api(Path(data)) as (http, _), contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(service.running(*prefix, service.MODELKILN, "worker", "--data", data))
-            for prefix in pinned
-        ]
-        service.wait_until(lambda: len(http.get("/v1/capabilities").json()["workers"]) == len(workers))
-        yield http, workers[0].pid
+def keras(folder: Path, mine: Measure, count: int) -> None:
+    ratios = [
+        compare(path.stem, mine(path), median_of(count, partial(stock, path)))
+        for path in made_in(folder, "small-0.h5", *FULL_SIZE)
+    ]
+    print(f"geometric mean of the full-size models: {statistics.geometric_mean(ratios[1:]):.1f} times as fast")
 
 
-def median_run(runs: list[Run]) -> Run:
-    return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+def pytorch(folder: Path, mine: Measure, count: int) -> None:
+    (path,) = made_in(folder, "resnet-50.pt")
+    show("PyTorch ResNet-50", mine(path))
+    for exporter in ("dynamo", "torchscript"):
+        run = median_of(count, partial(command, "-c", TORCH_SCRIPT, path.with_suffix(".weights"), exporter))
+        print(f"    a script with the {exporter} exporter: {run.seconds:.1f} s and {run.megabytes:.0f} MB")
 
 
-def measure(models: dict[str, Path]) -> None:
-    small = [models[name] for name in SMALL]
-    with deployment([]) as (http, worker):
-        stock_small = median_run([stock(path) for path in small[:3]])
-        compare("small", median_run([ours(http, worker, path) for path in small[:5]]), stock_small)
-        ratios = [compare(name, ours(http, worker, models[name]), stock(models[name])) for name in FULL_SIZE]
-        print(f"geometric mean of the full-size models: {statistics.geometric_mean(ratios):.1f} times as fast")
-        rate = burst(http, small[10:30])
-        print(f"20 small models at once: {rate:.2f} a second, {rate * stock_small.seconds:.1f} times the stock rate")
-        again = convert(http, small[0])
-        is_cached = http.get(again.headers["location"]).json()["cached"]
-        print(f"the same again: {again.elapsed.total_seconds():.3f} s, cached: {is_cached}")
-        for name in DENSE:
-            peak = ours(http, worker, models[name]).megabytes
-            print(f"{models[name].stat().st_size / 2**20:.0f} MB of weights: peak of {peak:.0f} MB")
+def sizes(folder: Path, mine: Measure, _count: int) -> None:
+    relu, *dense = made_in(folder, "relu.onnx", "dense-30.h5", "dense-30.onnx")
+    run = mine(relu)
+    show("Relu at 1080p", run, f"{sum(each['size'] for each in run.job['artifacts']) / 2**20:.0f} MB are stored.")
+    for path in dense:
+        run, weights = mine(path), path.stat().st_size / 2**20
+        memory, disk = (run.megabytes - run.at_rest_megabytes) / weights, run.disk_megabytes / weights
+        show(path.name, run, f"Of its {weights:.0f} MB: {memory:.2f} times beyond the libraries; {disk:.2f} on disk.")
 
-        with models["ResNet50"].open("rb") as file:
-            busy = http.post("/v1/jobs", files={"files": ("another name", file)}).headers["location"]
-        with service.timing_gets(http, busy) as waits, tempfile.TemporaryDirectory() as folder:
-            upload_zeros(http, Path(folder), 2**30)
-        print(f"GET of a job during a conversion and an upload: {service.spread(waits)}")
 
-    rates, cores = [], [["taskset", "-c", str(core)] for core in sorted(os.sched_getaffinity(0))]
-    for count in (1, 2):
-        with deployment(*cores[:count]) as (http, _):
-            rates.append(burst(http, small))
-    print(
-        f"40 small jobs: {rates[0]:.2f} a second on one pinned worker, "
-        f"{rates[1]:.2f} on two; {rates[1] / rates[0]:.2f} times"
-    )
+def nodes(folder: Path, mine: Measure, _count: int) -> None:
+    few, many = map(mine, made_in(folder, "chain-2000.onnx", "chain-20000.onnx"))
+    show("2,000 nodes", few)
+    show("20,000 nodes", many, f"That is {many.seconds / few.seconds:.1f} times as long.")
+
+
+def endless(folder: Path, _mine: Measure, count: int) -> None:
+    with deployment([], trial_seconds=TRIAL_SECONDS) as (http, worker):
+        run = median_of(count, partial(ours, http, worker, *made_in(folder, "endless.onnx")))
+    show("An endless loop", run, f"That is {run.seconds / TRIAL_SECONDS:.1f} times the limit of a trial.")
+
+
+PARTS = {part.__name__: part for part in (keras, pytorch, sizes, nodes, endless)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("uploads", nargs="*", type=Path, help="further files or folders to convert")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the models between runs")
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--runs", type=int, default=3)
+    given = parser.parse_args()
+    for package in ("app", "modelkiln", "worker"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
+    with tempfile.TemporaryDirectory() as scratch, deployment([]) as (http, worker):
+
+        def mine(path: Path) -> Run:
+            return median_of(given.runs, partial(ours, http, worker, path))
+
+        for name in given.only:
+            PARTS[name](given.keep or Path(scratch), mine, given.runs)
+        for path in given.uploads:
+            show(str(path), mine(path))
 
 
 if __name__ == "__main__":
-    for package in ("app", "modelkiln", "worker"):
-        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
-    with tempfile.TemporaryDirectory() as scratch:
-        kept = Path(sys.argv[1] if len(sys.argv) > 1 else scratch)
-        kept.mkdir(parents=True, exist_ok=True)
-        names = (*FULL_SIZE, *SMALL, *DENSE)
-        subprocess.run([sys.executable, "-m", "benchmarks.models", kept, *names], check=True, stderr=subprocess.DEVNULL)
-        measure({name: kept / f"{name}.h5" for name in names})
+    main()

@@ -70,7 +70,7 @@ def deliver(result: ValidatedModel, options: Options, report: Report, folder: Pa
         sizes = {BATCH: shapes.new_batch or 1}
         trial_files.write_arrays(folder / INITIAL_STATE, {each.input: each.first_value(sizes) for each in shapes.state})
     if result.trials:
-        trial_files.write(folder / TRIALS, [*result.trials, *result.differing_trials])
+        trial_files.write(folder / TRIALS, [*result.stored_trials, *result.differing_trials])
 
 
 def deliver_companions(companions: Mapping[str, File], folder: Path) -> None:

@@ -33,7 +33,7 @@ from modelkiln.conversion.check.strictness import strict_failure
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.trials.samples import Samples, as_samples
 from modelkiln.conversion.comparing.step import compare, refuse_options_of_a_conversion
-from modelkiln.conversion.core import onnx_files, trial_files
+from modelkiln.conversion.core import onnx_files, scratch, trial_files
 from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.embed.step import Embedder, plan_embedding
@@ -170,12 +170,14 @@ class _Step:
 
     def _open(self, found: FoundModel, options: Options, findings: Findings) -> tuple[Source, Options]:
         self._begin("load")
+        scratch.release_unused(sum(file.path.stat().st_size for file in found.files))
         arrays = self._sample_files.array_paths if self._sample_files else []
         context = Context(options, self.request.limits, self.workspace.scratch, findings, arrays)
         if options.code:
             source = self.cleanup.enter_context(hosted_source(found, context, self.hosts))
         else:
             source = load_source(found, context)
+        scratch.release_unused(sum(file.path.stat().st_size for file in found.files))  # A source may have added files.
         record_unused_files(found, options, findings)
         findings.candidate_outputs = findings.candidate_outputs or source.original.signature.output_names
         findings.record(*asked_edits(source.original.signature, options))
@@ -256,12 +258,15 @@ class _Step:
             seconds = self.request.limits.trial_seconds
             shapes = Embedder(embedding, original, result, tolerance, workspace.output, seconds).embed(report).shapes()
             report.readiness = readiness(onnx_files.load(workspace.output / MODEL))
+        scratch.remove_all()  # triton.zip has the weights once more.
         backends.write_for_onnx(workspace.output, shapes, options, report, keeps_state=keeps_state)
         if options.engine and plan:
             self._begin("profile")
-            report.engine = plan.as_reported(best, len(result.trials), original.rounding, options.engine)
+            report.engine = plan.as_reported(best, len(result.stored_trials), original.rounding, options.engine)
             if plan.trials:
-                trial_files.write(workspace.output / TRIALS, [*result.trials, *plan.trials, *result.differing_trials])
+                trial_files.write(
+                    workspace.output / TRIALS, [*result.stored_trials, *plan.trials, *result.differing_trials]
+                )
 
     def _build(
         self, source: Source, options: Options, samples: Samples | None, report: Report

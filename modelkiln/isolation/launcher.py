@@ -22,6 +22,8 @@ _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # PyTorch then asks for huge pages for large tensors, as NumPy does.
     "TF_CPP_MIN_LOG_LEVEL": "2",
+    # oneDNN keeps a reordered copy of the weights, which pays off only over many more runs than a check makes.
+    "TF_ENABLE_ONEDNN_OPTS": "0",
 }
 
 

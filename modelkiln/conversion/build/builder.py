@@ -12,6 +12,7 @@ from modelkiln.contract.report import Findings
 from modelkiln.contract.steps import Stage
 from modelkiln.conversion.build.candidate import IMAGE_CAST, Candidate
 from modelkiln.conversion.build.diagnosis import why_rows_differ
+from modelkiln.conversion.build.export_cache import CachingExporter
 from modelkiln.conversion.build.fallback import spoiling_steps
 from modelkiln.conversion.build.first_axes import unnamed_first_axes, with_first_axes_named
 from modelkiln.conversion.build.shape_plan import plan_shapes
@@ -20,6 +21,7 @@ from modelkiln.conversion.build.validation import Validator
 from modelkiln.conversion.check.trials.free_sizes import refuse_resizing
 from modelkiln.conversion.core.errors import ExportError
 from modelkiln.conversion.core.input_shapes import InputShapes, asked_inputs
+from modelkiln.conversion.core.scratch import release_unused
 from modelkiln.conversion.core.tensors import BATCH
 from modelkiln.conversion.core.trial import Trial
 from modelkiln.conversion.passes import OPTIMISATIONS
@@ -40,7 +42,8 @@ class Builder:
         findings: Findings,
         begin: Callable[[Stage], None],
     ) -> None:
-        self._source, self._options, self._opset = source, options, opset
+        self._source = replace(source, exporter=CachingExporter(source.exporter))
+        self._options, self._opset = options, opset
         self._validator, self._findings, self._begin = validator, findings, begin
         self._signature, exporter = source.original.signature, source.exporter
         optimisations = [*exporter.optimisations, *OPTIMISATIONS] if options.optimize else []
@@ -214,6 +217,7 @@ class Builder:
             candidate = Candidate(self._source, shapes, self._opset, steps, list(dict.fromkeys(upstream)))
             self._begin("optimise")
             candidate.apply_passes()
+        release_unused(candidate.weight_bytes)
         return candidate
 
 

@@ -71,6 +71,8 @@ class Candidate:
         self._facts = source.original.input_facts
         self._claimed = {str(value.name): value.shape for value in export.model.graph.outputs}
         self.edits, self._branch_sizes = list(export.edits), tuple(export.branch_sizes)
+        self.weight_bytes = onnx_files.weight_bytes(export.model)
+        self._before: ModelFigures | None = None
         self.layouts: Layouts = {}
         self.batch_obstacle: str | None = None
         self.literal = self._model  # With its batch freed, but with every node that the export made.
@@ -119,7 +121,6 @@ class Candidate:
     def ignored_inputs(self) -> list[str]:
         return [str(value.name) for value in self._model.graph.inputs if not (value.uses() or value.is_graph_output())]
 
-    @cached_property
     def with_probes(self) -> Path:
         """A file of the model with its intermediate tensors as further outputs."""
         return onnx_files.save_draft(self._model)
@@ -162,25 +163,30 @@ class Candidate:
             del model.metadata_props[key]
         return OnnxFile(model, onnx_files.save_for_delivery(model))
 
+    def time_unoptimised(self, feed: Tensors, seconds: float) -> ModelFigures | None:
+        """The figures before optimising, which are measured once. `feed` has to suit the export too."""
+        if plain := self._unoptimised:
+            self._unoptimised = None
+            plain.graph.outputs[:] = plain.graph.outputs[: len(self._outputs)]
+            path = onnx_files.save_draft(_apply(plain, LowerIrVersionPass(), ResetShapesPass(self._shapes.shapes)))
+            try:
+                latency = OnnxRunner(path, seconds).latency_ms(self.shapes.first_state(feed) | feed, self._outputs)
+                self._before = _figures(plain, onnx_files.draft_size(plain, path), latency, self._probe_count)
+            except RunError:
+                _log.exception("The model could not be timed before it was optimised")
+        return self._before
+
     def optimisation(self, saved: OnnxFile, runner: OnnxRunner, feed: Tensors, seconds: float) -> Optimisation | None:
-        """The figures before and after optimising. `runner` has the saved model, and `feed` suits the export too."""
-        plain = self._unoptimised
-        if plain is None:
+        """The figures before and after optimising. `runner` has the saved model."""
+        if not (before := self.time_unoptimised(feed, seconds)):
             return None
         feed = self.shapes.first_state(feed) | feed
-        plain.graph.outputs[:] = plain.graph.outputs[: len(self._outputs)]
-        path = onnx_files.save_draft(_apply(plain, LowerIrVersionPass(), ResetShapesPass(self._shapes.shapes)))
         try:
-            before = OnnxRunner(path, seconds).latency_ms(feed, self._outputs)
-            after = runner.latency_ms(feed, self._outputs)
+            after = _figures(saved.model, onnx_files.size_of(saved.path), runner.latency_ms(feed, self._outputs))
         except RunError:
             _log.exception("The model could not be timed")
             return None
-        return Optimisation(
-            before=_figures(OnnxFile(plain, path), before, self._probe_count),
-            after=_figures(saved, after),
-            timed_shapes={name: list(array.shape) for name, array in feed.items()},
-        )
+        return Optimisation(before=before, after=after, timed_shapes={name: list(x.shape) for name, x in feed.items()})
 
 
 def _apply(model: ir.Model, *passes: ir.passes.PassBase) -> ir.Model:
@@ -199,6 +205,5 @@ def _apply(model: ir.Model, *passes: ir.passes.PassBase) -> ir.Model:
     return model
 
 
-def _figures(saved: OnnxFile, latency_ms: float, probes: int = 0) -> ModelFigures:
-    nodes = sum(1 for _ in saved.model.graph.all_nodes())
-    return ModelFigures(nodes=nodes - probes, bytes=onnx_files.size_of(saved.path), latency_ms=latency_ms)
+def _figures(model: ir.Model, size: int, latency_ms: float, probes: int = 0) -> ModelFigures:
+    return ModelFigures(nodes=sum(1 for _ in model.graph.all_nodes()) - probes, bytes=size, latency_ms=latency_ms)

@@ -38,7 +38,7 @@ class CandidateRunner(OnnxRunner):
         if self._outputs.issuperset(fetched):
             results = super().run(feed, fetched)
         else:
-            self._prober = self._prober or OnnxRunner(self._candidate.with_probes, self._seconds)
+            self._prober = self._prober or OnnxRunner(self._candidate.with_probes(), self._seconds)
             results = self._prober.run(feed, fetched)
         return dict(zip(names, results.values(), strict=True))
 

@@ -72,7 +72,7 @@ def _locate(
     try:
         candidate = Candidate(source, shapes, opset, (), list(tensors))
         candidate.apply_passes()
-        runner = CandidateRunner(candidate, candidate.with_probes, validator.seconds)
+        runner = CandidateRunner(candidate, candidate.with_probes(), validator.seconds)
         reference = Reference(original, shapes, candidate.layouts)
         return first_mismatch(reference, runner, tensors, place, Tolerance(validator.options, original.rounding))
     except (ExportError, RunError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Self
 
 from modelkiln.contract.report import Optimisation, Validation
@@ -12,6 +13,8 @@ from modelkiln.conversion.check.reference import Pin
 from modelkiln.conversion.check.results import Comparison, tie_warnings
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.trial import Trial
+
+_STORED_BYTES = 160 * 2**20
 
 
 @dataclass
@@ -37,6 +40,17 @@ class ValidatedModel:
         """Every warning about its check."""
         ties = [*(self.comparison.ties if self.comparison else ()), *self.edges.excused.ties]
         return [*self.warnings, *self.edges.warnings(), *(tie_warnings(ties) if not self.has_failed else ())]
+
+    @property
+    def stored_trials(self) -> list[Trial]:
+        """The ordinary trials that go into validation.npz: as many as there is room for, and any that failed."""
+        failed = self.comparison and self.comparison.mismatch and self.comparison.mismatch.place.trial
+        totals = accumulate(trial.nbytes for trial in self.trials)
+        return [
+            trial
+            for trial, total in zip(self.trials, totals, strict=True)
+            if total <= _STORED_BYTES or trial is self.trials[0] or trial is failed
+        ]
 
     @property
     def differing_trials(self) -> list[Trial]:

@@ -40,6 +40,7 @@ from modelkiln.conversion.check.upload import compare_with_upload
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.scratch import LARGE_WEIGHTS, release_unused
 from modelkiln.conversion.core.trial import Trial, calls_of
 
 _EDGE_RUNS = 3  # All edge trials together may take as long as this many runs may.
@@ -130,6 +131,10 @@ class Validator:
             reason = f"The original model ran on none of the generated inputs: {error}"
             return replace(unchecked(reason, []), needs_samples=True)
 
+        if candidate.weight_bytes >= LARGE_WEIGHTS and self.tries_edges and not (randomness or shapes.new_batch):
+            # Afterwards, its file and its session would come on top of the result's.
+            candidate.time_unoptimised(reference.at_own_batch(trials[0]).first.feed, self.seconds)
+            release_unused(candidate.weight_bytes)
         result = unchecked(randomness, trials)
         result.pins = () if randomness else reference.pins
         result.validation.inputs = "samples" if self.samples else "generated"

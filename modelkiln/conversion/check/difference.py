@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +23,7 @@ _NOISE_MULTIPLE = 8
 _NOISE_CAP = 1e-2  # Of the largest element. A model that is noisier than this cannot be told from a wrong one.
 _ROUNDING_MULTIPLE = 2
 _ROUNDING_CAP_STEPS = 12  # Of 255.
+_BLOCK = 2**16  # Elements.
 
 
 @dataclass(frozen=True)
@@ -63,26 +64,31 @@ class Allowance:
         return replace(self, floor=self.floor + _OF_LARGEST * statistics.median_low(peaks))
 
     def allowed(self, expected: Array) -> Array:
-        sizes: Array = np.abs(expected)
+        share, base = self.terms(expected)
+        allowed: Array = share * np.abs(expected) + base
+        return allowed
+
+    def terms(self, expected: Array) -> tuple[float, Array | float]:
+        """What an element may be off by: a share of its own size, and an amount that is the same down each column."""
         if self.is_the_callers:
-            return (self.options.atol or 0) + (self.options.rtol or 0) * sizes
+            return self.options.rtol or 0, self.options.atol or 0
+        sizes = np.abs(expected)
         nonzero = sizes[sizes > 0]
         typical, largest = (
             (float(np.median(nonzero, overwrite_input=True)), float(nonzero.max())) if nonzero.size else (0, 0)
         )
         # A few large values, or columns of them, must not hide errors in the rest: boxes beside scores, say.
         columns = sizes.reshape(-1, sizes.shape[-1])
-        by_column = columns.max(axis=0) if len(columns) >= _ROWS_FOR_A_COLUMN_SCALE else typical
+        by_column = columns.max(axis=0).astype(np.float64) if len(columns) >= _ROWS_FOR_A_COLUMN_SCALE else typical
         scale = np.minimum(largest, _SCALE_OVER_TYPICAL * np.minimum(typical, by_column))
-        allowed: Array = (
-            _RELATIVE * (sizes + scale)
+        return _RELATIVE, (
+            _RELATIVE * scale
             + (_OF_LARGEST + _ROUNDING_STEPS * self.resolution) * largest
             + _QUANTISATION_STEPS * self.step
             + min(_NOISE_MULTIPLE * self.noise, _NOISE_CAP * largest)
             + min(_ROUNDING_MULTIPLE * self.rounding, max(_ROUNDING_CAP_STEPS * self.step, _NOISE_CAP * largest))
             + self.floor
         )
-        return allowed
 
 
 def compare(expected: Array, actual: Array, allowance: Allowance) -> Difference:
@@ -94,24 +100,46 @@ def compare(expected: Array, actual: Array, allowance: Allowance) -> Difference:
         return _compare_exactly(expected, actual, allowance.budget)
 
     budget = allowance.budget if expected.dtype.kind == "f" and not allowance.is_the_callers else None
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    expected, actual = expected.astype(wide), actual.astype(wide)
+    if expected.dtype != np.float32 or not _fits_twice(expected):
+        expected, actual = _widened(expected), _widened(actual)
     finite = np.isfinite(expected)
     if not (np.array_equal(finite, np.isfinite(actual)) and np.array_equal(expected[~finite], actual[~finite], True)):
         return _outright("has NaN or infinity in other places than the original")
     if budget and budget.limits.typical:
+        expected, actual = _widened(expected), _widened(actual)
         share = budget.share_used(expected, actual)
         error = float(np.abs(actual[finite] - expected[finite]).max(initial=0))
         return Difference(error, share, f"is off by up to {error:.3g}, {share:.3g} times what is allowed")
-    expected, actual, finite = np.atleast_1d(expected, actual, finite)
-    expected[~finite] = actual[~finite] = 0  # Both are copies.
-    errors = np.abs(actual - expected)
-    if not errors.any():
+    if not finite.all():
+        expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
+    if np.array_equal(expected, actual):
         return Difference(0, 0, "is equal")
-    used = errors / np.maximum(allowance.allowed(expected), np.finfo(np.float32).tiny)
-    worst = np.unravel_index(used.argmax(), used.shape)
-    description = f"is {actual[worst]:.7g} where the original has {expected[worst]:.7g}"
-    return Difference(float(errors.max()), float(used[worst]), description)
+    parts = list(_in_blocks(np.atleast_1d(expected), np.atleast_1d(actual), allowance))
+    worst = max(parts, key=lambda part: part.tolerance_used)
+    return replace(worst, max_abs_error=max(part.max_abs_error for part in parts))
+
+
+def _in_blocks(expected: Array, actual: Array, allowance: Allowance) -> Iterator[Difference]:
+    """The difference of each block of rows. Only a block at a time is held in double precision."""
+    share, base = allowance.terms(expected)
+    expected, actual = (array.reshape(-1, np.size(base)) for array in (expected, actual))
+    rows = max(_BLOCK // np.size(base), 1)
+    for start in range(0, len(expected), rows):
+        wanted, got = (_widened(array[start : start + rows]) for array in (expected, actual))
+        errors = np.abs(got - wanted)
+        used = errors / np.maximum(share * np.abs(wanted) + base, np.finfo(np.float32).tiny)
+        worst = np.unravel_index(used.argmax(), used.shape)
+        description = f"is {got[worst]:.7g} where the original has {wanted[worst]:.7g}"
+        yield Difference(float(errors.max()), float(used[worst]), description)
+
+
+def _fits_twice(array: Array) -> bool:
+    """Whether two of its values can be added in its own type, as they are for a median."""
+    return bool(max(array.max(initial=0), -array.min(initial=0)) < np.finfo(array.dtype).max / 2)
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
 
 
 def wrong_places(expected: Array, actual: Array, allowance: Allowance) -> Array:

@@ -84,5 +84,5 @@ def check_edges(
 def _scale(name: str, trials: Sequence[Trial]) -> float:
     """An output's largest value on the ordinary trial where that is least."""
     arrays = [call.expected[name] for call in calls_of(trials) if call.expected[name].dtype.kind == "f"]
-    sizes = [float(np.abs(array[np.isfinite(array)]).max(initial=0)) for array in arrays]
+    sizes = [float(np.abs(array).max(initial=0, where=np.isfinite(array))) for array in arrays]
     return min(filter(None, sizes), default=0)

@@ -1,5 +1,6 @@
 """The original as a runner for any batch size, and the recording of its results as trials."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,8 +21,8 @@ _FIRST_AXIS = BatchAxis(0, 0)
 _SPARE = "modelkiln.spare/"  # With an input's name, it is the key of that input's spare rows.
 
 # The original's results, by a digest of a whole sequence of feeds, so that another attempt does not run it again. A
-# run that is to show whether the original repeats itself is kept apart.
-ResultCache = dict[tuple[bytes, bool], list[Tensors]]
+# run that is to show whether the original repeats itself is kept apart. A refusal is kept too, since it may be slow.
+ResultCache = dict[tuple[bytes, bool], list[Tensors] | RunError]
 
 
 class NotRowByRow(RunError):
@@ -141,8 +142,16 @@ class Reference:
         def run(parts: list[Tensors], _rows: range) -> list[Tensors]:
             key = _digest(parts), is_a_repeat
             if key not in self._cache:
-                self._cache[key] = self._accepted_calls(parts)
-            return self._cache[key]
+                try:
+                    self._cache[key] = self._accepted_calls(parts)
+                except RunOutOfMemory:
+                    raise
+                except RunError as error:
+                    self._cache[key] = copy.copy(error)  # Without its traceback, which holds the arrays.
+                    raise
+            if isinstance(results := self._cache[key], RunError):
+                raise copy.copy(results)
+            return results
 
         return self._in_slices(feeds, batch, run)
 
@@ -194,7 +203,7 @@ def _digest(feeds: Sequence[Tensors]) -> bytes:
         digest.update(
             repr((name, array.shape, array.dtype, array.tolist() if array.dtype == object else None)).encode()
         )
-        digest.update(b"" if array.dtype == object else array.tobytes())
+        digest.update(b"" if array.dtype == object else np.ravel(array).view(np.uint8).data)
     return digest.digest()
 
 

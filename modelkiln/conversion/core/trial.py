@@ -38,6 +38,10 @@ class Trial:
         return self.calls[0]
 
     @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for call in self.calls for array in (*call.feed.values(), *call.expected.values()))
+
+    @property
     def feeds(self) -> list[Tensors]:
         return [call.feed for call in self.calls]
 

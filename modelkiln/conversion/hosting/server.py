@@ -1,7 +1,6 @@
 """The host's side: load the source, with its uploaded code, and answer for its original and its exporter."""
 
 import logging
-import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
@@ -117,9 +116,7 @@ class _Host:
         return self._source.exporter.can_expose(intermediate)
 
     def export(self, shapes: Shapes, opset: int, steps: Sequence[str], exposed: Sequence[str]) -> Exported:
-        for path in self._drafts:  # The job has read them.
-            shutil.rmtree(path.parent)
-        self._drafts = []
+        self._drafts = []  # The job has read them.
         export = self._source.exporter.export(shapes, opset, steps, exposed)
         self._drafts = [onnx_files.save_draft(model) for model in (export.model, export.unoptimised) if model]
         return Exported(self._drafts[0], next(iter(self._drafts[1:]), None), export.edits, export.branch_sizes)

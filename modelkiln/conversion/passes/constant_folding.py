@@ -50,9 +50,13 @@ class CastLikeToCastPass(NodeRewritePass):
 
 def _folded_within_the_size_limit(model: ir.Model) -> ir.Model | None:
     saved = onnx_files.save_draft(model)
-    weights, room = onnx_files.weight_bytes(model), int(_MOST_GROWTH * onnx_files.size_of(saved))
+    weights, size = onnx_files.weight_bytes(model), onnx_files.draft_size(model, saved)
+    room = int(_MOST_GROWTH * size)
     skipped = [*_FOR_QUANTISED_KERNELS, *(["MatMulAddFusion"] if _has_stacked_products(model) else [])]
-    for largest_result in (None, *sorted({max(room, _SMALL_RESULT_BYTES), _SMALL_RESULT_BYTES}, reverse=True)):
+    for largest_result in (
+        4 * size + 2**24,
+        *sorted({max(room, _SMALL_RESULT_BYTES), _SMALL_RESULT_BYTES}, reverse=True),
+    ):
         try:
             folded = _folded(saved, skipped, largest_result)
         except RunError as error:
@@ -66,7 +70,7 @@ def _folded_within_the_size_limit(model: ir.Model) -> ir.Model | None:
     return None
 
 
-def _folded(saved: Path, skipped: list[str], largest_result: int | None) -> ir.Model:
+def _folded(saved: Path, skipped: list[str], largest_result: int) -> ir.Model:
     path, settings = onnx_files.new_path(), session_settings()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     settings.optimized_model_filepath = str(path)
@@ -76,8 +80,7 @@ def _folded(saved: Path, skipped: list[str], largest_result: int | None) -> ir.M
         "session.disable_prepacking": 1,
         "session.optimized_model_external_initializers_file_name": data_file(path.name),
         "session.optimized_model_external_initializers_min_size_in_bytes": onnx_files.INLINE_BYTES,
-        "optimization.constant_folding_max_output_size_in_bytes": largest_result
-        or 4 * onnx_files.size_of(saved) + 2**24,
+        "optimization.constant_folding_max_output_size_in_bytes": largest_result,
     }
     for key, value in entries.items():
         settings.add_session_config_entry(key, str(value))

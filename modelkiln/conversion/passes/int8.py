@@ -83,8 +83,9 @@ class QuantisePass(ir.passes.FunctionalPass):
         path, model, methods = onnx_files.new_path(), _prepared(model), quantization.CalibrationMethod
         form = self._cpu_form(model) if self._for_a_cpu else self._tensorrt_form()
         form["extra_options"] |= _CALIBRATIONS[self._calibration]
+        draft = onnx_files.save_draft(model)
         quantization.quantize_static(
-            onnx_files.save_draft(model),
+            draft,
             path,
             _Feeds(self._feeds),
             quant_format=quantization.QuantFormat.QDQ,
@@ -142,8 +143,9 @@ class QuantiseDynamicallyPass(ir.passes.FunctionalPass):
         for node in (node for node in model.graph if node.op_type == "Gemm"):
             if (weights := node.inputs[1]) and len(weights.uses()) > 1 and (content := constant(weights)) is not None:
                 node.replace_input_with(1, editor.constant(content))
+        draft = onnx_files.save_draft(model)
         quantization.quantize_dynamic(
-            onnx_files.save_draft(model),
+            draft,
             path,
             op_types_to_quantize=["MatMul"],
             nodes_to_exclude=[f"{name}{end}" for name in self._spared for end in ("", "_MatMul")],

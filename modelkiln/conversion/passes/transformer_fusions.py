@@ -44,7 +44,7 @@ class FuseTransformerPass(ir.passes.FunctionalPass):
         settings.use_raw_attention_mask(True)
         settings.enable_embed_layer_norm = False  # It gains little, and refuses the negative ids that Gather takes.
         model = ir.passes.Sequential(_UnwrapSoftmaxPass(), RemoveUnusedNodesPass())(model.clone()).model
-        fused = optimize_model(str(onnx_files.save_draft(model)), "bert", optimization_options=settings, opt_level=0)
-        path = onnx_files.new_path()
+        draft, path = onnx_files.save_draft(model), onnx_files.new_path()
+        fused = optimize_model(str(draft), "bert", optimization_options=settings, opt_level=0)
         fused.save_model_to_file(str(path), use_external_data_format=True)
         return ir.passes.PassResult(onnx_files.load(path), modified=True)

@@ -143,7 +143,8 @@ class Reducer:
         if not self._trials:
             return "There are no trials to check it on."
         try:
-            onnx.checker.check_model(onnx_files.save_draft(fused), full_check=True)
+            draft = onnx_files.save_draft(fused)
+            onnx.checker.check_model(draft, full_check=True)
             runner = self._twin(fused)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RunError) as error:
             return gist(error)

@@ -1,6 +1,7 @@
 """The child's side of the protocol in `modelkiln.contract.steps`."""
 
 import faulthandler
+import gc
 import logging
 import os
 import sys
@@ -14,6 +15,8 @@ from modelkiln.conversion.process import sandbox, warm_up
 _IDLE_SECONDS = 0.1  # In a burst, the next job comes before a rehearsal could help.
 # The original runs beside the export, and needs the interpreter back after each of its many short operations.
 _SWITCH_SECONDS = 0.0005
+# Graphs are millions of small objects that all live on, and at the default rate collections take a tenth of the time.
+_COLLECTION_THRESHOLDS = (50_000, 20, 100)
 _NICENESS = 10  # Requests and heartbeats come first, on a machine that does both.
 
 
@@ -24,6 +27,7 @@ def main(channel: int, log: int) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
     logging.getLogger("modelkiln").setLevel(logging.INFO)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
     os.nice(_NICENESS)
     with os.fdopen(channel, "rb") as requests, os.fdopen(channel, "wb", closefd=False) as events:
 

@@ -45,11 +45,13 @@ class EdgeTrials:
         self._is_large = _elements(call.feed) > _LARGE * self._batch
         # Large outputs from small inputs, as of an encoder of ids, mean much work for each element.
         self._growth = max(_elements(call.expected) // max(_elements(call.feed), 1), 1)
+        self._accepted = [trial.first.input_sizes for trial in ordinary]
         self._has_timed_out = False
 
     def __iter__(self) -> Iterator[Trial]:
         rows = 1 if self._is_large else self._batch if self._shapes.own_batch else _ROWS
-        if self._shapes.batched and rows < self._batch and self._at({BATCH: rows}):
+        is_known = self._shapes.at(self._sizes | {BATCH: rows}) in self._accepted
+        if self._shapes.batched and rows < self._batch and (is_known or self._at({BATCH: rows})):
             self._feed, self._batch = self._resized({BATCH: rows}), rows
             self._sizes[BATCH] = rows
         yield from self._on_values()

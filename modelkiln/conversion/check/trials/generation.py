@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from modelkiln.conversion.core.tensors import BATCH, Tensors
 from modelkiln.conversion.core.trial import Trial
 
 _BATCH_SIZES = (1, 4, 8)
+_FEWER_ROWS = (1, 2, 3)  # For examples that are so large that the usual batches would pass `_MAX_ELEMENTS`.
 _STYLES = (values.UNIT, values.SIGNED, values.WIDE)
 # Odd sizes, which no stride divides, alternate with the round ones that a U-Net insists on.
 _AREAS = ((32, 48), (37, 29), (45, 54), (64, 64), (96, 64), (64, 128), (131, 157), (224, 224), (256, 256), (512, 512))
@@ -31,8 +33,9 @@ _LENGTHS = (
 _SOUND_LENGTHS = ((4001, 2), (16000, 2), (8192, 2), (48000, 2))
 _RATIOS = (2, 3, 4, 8)  # Between two inputs' sizes, as when an upscaler also takes a plainly enlarged image.
 _SHARES_OF_SAVED = (1, 0.7, 1.5, 0.5, 2, 0.75)
-_MAX_ELEMENTS = 2**24  # Where the batch grows with the other free axes.
-_MAX_TIMEOUTS = 2
+_MAX_ELEMENTS = 2**24  # In the inputs of one call.
+_COSTLY_ELEMENTS = 2**12
+_ABOUT_SHAPES = re.compile("incompatible shapes|dimensions? .*match|broadcast|must match the size", re.IGNORECASE)
 _MAX_SAMPLE_TRIALS = 12
 _SECONDS_FOR_STRUCTURES = 10
 
@@ -56,8 +59,10 @@ class _Sizing:
 def batch_sizes(shapes: InputShapes) -> list[int]:
     if not shapes.batched:
         return [1] * len(_STYLES)
-    beyond = [shapes.own_batch + 1] if shapes.own_batch and shapes.own_batch >= max(_BATCH_SIZES) else []
-    return [*_BATCH_SIZES, *beyond]
+    one = sum(math.prod(size for size in shapes.shapes[name] if isinstance(size, int)) for name in shapes.batched)
+    sizes = _BATCH_SIZES if one * max(_BATCH_SIZES) <= _MAX_ELEMENTS else _FEWER_ROWS
+    beyond = [shapes.own_batch + 1] if shapes.own_batch and shapes.own_batch >= max(sizes) else []
+    return [*sizes, *beyond]
 
 
 def trials_from_samples(samples: Samples, reference: Reference, batches: Sequence[int]) -> list[Trial]:
@@ -125,8 +130,9 @@ class TrialGenerator:
     def __init__(self, reference: Reference, usages: dict[str, Usage]) -> None:
         self._reference, self._usages = reference, usages
         self._original, self._shapes = reference.original, reference.shapes
-        self._seed = self._timeouts = 0
+        self._seed, self._has_timed_out = 0, False
         self._refusal: RunError | None = None
+        self._of_sizes: set[str] = set()  # Refusals, without their numbers, that every style has met at some sizes.
         self._poor: list[Trial] = []
         self._structures: dict[str, Structure] = {}
 
@@ -227,9 +233,11 @@ class TrialGenerator:
         sizes = self._sizes(self._reference.rows_needed(batch), sizing)
         if sizing.batch_is_a_length and sum(map(math.prod, sizes.values())) > _MAX_ELEMENTS:
             return []
+        refusals, is_costly = list[str](), sum(map(math.prod, sizes.values())) > _COSTLY_ELEMENTS
         for style in styles:
-            if self._timeouts >= _MAX_TIMEOUTS:
-                break
+            # A model may refuse its inputs' sizes only in its last layer, and then does so for any values.
+            if self._has_timed_out or (is_costly and self._of_sizes.intersection(refusals)):
+                return []
             feeds = [self._feed(sizes, style) for _ in range(SHORT_SEQUENCE if self._shapes.is_a_stream else 1)]
             _log.info("Trying %s at %s", style.name, sizes)
             try:
@@ -240,12 +248,15 @@ class TrialGenerator:
                 raise
             except RunError as error:
                 _log.info("The original refuses that: %s", error)
-                self._timeouts += isinstance(error, RunTimeout)
+                self._has_timed_out = isinstance(error, RunTimeout)
+                refusals.append(re.sub(r"\d+", "", str(error)))
                 self._refusal = self._refusal or error
                 continue
             if not self._is_poor(trial.calls[-1].expected):  # A stream may give nothing until its window is full.
                 return [trial]
             self._poor.append(trial)
+        if len(refusals) == len(styles) > 1 and len(set(refusals)) == 1 and _ABOUT_SHAPES.search(refusals[0]):
+            self._of_sizes.add(refusals[0])
         return []
 
     def _feed(self, sizes: dict[str, list[int]], style: values.Style) -> Tensors:

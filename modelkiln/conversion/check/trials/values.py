@@ -179,6 +179,12 @@ def _picture(random: np.random.Generator, height: int, width: int, channels: int
     for number in range(8):
         centre, radius = random.random(2), random.uniform(0.08, 0.35, 2)
         down, across = np.abs(y - centre[0]) / radius[0], np.abs(x - centre[1]) / radius[1]
-        inside = down**2 + across**2 < 1 if number % 2 else np.maximum(down, across) < 1
-        picture[inside] = random.random(channels)
+        rows, columns = _span(down[:, 0] < 1), _span(across[0] < 1)
+        inside = down[rows] ** 2 + across[:, columns] ** 2 < 1 if number % 2 else np.ones((1, 1), bool)
+        np.copyto(picture[rows, columns], random.random(channels), where=inside[..., None])
     return 0.9 * picture + 0.1 * random.random(picture.shape)
+
+
+def _span(is_inside: Array) -> slice:
+    first = int(is_inside.argmax())
+    return slice(first, first + int(is_inside.sum()))

@@ -12,6 +12,7 @@ from modelkiln.conversion.core.onnx_runner import OnnxRunner
 from modelkiln.conversion.core.operators import is_random, random_nodes
 from modelkiln.conversion.core.original import Original, Untouched
 from modelkiln.conversion.core.runner import Intermediate
+from modelkiln.conversion.core.scratch import release_unused
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.passes import (
@@ -40,6 +41,8 @@ class OnnxOriginal(Original):
         self.signature, self._seconds = signature, context.limits.trial_seconds
         self._found, self._scratch = found, context.scratch
         self._runners: dict[tuple[tuple[str, ...], tuple[str, ...]], OnnxRunner] = {}
+        declared = {value.name for value in upload.graph.outputs}
+        self._inner_outputs = [name for name in signature.output_names if name not in declared]
         LowerIrVersionPass()(upload)
         if 0 < (opset := opset_of(upload)) < _OLDEST_RUNNABLE_OPSET:
             upload = ChangeOpsetPass(_OLDEST_RUNNABLE_OPSET)(upload).model
@@ -71,7 +74,9 @@ class OnnxOriginal(Original):
     def untouched(self) -> Untouched | None:
         if not self._runs_as_uploaded:
             return None
-        path = as_uploaded(self._found, self._scratch, self.signature.output_names)
+        path = as_uploaded(self._found, self._scratch, self._inner_outputs)
+        self._runners.clear()  # They are seldom needed again, and each has the weights.
+        release_unused(onnx_files.weight_bytes(self._model))
         return Untouched(_WithConstants(OnnxRunner(path, self._seconds, literal=True), self._constants))
 
     def _runner(self, inputs: Sequence[str], outputs: Sequence[str]) -> OnnxRunner:

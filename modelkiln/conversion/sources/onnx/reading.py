@@ -14,6 +14,7 @@ from onnx import external_data_helper, numpy_helper
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.contract.filenames import relative_path
 from modelkiln.conversion.core import onnx_files
+from modelkiln.conversion.core.scratch import LARGE_WEIGHTS, release_unused
 from modelkiln.conversion.passes import InlinePass, LiftConstantsPass
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.refusals import refuse_pointers
@@ -28,6 +29,15 @@ def invalid(found: FoundModel, error: BaseException) -> ModelkilnError:
 
 def read_model(found: FoundModel, scratch: Path) -> ir.Model:
     """The upload, with its functions inlined and its nodes in order. Its arithmetic is untouched."""
+    model = _parsed(found, scratch)
+    if (size := found.main.path.stat().st_size) >= LARGE_WEIGHTS:  # In a file, the weights take no memory.
+        count, model = model.graph.meta[STORED_WEIGHTS], onnx_files.load(onnx_files.save_draft(model))
+        model.graph.meta[STORED_WEIGHTS] = count
+        release_unused(size)
+    return model
+
+
+def _parsed(found: FoundModel, scratch: Path) -> ir.Model:
     try:
         proto = onnx.load_from_string(found.main.path.read_bytes())
     except DecodeError as error:
@@ -54,14 +64,13 @@ def read_model(found: FoundModel, scratch: Path) -> ir.Model:
     return model
 
 
-def as_uploaded(found: FoundModel, scratch: Path, outputs: Sequence[str]) -> Path:
+def as_uploaded(found: FoundModel, scratch: Path, further: Sequence[str]) -> Path:
     """A file of the upload that ONNX Runtime can be given as it is, but for further outputs and its weights' paths."""
-    proto, folder = onnx.load_from_string(found.main.path.read_bytes()), scratch / "external"
-    declared = {value.name for value in proto.graph.output}
-    if not found.also_read and declared.issuperset(outputs):
+    if not (found.also_read or further):
         return found.main.path
+    proto, folder = onnx.load_from_string(found.main.path.read_bytes()), scratch / "external"
     _gather_external_data(proto, found, folder)
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs if name not in declared)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in further)
     folder.mkdir(exist_ok=True)
     (path := folder / "upload.onnx").write_bytes(proto.SerializeToString())
     return path

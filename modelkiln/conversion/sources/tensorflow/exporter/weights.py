@@ -3,6 +3,7 @@
 TensorFlow's optimiser and tf2onnx copy the graph many times, and neither takes one past 2 GB.
 """
 
+import numpy as np
 import onnx_ir as ir
 import tensorflow as tf
 
@@ -41,8 +42,16 @@ def set_aside(graph: Graph) -> dict[str, ir.TensorProtocol]:
             and node.attr["dtype"].type in _PLAIN_TYPES
             and only_feeds_layers(node.name)
         ):
-            array = tf.make_ndarray(node.attr["value"].tensor)
-            if array.nbytes > INLINE_BYTES:
-                weights[f"{node.name}:0"] = ir.tensor(array, name=f"{node.name}:0")
-                graph.put(make_placeholder(node.name, node.attr["dtype"].type, array.shape))
+            tensor = _lazy_tensor(node)
+            if tensor.nbytes > INLINE_BYTES:
+                weights[f"{node.name}:0"] = tensor
+                graph.put(make_placeholder(node.name, node.attr["dtype"].type, tensor.shape.numpy()))
     return weights
+
+
+def _lazy_tensor(constant: Node) -> ir.LazyTensor:
+    """A tensor that is read from the node each time that it is needed, so that no copy of it stays in memory."""
+    proto = constant.attr["value"].tensor
+    dtype = ir.DataType.from_numpy(np.dtype(tf.as_dtype(proto.dtype).as_numpy_dtype))
+    shape = ir.Shape([size.size for size in proto.tensor_shape.dim])
+    return ir.LazyTensor(lambda: ir.tensor(tf.make_ndarray(proto)), dtype, shape, name=f"{constant.name}:0")

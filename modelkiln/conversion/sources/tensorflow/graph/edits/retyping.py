@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, Protocol, TypeVar
 
 import tensorflow as tf
@@ -58,9 +59,10 @@ class Retyping(Generic[Value]):
                 node.ClearField("experimental_type")
                 carried = self._carry(node, position, value)
                 if carried is None:
-                    carried = self.on_use(scope, node, value)
+                    count, carried = len(scope.nodes), self.on_use(scope, node, value)
                     # Its replacement already takes the new type.
-                    added = (other for other in scope.nodes.values() if other.name.startswith(f"{name}/retyped/"))
+                    newest = islice(reversed(scope.nodes.values()), max(len(scope.nodes) - count, 0))
+                    added = (other for other in newest if other.name.startswith(f"{name}/retyped/"))
                     done.update(
                         (other.name, at) for other in (scope.nodes[name], *added) for at in range(len(other.input))
                     )
