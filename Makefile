@@ -8,7 +8,7 @@ TORCH := torch==2.14.1 torchvision==0.29.1 sentence-transformers==6.3.0 timm==1.
 # The quick parts of the sweeps and of the probes, and the tests that generate their models.
 SAMPLES := $(wildcard tests/test_sweep*.py tests/conversion/test_*_probes.py tests/conversion/test_*_properties.py)
 # The tests that spend their time in starting, killing and waiting for processes.
-DEPLOYMENTS := tests/test_command_line.py tests/test_gpus.py $(patsubst %,tests/service/test_%.py,folders_and_code gpu_workers many_machines processes resilience)
+DEPLOYMENTS := tests/test_command_line.py tests/test_gpus.py $(patsubst %,tests/service/test_%.py,folders_and_code gpu_workers many_machines processes recovery resilience sharing)
 # Models that keep state, whose check is long sequences of calls.
 STATE := $(wildcard tests/*/test_state*.py) tests/conversion/test_decoders.py tests/triton/test_sequences.py
 # In the files' own order, since by default a file of a few slow tests would come last and run alone.

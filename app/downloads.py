@@ -50,7 +50,7 @@ async def send_file(request: Request, storage: Storage, job: JobRow, file: Store
     if span:
         headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{file['size']}"
     headers["Content-Length"] = str(len(span) if span else file["size"])
-    headers["Content-Disposition"] = f'attachment; filename="{quote(PurePosixPath(file["name"]).name)}"'
+    headers["Content-Disposition"] = _disposition(PurePosixPath(file["name"]).name)
     status = 206 if span else 200
     media_type = _MEDIA_TYPES.get(file["name"], _BINARY)
     if request.method == "HEAD":
@@ -59,6 +59,12 @@ async def send_file(request: Request, storage: Storage, job: JobRow, file: Store
         return StreamingResponse(await storage.stream(file["key"], span), status, headers, media_type)
     except FileNotFoundError as error:  # Deleted since it was looked up.
         raise no_such_job(job.id) from error
+
+
+def _disposition(name: str) -> str:
+    """The header of RFC 6266: a plain name for every client, and the true one for those that read `filename*`."""
+    plain = re.sub(r"[^\w .+=,()-]", "_", name, flags=re.ASCII)
+    return f'attachment; filename="{plain}"' + f"; filename*=UTF-8''{quote(name, safe='')}" * (plain != name)
 
 
 def _requested_span(header: str, size: int) -> range | None:

@@ -5,6 +5,7 @@ import gc
 import signal
 import sys
 import threading
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from types import FrameType
@@ -16,6 +17,7 @@ from fastapi_offline import FastAPIOffline
 
 import modelkiln
 from app import problems
+from app.caching import NoStoreMiddleware
 from app.prefix import RootPathMiddleware
 from app.routes import artifacts, events, jobs, metrics, page, synchronous, system
 from app.watcher import Watcher
@@ -37,7 +39,7 @@ async def _lifespan(_app: FastAPI) -> AsyncIterator[dict[str, Any]]:
     watcher = Watcher(parts.jobs)
     _close_when_signalled(watcher)
     polling = asyncio.create_task(watcher.run())
-    yield {"parts": parts, "watcher": watcher}
+    yield {"parts": parts, "watcher": watcher, "open_bodies": Counter[str]()}
     polling.cancel()
 
 
@@ -78,4 +80,5 @@ if _settings.cors_origins:
         allow_headers=["*"],
         expose_headers=["Content-Disposition", "Content-Range", "ETag", "Location", "Retry-After"],
     )
+app.add_middleware(NoStoreMiddleware)
 app.add_middleware(RootPathMiddleware, prefix=_settings.root_path)

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from modelkiln.contract.errors import REPORT_IT, ErrorCode, Failure, ModelkilnError
+from modelkiln.service.jobs import QueueFull
 
 _MEDIA_TYPE = "application/problem+json"
 _READ_THE_REFERENCE = "The page at /docs describes every route."
@@ -29,10 +30,6 @@ _STATUS: dict[ErrorCode, int] = {
 _RETRY = {"Retry-After": "5"}
 
 _log = logging.getLogger(__name__)
-
-
-class QueueFull(ModelkilnError):
-    """The error for a job that is refused because too many are queued. It is answered with 429."""
 
 
 class Problem(Failure):
@@ -79,7 +76,7 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_request: Request, error: RequestValidationError) -> Response:
-        message = "; ".join(f"{' '.join(map(str, entry['loc']))}: {entry['msg']}" for entry in error.errors())
+        message = "; ".join(f"{' '.join(map(str, entry['loc']))}: {entry['msg']}" for entry in error.errors()[:8])
         return problem(Failure(code="invalid_request", message=f"{message}.", hint=_READ_THE_REFERENCE), 422)
 
     @app.exception_handler(HTTPException)

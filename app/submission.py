@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import uuid
+from collections.abc import Callable
 from typing import Annotated
 
 import anyio
@@ -10,8 +11,7 @@ from fastapi import Header, Request
 from fastapi.concurrency import run_in_threadpool
 from obstore.exceptions import BaseError
 
-from app import uploads
-from app.problems import QueueFull
+from app import bodies, uploads
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
 from modelkiln.contract.steps import Step
@@ -38,42 +38,39 @@ IdempotencyKey = Annotated[
 async def submit(request: Request, parts: Parts, owner: str, step: Step, key: str | None) -> JobRow:
     boundary, upload_id = uploads.boundary_of(request, parts.settings), uuid.uuid4().hex
     prefix = upload_prefix(upload_id)
-    await run_in_threadpool(_prepare_upload, parts, owner, key, prefix)
+    await run_in_threadpool(_admit, parts, owner, key, int(request.headers.get("content-length", 0)))
     job = None
     try:
-        submission = await uploads.receive(request, boundary, upload_id, parts.storage, parts.settings)
+        with bodies.counted(request, owner, parts.settings):
+            await run_in_threadpool(parts.remover.expect, prefix, parts.settings.upload_seconds)
+            submission = await uploads.receive(request, boundary, upload_id, parts)
         job = await run_in_threadpool(_queue, parts, owner, step, submission.upload, submission.options, key, [prefix])
         return job
     finally:
-        if (
-            job is None or job.upload_id != upload_id
-        ):  # Refused, broken off, or a retry of a request that has its files.
+        # It was refused or broken off, or it is a retry of a request that has its files.
+        if job is None or job.upload_id != upload_id:
             with anyio.CancelScope(shield=True):
-                await run_in_threadpool(_discard, parts, prefix)
+                await run_in_threadpool(_discard, parts.remover.discard_upload, upload_id)
 
 
-def resubmit(parts: Parts, earlier: JobRow, options: Options, key: str | None) -> JobRow:
-    _check_queue_limit(parts, earlier.owner, key)
-    return _queue(parts, earlier.owner, "convert", earlier.upload, options, key, [])
+def resubmit(parts: Parts, earlier: JobRow, options: bytes, key: str | None) -> JobRow:
+    _admit(parts, earlier.owner, key, 0)
+    return _queue(parts, earlier.owner, "convert", earlier.upload, Options.parse(options), key, [])
 
 
-def _prepare_upload(parts: Parts, owner: str, key: str | None, prefix: str) -> None:
-    _check_queue_limit(parts, owner, key)
-    parts.remover.expect(prefix, parts.settings.upload_seconds)
+def _admit(parts: Parts, owner: str, key: str | None, size: int) -> None:
+    """Refuse a request before its body is read, if there is no room for its files or its job."""
+    if not parts.jobs.made_by(owner, key):
+        parts.disk.require_room(size)
+        parts.jobs.require_room(owner)
+    parts.disk.restore_ballast()
 
 
-def _check_queue_limit(parts: Parts, owner: str, key: str | None) -> None:
-    limit = parts.settings.max_queued_jobs
-    if parts.jobs.queued_count() >= limit and not parts.jobs.made_by(owner, key):
-        hint = "Send it again after the time in Retry-After, or have more workers started."
-        raise QueueFull("busy", f"The queue is full, with {limit:,} jobs waiting.", hint)
-
-
-def _discard(parts: Parts, prefix: str) -> None:
+def _discard(delete: Callable[[str], None], name: str) -> None:
     try:
-        parts.remover.discard(prefix)
+        delete(name)
     except Exception as error:
-        _log.warning("%s is left for a worker to delete: %s", prefix, error)
+        _log.warning("%s is left for a worker to delete: %s", name, error)
 
 
 def _queue(
@@ -91,7 +88,7 @@ def _queue(
             cache.fill_from(draft, earlier, parts.storage)
     job = parts.jobs.add(draft, [*prefixes, *[copies] * bool(draft.cached)])
     if earlier:
-        _discard(parts, copies)  # Unless the job has taken them.
+        _discard(parts.remover.discard, copies)  # Unless the job has taken them.
     if job.id == draft_id:
         _log.info("Job %s was accepted", job.id)
         if not job.cached:

@@ -14,15 +14,19 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
+from app.bodies import chunks_of
 from modelkiln.contract.errors import ModelkilnError, nearest
 from modelkiln.contract.filenames import relative_path
 from modelkiln.contract.options import Options
+from modelkiln.service.parts import Parts
 from modelkiln.service.remote_files import files_at
 from modelkiln.service.settings import Settings
-from modelkiln.service.storage import FileWriter, Storage, upload_prefix
+from modelkiln.service.storage import FileWriter, upload_prefix
 from modelkiln.service.tables import StoredFile, UploadRow
 
-_BATCH_BYTES = 2**20  # Larger batches hold the interpreter lock long enough to delay other requests.
+_BATCH_BYTES = (
+    2**18
+)  # A stalled upload holds its batch. Larger ones also delay other requests, by the interpreter lock.
 _HOW_TO_SEND = "Send multipart/form-data with each file in a part called `files`: curl -F files=@model.h5 …"
 _FILE = {"type": "string", "format": "binary"}
 _PARTS: dict[str, dict[str, Any]] = {
@@ -68,15 +72,13 @@ def boundary_of(request: Request, settings: Settings) -> bytes:
     return parameters[b"boundary"]
 
 
-async def receive(
-    request: Request, boundary: bytes, upload_id: str, storage: Storage, settings: Settings
-) -> Submission:
+async def receive(request: Request, boundary: bytes, upload_id: str, parts: Parts) -> Submission:
     """Store the request's files under the upload's prefix."""
-    form = _FormReceiver(upload_id, storage, settings)
+    form, settings = _FormReceiver(upload_id, parts), parts.settings
     try:
         parser = form.parser(boundary)
         batch, received = bytearray(), 0
-        async for chunk in request.stream():
+        async for chunk in chunks_of(request, settings):
             batch += chunk
             received += len(chunk)
             _check_size(received, settings)
@@ -108,8 +110,8 @@ def check_options_size(size: int, settings: Settings) -> None:
 class _FormReceiver:
     """The multipart parser's callbacks, which stream files into storage and collect the text parts."""
 
-    def __init__(self, upload_id: str, storage: Storage, settings: Settings) -> None:
-        self._storage, self._settings = storage, settings
+    def __init__(self, upload_id: str, parts: Parts) -> None:
+        self._storage, self._settings, self._disk = parts.storage, parts.settings, parts.disk
         self._upload_id = upload_id
         self._stored: dict[str, list[StoredFile]] = {"files": [], "samples": []}
         self._options: Options | None = None
@@ -157,7 +159,9 @@ class _FormReceiver:
         self._field = disposition.get(b"name", b"").decode(errors="replace").removesuffix("[]")
         filename = disposition.get(b"filename", b"").decode(errors="replace")
         if self._field not in _PARTS:
-            message = f"There is no part called {self._field!r}; the nearest is {nearest(self._field, _PARTS)[0]!r}."
+            message = (
+                f"There is no part called {self._field[:64]!r}; the nearest is {nearest(self._field, _PARTS)[0]!r}."
+            )
             raise ModelkilnError("invalid_request", message, _HOW_TO_SEND)
         if self._field == "options" and self._options:
             raise ModelkilnError("invalid_request", "`options` was sent twice.", "Send it once.")
@@ -183,7 +187,7 @@ class _FormReceiver:
             _check_size(file.size + sum(stored["size"] for stored in self._stored["files"]), self._settings)
             self._writer = self._new_writer(self._reserve(file.name))
             for data in file.content():
-                self._writer.write(data)
+                self._write(data)
             self._stored["files"].append(self._writer.finish())
 
     def _reserve(self, filename: str) -> str:
@@ -197,6 +201,7 @@ class _FormReceiver:
 
     def _write(self, data: bytes) -> None:
         if self._writer:
+            self._disk.require_room(len(data))  # Other uploads may have taken what was there at the start.
             self._writer.write(data)
         elif self._field in ("options", "urls"):
             self._text += data

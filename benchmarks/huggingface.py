@@ -22,7 +22,7 @@ from PIL import Image
 
 import modelkiln
 from benchmarks import service
-from benchmarks.speed import REST_SECONDS, deployment, stage_seconds
+from benchmarks.runs import REST_SECONDS, deployment, stage_seconds
 from modelkiln.public.hub import fetch
 
 # With Optimum's name for each one's task, since it cannot infer that from a folder.

@@ -65,7 +65,7 @@ def convert(http: httpx.Client, path: Path) -> httpx.Response:
 def ours(http: httpx.Client, worker: int, path: Path) -> Run:
     """From the first byte uploaded to the last byte downloaded. The job is deleted, so no later one is cached."""
     time.sleep(REST_SECONDS)
-    before, (spare,) = _stage_seconds(http), service.conversions_of(worker)
+    before, (spare,) = stage_seconds(http), service.conversions_of(worker)
     at_rest, workspace = service.counter(spare, "status", "VmRSS") / 1024, Path(f"/proc/{spare}/cwd").resolve().parent
     with (
         service.sampling(lambda: service.counter(spare, "status", "VmHWM") / 1024, 0.05) as memory,
@@ -76,7 +76,7 @@ def ours(http: httpx.Client, worker: int, path: Path) -> Run:
         seconds = time.perf_counter() - started
     job = http.get(answer.headers["location"]).json()
     http.delete(answer.headers["location"]).raise_for_status()
-    return Run(seconds, max(memory), answer.content, _stage_seconds(http) - before, at_rest, max(disk, default=0), job)
+    return Run(seconds, max(memory), answer.content, stage_seconds(http) - before, at_rest, max(disk, default=0), job)
 
 
 def _written_bytes(workspace: Path) -> int:
@@ -84,7 +84,7 @@ def _written_bytes(workspace: Path) -> int:
     return sum(file.lstat().st_size for name in ("scratch", "output") for file in (workspace / name).rglob("*"))
 
 
-def _stage_seconds(http: httpx.Client) -> Counter[str]:
+def stage_seconds(http: httpx.Client) -> Counter[str]:
     sums = re.findall(r'duration_seconds_sum\{stage="(\w+)"\} (\S+)', http.get("/metrics").text)
     return Counter({stage: float(seconds) for stage, seconds in sums})
 

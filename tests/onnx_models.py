@@ -13,15 +13,18 @@ def doubling(factor=2.0):
     ).SerializeToString()
 
 
+ENDLESS = """
+    g (float[N, 3] x) => (float[N, 3] y) <bool always = {1}> {
+        y = Loop("", always, x) <body = body (int64 i, bool go, float[N, 3] v) => (bool again, float[N, 3] w) {
+            again = Identity(go)
+            w = Neg(v)
+        }>
+    }"""
+
+
 def endless():
     """Keeps a job running until it is stopped."""
-    return parse("""
-        g (float[N, 3] x) => (float[N, 3] y) <bool always = {1}> {
-            y = Loop("", always, x) <body = body (int64 i, bool go, float[N, 3] v) => (bool again, float[N, 3] w) {
-                again = Identity(go)
-                w = Neg(v)
-            }>
-        }""").SerializeToString()
+    return parse(ENDLESS).SerializeToString()
 
 
 def saved(folder, graph, opset=17, **weights):

@@ -50,8 +50,8 @@ app.conf.task_queues = [Queue(name, routing_key=name) for name in _first_queues]
 app.conf.task_default_queue = _first_queues[0]
 
 
-def run_job(job_id: str) -> None:
-    _executor.run(job_id)
+def run_job(task: Any, job_id: str) -> None:
+    _executor.run(job_id, task.request.delivery_info["routing_key"])
 
 
 def _describe() -> WorkerDescription:
@@ -69,7 +69,8 @@ def _on_setup_logging(**_details: Any) -> None:
     """Keep our logging configuration. With a receiver for this signal, Celery leaves logging as it is."""
 
 
-def _on_init(**_details: Any) -> None:
+def _on_init(sender: Any, **_details: Any) -> None:
+    _settings.concurrency = sender.concurrency  # Celery's own flag may have changed it, and it divides the memory.
     try:
         _worker.sandbox = sandbox = _children.warm_up()
     except OSError as error:
@@ -109,7 +110,7 @@ def _on_shutdown(**_details: Any) -> None:
     _parts.workers.withdraw(_worker.id)
 
 
-app.task(name=RUN_JOB)(run_job)
+app.task(name=RUN_JOB, bind=True)(run_job)
 signals.setup_logging.connect(_on_setup_logging)
 signals.worker_init.connect(_on_init)
 signals.worker_ready.connect(_on_ready)

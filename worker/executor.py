@@ -43,12 +43,15 @@ class Executor:
         """Let running jobs go on for the drain time, then put them back in the queue."""
         self._give_up_at = min(self._give_up_at, time.monotonic() + self._parts.settings.drain_seconds)
 
-    def run(self, job_id: str) -> None:
-        logs.current_job.set(job_id)
-        lease = self._with_database_retries(lambda: self._parts.leases.claim(job_id, self._capabilities.queues))
+    def run(self, job_id: str, queue: str) -> None:
+        """Answer a message about one job by running the job of that queue whose turn it is."""
+        if queue not in self._capabilities.queues:
+            return
+        lease = self._with_database_retries(lambda: self._parts.leases.claim_next(job_id, queue))
         if not isinstance(lease, Lease):
             return
-        _log.info("Attempt %d at the %s step of job %s", lease.attempt, lease.step, job_id)
+        logs.current_job.set(lease.job_id)
+        _log.info("Attempt %d at the %s step of job %s", lease.attempt, lease.step, lease.job_id)
         reporter = Reporter(self._parts.leases, lease)
         # Clearing up waits until the result is recorded, since a client is waiting for that.
         with contextlib.ExitStack() as clearing:

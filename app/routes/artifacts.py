@@ -37,7 +37,7 @@ async def download_artifact(
         and request.method == "GET"
         and (url := await service.storage.signed_url(file["key"], seconds))
     ):
-        return RedirectResponse(url, headers={"Cache-Control": "no-store"})
+        return RedirectResponse(url)
     return await send_file(request, service.storage, job, file)
 
 

@@ -6,13 +6,12 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import StringConstraints
 
-from app import uploads
+from app import bodies, uploads
 from app.dependencies import JobWatcher, Owner, Service
 from app.job_responses import job_response, job_responses, location, wait_for
 from app.submission import IdempotencyKey, resubmit, submit
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.job import Job, JobPage, Status
-from modelkiln.contract.options import Options
 from modelkiln.service.jobs import checked_id, no_such_job
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -76,10 +75,11 @@ async def rerun_job(
     """Convert the same upload as a new job. The body holds the new options, which replace the old ones."""
     earlier = await run_in_threadpool(service.jobs.get, owner, job_id)
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        uploads.check_options_size(len(body), service.settings)
-    job = await run_in_threadpool(resubmit, service, earlier, Options.parse(bytes(body)), idempotency_key)
+    with bodies.counted(request, owner, service.settings):
+        async for chunk in bodies.chunks_of(request, service.settings):
+            body += chunk
+            uploads.check_options_size(len(body), service.settings)
+    job = await run_in_threadpool(resubmit, service, earlier, bytes(body), idempotency_key)
     response.headers["Location"] = location(request, job)
     return await job_response(request, service, job)
 

@@ -1,5 +1,9 @@
 """The commands and their flags. Each imports its work when it runs, so that `--help` is quick."""
 
+import io
+import platform
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,6 +43,18 @@ Task = Annotated[str | None, typer.Option(help="A Hugging Face model's head, suc
 Code = Annotated[str | None, typer.Option(metavar="true|FILE[:NAME]", help="Run the model's own code.")]
 Weights = Annotated[str | None, typer.Option(help="The file with the weights, if several could have them.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning about the check, and on any assumption.")]
+
+
+@app.callback()
+def _prepare(context: typer.Context) -> None:
+    # By default these signals end Python at once, and leave its temporary files behind.
+    for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has an encoding with few characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if context.invoked_subcommand in ("serve", "api", "worker", "doctor") and platform.system() != "Linux":
+        sys.exit(f"`modelkiln {context.invoked_subcommand}` needs Linux, so run it there, in WSL or in a container.")
 
 
 def _given(*, strict: bool, **named: Any) -> dict[str, Any]:

@@ -26,6 +26,9 @@ ErrorCode = Literal[
     "busy",
 ]
 
+LONGEST_TEXT = 4000  # Characters of a message, or of any other text in a report.
+_LONGEST_NAME = 300
+
 REPORT_IT = "This is a fault in Modelkiln, not in your request. Report it, with the job's job.log if there is one."
 ALLOW_CODE = "A service runs code only if its workers have MODELKILN_ALLOW_CODE=true and a complete sandbox."
 
@@ -47,6 +50,7 @@ class ModelkilnError(Exception):
     """The base of Modelkiln's exceptions. Its `failure` is what the user is shown."""
 
     def __init__(self, code: ErrorCode, message: str, hint: str, **details: Any) -> None:
+        message, hint = shortened(message), shortened(hint)
         super().__init__(message)
         self.failure = Failure(code=code, message=message, hint=hint, details=details)
 
@@ -68,14 +72,22 @@ def machine_fault(message: str) -> ModelkilnError:
 
 def nearest(wanted: str, known: Iterable[str], count: int = 3) -> list[str]:
     """The known names that a mistyped one most likely stands for, best first."""
-    return difflib.get_close_matches(wanted, list(known), n=count, cutoff=0)
+    by_their_ends = {name[-_LONGEST_NAME:]: name for name in known}  # Matching takes quadratic time.
+    matches = difflib.get_close_matches(wanted[-_LONGEST_NAME:], list(by_their_ends), n=count, cutoff=0)
+    return [by_their_ends[each] for each in matches]
+
+
+def shortened(text: str, limit: int = LONGEST_TEXT) -> str:
+    """Text that can be encoded, without its middle if it is too long. A sentence often ends in what matters."""
+    text = text if len(text) <= limit else f"{text[: limit * 3 // 4]}…{text[1 - limit // 4 :]}"
+    return text.encode(errors="backslashreplace").decode()
 
 
 def listed(names: Iterable[str], limit: int = 8) -> str:
     """Names joined with commas for a message, and cut short so that it stays readable."""
     every = list(names)
     rest = f" and {len(every) - limit} more" if len(every) > limit else ""
-    return ", ".join(every[:limit]) + rest
+    return ", ".join(shortened(name, _LONGEST_NAME) for name in every[:limit]) + rest
 
 
 def gist(error: BaseException, limit: int = 400) -> str:

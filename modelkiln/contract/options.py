@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from modelkiln.contract.errors import ModelkilnError, nearest
+from modelkiln.contract.option_limits import check_limits
 
 MIN_OPSET = 11
 DEFAULT_OPSET = 17
@@ -26,7 +27,7 @@ MAX_OPSET = 24
 EMBEDDING_OPSET = 18  # The first whose Resize can antialias, as Pillow does.
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+_BETWEEN_COMMAS = re.compile(r"(?:[^,\[]++|\[[^\]]*+\]?)++")  # Commas in brackets do not count.
 _NAME_WITH_SHAPE = re.compile(r"(?P<name>[^\[\]]+)\[(?P<shape>[^\[\]]*)\]")
 
 
@@ -38,7 +39,7 @@ def _split_names(value: Any) -> Any:
     if isinstance(value, dict):
         return [value]
     if isinstance(value, str):
-        return [name for name in _COMMA_OUTSIDE_BRACKETS.split(value) if name.strip()]
+        return [name for name in _BETWEEN_COMMAS.findall(value) if name.strip()]
     return value
 
 
@@ -81,7 +82,9 @@ class _KnownKeysOnly(BaseModel):
         if not isinstance(given, dict):
             return given
         for key in sorted(given.keys() - cls.model_fields.keys()):
-            raise ValueError(f"there is no key {key!r}; the nearest is {nearest(key.lower(), cls.model_fields)[0]!r}")
+            raise ValueError(
+                f"there is no key {key[:64]!r}; the nearest is {nearest(key.lower(), cls.model_fields)[0]!r}"
+            )
         return {key: value for key, value in given.items() if value is not None}
 
 
@@ -160,11 +163,12 @@ TensorRTOption = Annotated[
     Discriminator(_tensorrt_form),
 ]
 
-_ClassLabels = list[
-    Annotated[str, StringConstraints(pattern=r"^[^\r\n\x00]*$", max_length=512), Field(coerce_numbers_to_str=True)]
+_ClassLabel = Annotated[
+    str, StringConstraints(pattern=r"^[^\r\n\x00]*$", max_length=512), Field(coerce_numbers_to_str=True)
 ]
+_ClassLabels = Annotated[list[_ClassLabel], Field(fail_fast=True)]
 ClassLabels = Annotated[
-    Annotated[_ClassLabels, Tag("list")] | Annotated[dict[Name, _ClassLabels], Tag("outputs")],
+    Annotated[_ClassLabels, Tag("list")] | Annotated[dict[Name, _ClassLabels], Field(fail_fast=True), Tag("outputs")],
     Discriminator(lambda value: "outputs" if isinstance(value, dict) else "list"),
 ]
 
@@ -215,6 +219,7 @@ class PreprocessOptions(_KnownKeysOnly):
     embed: bool = Field(False, description="The result takes uint8 pictures, and resizes and scales them itself.")
 
 
+_PROBLEMS_SHOWN = 8
 _BOOKKEEPING = {"labels", "webhook"}
 
 
@@ -303,7 +308,8 @@ class Options(_KnownKeysOnly):
             text.encode(errors="replace") if isinstance(text, str) else text
         )  # Only bytes may have a byte-order mark.
         try:
-            return cls.model_validate(json.loads(content) if content.strip() else {})
+            check_limits(given := json.loads(content) if content.strip() else {})
+            return cls.model_validate(given)
         except ValidationError as error:
             raise _explain(error) from error
         except (ValueError, RecursionError) as error:
@@ -323,10 +329,14 @@ class Options(_KnownKeysOnly):
         return self.model_dump(mode="json", exclude_unset=True, exclude=_BOOKKEEPING)
 
 
+def _short(key: object) -> str:
+    return str(key)[:64]
+
+
 def _explain(error: ValidationError) -> ModelkilnError:
     problems = [
-        f"{'.'.join(map(str, ('options', *entry['loc'])))}: {entry['msg'].removeprefix('Value error, ')}"
-        for entry in error.errors()
+        f"{'.'.join(map(_short, ('options', *entry['loc'])))}: {entry['msg'].removeprefix('Value error, ')}"
+        for entry in error.errors(include_url=False, include_input=False)[:_PROBLEMS_SHOWN]
     ]
     problems = [re.sub(r"^options\.tensorrt\.(settings|switch[^:]*)", "options.tensorrt", text) for text in problems]
     problems = [re.sub(r"^(options\.triton\.labels)\.(list|outputs)", r"\1", text) for text in problems]

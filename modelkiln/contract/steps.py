@@ -134,7 +134,7 @@ class StepLimits(BaseModel):
     max_unpacked_bytes: int = 20 * 2**30
     max_files: int = 10_000
     trial_seconds: float = 60
-    job_memory_bytes: int | None = None  # None is three quarters of the machine's.
+    job_memory_bytes: int | None = None  # None is the default for a job that has the machine to itself.
     max_file_bytes: int = 50 * 2**30
 
 

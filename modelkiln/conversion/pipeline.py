@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from modelkiln.contract.bounds import bounded
 from modelkiln.contract.errors import REPORT_IT, Failure, ModelkilnError, gist, out_of_memory
 from modelkiln.contract.options import EMBEDDING_OPSET, Options
 from modelkiln.contract.report import Findings, Inspection, Report
@@ -54,6 +55,7 @@ from modelkiln.conversion.serving import backends
 from modelkiln.conversion.serving.batching import check_rows
 from modelkiln.conversion.serving.implicit_state import check_implicit_state
 from modelkiln.conversion.sources import load_source
+from modelkiln.conversion.sources.absurd_ends import refuse_absurd_ends
 from modelkiln.conversion.sources.asked_edits import asked_edits
 from modelkiln.conversion.sources.complex_ends import refuse_complex_ends
 from modelkiln.conversion.sources.interface import Context, Source
@@ -104,7 +106,7 @@ def _run_step(request: StepRequest, workspace: Workspace, announce: Announce, ho
     usual, tempfile.tempdir = tempfile.tempdir, str(workspace.scratch)
     try:
         with ExitStack() as cleanup:
-            return _Step(request, workspace, announce, hosts, cleanup).run()
+            return bounded(_Step(request, workspace, announce, hosts, cleanup).run())
     finally:
         tempfile.tempdir = usual
 
@@ -118,6 +120,10 @@ def _catch(work: Callable[[], None]) -> Failure | None:
     except MemoryError:
         _log.exception("Out of memory")
         return out_of_memory("The conversion ran out of memory.")
+    except RecursionError:
+        _log.exception("Nested too deeply")
+        message = "The model's layers, graphs or settings are nested too deeply to be read."
+        return Failure(code="limit_exceeded", message=message, hint="Keep them within 30 levels, and save it again.")
     except Exception as error:
         _log.exception("Failed unexpectedly")
         if isinstance(error, OSError) and error.errno in _FULL:
@@ -182,6 +188,7 @@ class _Step:
         findings.candidate_outputs = findings.candidate_outputs or source.original.signature.output_names
         findings.record(*asked_edits(source.original.signature, options))
         source, options = with_adapted_io(source, options, findings)
+        refuse_absurd_ends(source.original.signature, options)
         artifacts.describe(source.original.signature, findings)
         refuse_complex_ends(source.original.signature)
         return source, options

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,6 +17,7 @@ from modelkiln.isolation.aborts import ABORTS, abort_failure
 
 _TICK_SECONDS = 0.1
 _LONGEST_EVENT = 2**25
+_LONGEST_LOG = 2**22
 _OUT_OF_MEMORY = re.compile(r"std::bad_alloc|MemoryError|Memory allocation (still )?failed")
 
 # Called with each event, and with None several times a second in between.
@@ -62,6 +64,7 @@ class Child:
             outcome = self._read_until_outcome(request, seconds, watch)
         finally:
             self.stop()
+            _shorten(self.workspace.log)
         if outcome.report:
             self.workspace.report.write_text(outcome.report.model_dump_json(indent=2), encoding="utf-8")
         return outcome
@@ -138,3 +141,14 @@ class Child:
         raise Crash(
             Failure(code="internal_error", message=f"The conversion process crashed {where} ({cause}).", hint=REPORT_IT)
         )
+
+
+def _shorten(log: Path) -> None:
+    """Keep the beginning and the end of a log that libraries or uploaded code have flooded."""
+    if (size := log.stat().st_size) > _LONGEST_LOG:
+        with log.open("r+b") as file:
+            file.seek(size - _LONGEST_LOG // 4)
+            end = file.read()
+            file.seek(_LONGEST_LOG // 2)
+            file.write(f"\n[{size - 3 * _LONGEST_LOG // 4:,} bytes are left out.]\n".encode() + end)
+            file.truncate()

@@ -11,6 +11,7 @@ from modelkiln.contract.steps import FAILING_INPUT, Launch, Outcome, StageStarte
 from modelkiln.isolation import hardware
 from modelkiln.isolation.child import Crash
 from modelkiln.isolation.launcher import Launcher
+from modelkiln.isolation.system import require_linux
 from modelkiln.public.request import OnProgress, Paths, sample_files
 from modelkiln.service.settings import Settings
 
@@ -19,6 +20,7 @@ class LocalJob:
     """A job that runs on this machine without a service. Its files are in `folder`, which the caller removes."""
 
     def __init__(self, folder: Path, on_progress: OnProgress, settings: Settings | None = None) -> None:
+        require_linux("Working on a model on this machine")
         self._folder, self._on_progress, self._settings = folder.resolve(), on_progress, settings or Settings()
         self.artifacts: dict[str, Path] = {}
 

@@ -1,7 +1,9 @@
-"""The Celery application. Its messages carry only job ids; the database is the truth about a job."""
+"""The Celery application. A message only wakes a worker; the database is the truth about jobs and their order."""
 
 import logging
+import ssl
 from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
 
@@ -38,7 +40,7 @@ def _transport(settings: Settings) -> dict[str, Any]:
         # With emulation, a Redis outage during an acknowledgement leaves the worker alive but deaf. Without it
         # nothing is redelivered, which is the sweep's job anyway.
         return {
-            "broker_url": settings.broker_url.get_secret_value(),
+            **_address(settings.broker_url.get_secret_value()),
             "broker_transport_options": {"ack_emulation": False},
         }
     messages = str(settings.folder("broker/messages"))
@@ -52,6 +54,19 @@ def _transport(settings: Settings) -> dict[str, Any]:
             "polling_interval": 0.02,
         },
     }
+
+
+def _address(url: str) -> dict[str, Any]:
+    """A broker's URL as Celery's settings. Left to itself, kombu accepts any certificate for `rediss://`."""
+    parts = urlsplit(url)
+    if parts.scheme != "rediss":
+        return {"broker_url": url}
+    query = dict(parse_qsl(parts.query))
+    tls: dict[str, Any] = {key: query.pop(key) for key in list(query) if key.startswith("ssl_")}
+    is_verified = tls.get("ssl_cert_reqs", "").lower() not in ("none", "cert_none")
+    tls["ssl_cert_reqs"] = ssl.CERT_REQUIRED if is_verified else ssl.CERT_NONE
+    tls["ssl_check_hostname"] = is_verified and tls.get("ssl_check_hostname", "").lower() != "false"
+    return {"broker_url": parts._replace(query=urlencode(query)).geturl(), "broker_use_ssl": tls}
 
 
 class Dispatcher:

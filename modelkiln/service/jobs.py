@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import math
 import re
 import uuid
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from sqlalchemy import Engine, delete, func, select, update
 from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import aliased, joinedload, sessionmaker
+from sqlalchemy.orm import Session, aliased, joinedload, sessionmaker
 
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.job import UNFINISHED, Artifact, Delivery, Job, Status
@@ -19,8 +21,10 @@ from modelkiln.contract.steps import Step
 from modelkiln.service import counters
 from modelkiln.service.queues import CPU
 from modelkiln.service.tables import EventRow, GarbageRow, JobRow, LabelRow, StoredFile, UploadRow, now
+from modelkiln.service.turns import in_turn
 
 _WITH_UPLOAD = select(JobRow).options(joinedload(JobRow.upload))
+_QUEUE_LOCK = 0x6B696C6F
 _FILES_SHOWN = 100
 
 
@@ -58,13 +62,26 @@ def _identity_of(samples: list[StoredFile]) -> object:
     return [(file["name"], file["sha256"]) for file in samples or ()] or None
 
 
+class QueueFull(ModelkilnError):
+    """The error for a request that is refused because too many are waiting. It is answered with 429."""
+
+
+@dataclass(frozen=True)
+class QueueLimits:
+    """How many conversions and inspections may wait."""
+
+    in_all: float = math.inf
+    of_one_key: float = math.inf
+
+
 class JobStore:
     """The database operations with which the API adds, finds and cancels jobs.
 
     Every method that takes an id from a caller takes the owner, so that one caller never reaches another's job.
     """
 
-    def __init__(self, engine: Engine, resend_seconds: float) -> None:
+    def __init__(self, engine: Engine, resend_seconds: float, limits: QueueLimits | None = None) -> None:
+        self._limits = limits or QueueLimits()
         self._sessions = sessionmaker(engine, expire_on_commit=False)
         self._resend_after = timedelta(seconds=resend_seconds)
 
@@ -95,6 +112,11 @@ class JobStore:
                     hint = "Send it over a faster link, or have MODELKILN_UPLOAD_SECONDS raised."
                     raise ModelkilnError("limit_exceeded", "The upload took too long.", hint)
                 session.add(job)
+                session.flush()  # From here on SQLite lets nobody else write, and PostgreSQL needs a lock for that.
+                if not job.cached:
+                    if session.get_bind().dialect.name == "postgresql":
+                        session.execute(select(func.pg_advisory_xact_lock(_QUEUE_LOCK)))
+                    self._require_room(session, owner, coming=0)
                 counters.add(session, [counters.outcome("succeeded")] if job.cached else [])
         except IntegrityError as error:
             earlier = self.made_by(owner, key)
@@ -139,22 +161,30 @@ class JobStore:
         with self._sessions() as session:
             return list(session.scalars(query.order_by(order.desc()).limit(limit)))
 
-    def queued_count(self) -> int:
+    def require_room(self, owner: str) -> None:
+        """Raise `QueueFull` if one more job would not fit. Only `add` decides that for good."""
         with self._sessions() as session:
-            return session.scalar(select(func.count()).select_from(JobRow).filter_by(status="queued", queue=CPU)) or 0
+            self._require_room(session, owner, coming=1)
+
+    def _require_room(self, session: Session, owner: str, coming: int) -> None:
+        queued = select(JobRow.owner, func.count()).filter_by(status="queued", queue=CPU).group_by(JobRow.owner)
+        counts = {key: count for key, count in session.execute(queued)}  # noqa: C416  A result is no mapping.
+        hint = "Send it again after the time in Retry-After, or have more workers started."
+        if sum(counts.values()) + coming > self._limits.in_all:
+            raise QueueFull("busy", f"The queue is full, with {self._limits.in_all:,} jobs waiting.", hint)
+        if counts.get(owner, 0) + coming > self._limits.of_one_key:
+            raise QueueFull(
+                "busy", f"The queue is full for this key, with {self._limits.of_one_key:,} of its jobs waiting.", hint
+            )
 
     def positions(self, jobs: Sequence[JobRow]) -> dict[str, int]:
-        """Where each queued job stands in its queue, by id. 1 is next."""
-        ahead = aliased(JobRow)
-        count = select(func.count()).where(
-            ahead.status == "queued", ahead.queue == JobRow.queue, ahead.number < JobRow.number
-        )
-        numbers = [job.number for job in jobs if job.status == "queued"]
-        if not numbers:
+        """Where each queued job stands in its queue, by id. 1 is next. Another key's job may yet come before it."""
+        queues, wanted = {job.queue for job in jobs if job.status == "queued"}, {job.id for job in jobs}
+        if not queues:
             return {}
         with self._sessions() as session:
-            rows = session.execute(select(JobRow.id, count.scalar_subquery()).where(JobRow.number.in_(numbers)))
-            return {job_id: before + 1 for job_id, before in rows}
+            places = (each for queue in queues for each in enumerate(in_turn(session, queue), 1))
+            return {job_id: place for place, job_id in places if job_id in wanted}
 
     def cancel(self, owner: str, job_id: str) -> JobRow:
         """End an unfinished job. Its worker finds out at the next heartbeat, and kills the conversion."""

@@ -18,6 +18,7 @@ from modelkiln.contract.report import Report
 from modelkiln.contract.steps import Outcome, Stage, Step
 from modelkiln.service import counters
 from modelkiln.service.tables import EventRow, JobRow, StoredFile, UploadRow, now
+from modelkiln.service.turns import in_turn
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,19 @@ class Leases:
         self._sessions = sessionmaker(engine, expire_on_commit=False)
         self._length = timedelta(seconds=seconds)
 
+    def claim_next(self, job_id: str, queue: str) -> Lease | None:
+        """Take the job whose turn it is. A message about `job_id` says only that its queue has one more job.
+
+        A job that has lost an attempt may have to pause, and meanwhile only its own message starts it.
+        """
+        with self._sessions() as session:
+            retries = select(JobRow.id).filter_by(status="queued", queue=queue).where(JobRow.lost_attempts > 0)
+            pausing = set(session.scalars(retries.where(JobRow.due_at > now())))
+            ids = [job_id] * (job_id in pausing) + [each for each in in_turn(session, queue) if each not in pausing]
+        return next(filter(None, (self.claim(each, [queue]) for each in ids)), None)
+
     def claim(self, job_id: str, queues: Collection[str]) -> Lease | None:
-        """Take a queued job. A message that arrives twice, or late for a job that has moved on, finds nothing."""
+        """Take one job, unless another worker has it already or it has moved on to another queue."""
         claim = update(JobRow).filter_by(id=job_id, status="queued").where(JobRow.queue.in_(queues))
         claim = claim.values(
             status="running",

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, IPvAnyNetwork, PositiveFloat, PositiveInt, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from modelkiln.contract.memory import default_job_memory
 from modelkiln.contract.steps import StepLimits
 
 Work = Literal["cpu", "check", "gpu"]
@@ -66,6 +67,9 @@ class Settings(BaseSettings):
 
     max_upload_bytes: PositiveInt = 10 * 2**30
     upload_seconds: PositiveFloat = 6 * 3600
+    upload_stall_seconds: PositiveFloat = 60
+    max_open_uploads: PositiveInt = 256
+    min_free_bytes: int | None = Field(None, ge=0)
     max_unpacked_bytes: PositiveInt = _STEP_DEFAULTS.max_unpacked_bytes
     max_file_bytes: PositiveInt = _STEP_DEFAULTS.max_file_bytes
     max_files: PositiveInt = _STEP_DEFAULTS.max_files
@@ -106,7 +110,9 @@ class Settings(BaseSettings):
         return path
 
     def step_limits(self) -> StepLimits:
-        return StepLimits.model_validate(self, from_attributes=True)
+        limits = StepLimits.model_validate(self, from_attributes=True)
+        limits.job_memory_bytes = self.job_memory_bytes or default_job_memory(self.concurrency)
+        return limits
 
     def may_listen_on(self, host: str) -> bool:
         """Whether the API may serve on an address.

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import AsyncIterator
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +19,7 @@ from modelkiln.service.settings import Settings
 from modelkiln.service.tables import StoredFile
 
 _PART_BYTES = 8 * 2**20  # S3 takes 10,000 parts, of at least 5 MiB.
+_SMALL_PART_BYTES = 2**19
 _READ_BYTES = 2**20
 
 
@@ -56,19 +58,36 @@ def remote_store(url: str) -> ObjectStore:
 
 
 class FileWriter:
-    """A writer that streams one file into storage and hashes it. Nothing is stored unless `finish` is called."""
+    """A writer that streams one file into storage and hashes it. Nothing is stored unless `finish` is called.
+
+    A sender may stall at any time, so little waits in memory. The large parts that a bucket wants gather in a file.
+    """
 
     def __init__(self, store: ObjectStore, key: str, name: str) -> None:
-        self._writer = obstore.open_writer(store, key, buffer_size=_PART_BYTES, max_concurrency=2)
+        self._part_bytes = _SMALL_PART_BYTES if isinstance(store, LocalStore) else _PART_BYTES
+        self._writer = obstore.open_writer(store, key, buffer_size=self._part_bytes, max_concurrency=2)
+        self._part = tempfile.SpooledTemporaryFile(_SMALL_PART_BYTES)  # noqa: SIM115  It lives as long as the writer.
         self._hash = hashlib.sha256()
         self._key, self._name, self._size = key, name, 0
 
     def write(self, data: bytes) -> None:
         self._hash.update(data)
-        self._writer.write(data)
         self._size += len(data)
+        rest = memoryview(data)
+        while len(rest) >= (room := self._part_bytes - self._part.tell()):
+            self._send_part(rest[:room])
+            rest = rest[room:]
+        self._part.write(rest)
+
+    def _send_part(self, end: memoryview) -> None:
+        self._part.seek(0)
+        self._writer.write(self._part.read() + end)
+        self._part.seek(0)
+        self._part.truncate()
 
     def finish(self) -> StoredFile:
+        self._send_part(memoryview(b""))
+        self._part.close()
         self._writer.close()
         return StoredFile(name=self._name, key=self._key, size=self._size, sha256=self._hash.hexdigest())
 
@@ -85,6 +104,11 @@ class Storage:
             self._store = LocalStore.from_url(url, automatic_cleanup=True, mkdir=True)
         else:
             self._store = remote_store(url)
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the files are, if that is on this machine."""
+        return self._store.prefix if isinstance(self._store, LocalStore) else None
 
     def writer(self, key: str, name: str) -> FileWriter:
         return FileWriter(self._store, key, name)
@@ -122,10 +146,10 @@ class Storage:
         return await obstore.sign_async(self._store, "GET", key, timedelta(seconds=seconds))
 
     def delete(self, prefix: str) -> None:
-        if isinstance(self._store, LocalStore) and self._store.prefix:
+        if self.folder:
             # A write that was killed leaves a file which the store does not list.
             with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(self._store.prefix / prefix)
+                shutil.rmtree(self.folder / prefix)
         elif keys := [entry["path"] for entry in obstore.list(self._store, prefix).collect()]:
             with contextlib.suppress(FileNotFoundError):
                 obstore.delete(self._store, keys)

@@ -20,6 +20,7 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.steps import Outcome
 from modelkiln.service import counters
 from modelkiln.service.database import open_database
+from modelkiln.service.disk import Disk
 from modelkiln.service.jobs import JobStore
 from modelkiln.service.leases import Leases, Result
 from modelkiln.service.queues import CPU
@@ -131,7 +132,7 @@ def test_labels_and_positions(jobs):
 
 def test_files_that_no_job_took_in_time_are_deleted_and_cannot_be_taken_later(engine, settings, jobs, tmp_path):
     storage = Storage(settings)
-    remover = Remover(engine, storage, lease_seconds=1)
+    remover = Remover(engine, storage, Disk(None, None, None), lease_seconds=1)
     for name, seconds in (("late", -1), ("on-its-way", 60)):
         remover.expect(f"uploads/{name}", seconds)
         storage.writer(f"uploads/{name}/0", "m").finish()

@@ -10,6 +10,7 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]  # Strings are object arrays of `str`.
 Shapes = Mapping[str, Sequence[int | str]]  # By input. A string is the symbol of a free axis.
 
+MOST_ELEMENTS = 2**31  # In one input.
 BATCH = "batch"
 
 

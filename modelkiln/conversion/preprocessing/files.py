@@ -46,8 +46,8 @@ class SampleFiles:
             file = replace(file, name=file.name.partition("/")[2])  # Its number is no part of what the user calls it.
             if medium := _medium_of(file):
                 by_medium.setdefault(medium, []).append(file)
-            elif file.kind is Kind.DAMAGED:
-                raise unreadable(file, "it is damaged or cut short")
+            elif file.kind in (Kind.DAMAGED, Kind.SEVEN_ZIP, Kind.RAR):
+                raise unreadable(file, file.fault.message if file.fault else f"it is {file.kind.value}")
             elif PurePosixPath(file.name).name.lower() not in _LEFT_BY_A_SYSTEM:
                 others.append(file)
         if not by_medium:

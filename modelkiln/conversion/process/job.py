@@ -7,6 +7,7 @@ import os
 import sys
 import time
 
+from modelkiln.contract.errors import shortened
 from modelkiln.contract.steps import Launch, Outcome, StageStarted, StepRequest, Workspace
 from modelkiln.conversion import pipeline
 from modelkiln.conversion.hosting.process import HostLauncher
@@ -17,14 +18,21 @@ _IDLE_SECONDS = 0.1  # In a burst, the next job comes before a rehearsal could h
 _SWITCH_SECONDS = 0.0005
 # Graphs are millions of small objects that all live on, and at the default rate collections take a tenth of the time.
 _COLLECTION_THRESHOLDS = (50_000, 20, 100)
+_LONGEST_RECORD = 2**15
 _NICENESS = 10  # Requests and heartbeats come first, on a machine that does both.
+
+
+class _ShortFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return shortened(super().format(record), _LONGEST_RECORD)
 
 
 def main(channel: int, log: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())
     faulthandler.enable()  # If a library aborts, the log says which.
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
+    logging.basicConfig(level=logging.WARNING, force=True)
+    logging.root.handlers[0].setFormatter(_ShortFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.getLogger("modelkiln").setLevel(logging.INFO)
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.set_threshold(*_COLLECTION_THRESHOLDS)

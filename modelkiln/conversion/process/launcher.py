@@ -9,7 +9,6 @@ import gc
 import os
 import signal
 import socket
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -21,9 +20,9 @@ from modelkiln.conversion.process import sandbox
 def serve(parent: socket.socket, *, with_tensorflow: bool, with_huggingface: bool) -> None:
     from modelkiln.conversion.process import job, warm_up
 
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["KERAS_HOME"] = empty  # The operator's keras.json must not change what a model means.
-        warm_up.import_libraries(with_tensorflow=with_tensorflow, with_huggingface=with_huggingface)
+    # The operator's keras.json must not change what a model means, and Keras does without a folder that it cannot make.
+    os.environ["KERAS_HOME"] = f"{os.devnull}/keras"
+    warm_up.import_libraries(with_tensorflow=with_tensorflow, with_huggingface=with_huggingface)
     gc.freeze()  # Otherwise each collection in a fork walks, and so copies, all that was imported.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):

@@ -14,6 +14,7 @@ from pathlib import Path
 import py_landlock
 from py_landlock import AccessFs
 
+from modelkiln.contract.memory import default_job_memory
 from modelkiln.contract.steps import Confinement, Launch, StepLimits, Workspace
 
 _SYSTEM = (
@@ -79,7 +80,7 @@ def _set_limits(limits: StepLimits) -> None:
     """The memory limit is on data, beyond what the libraries hold already: address space runs far higher."""
     page = os.sysconf("SC_PAGE_SIZE")
     imported = int(Path("/proc/self/statm").read_text().split()[5]) * page
-    memory = imported + (limits.job_memory_bytes or os.sysconf("SC_PHYS_PAGES") * page * 3 // 4)
+    memory = imported + (limits.job_memory_bytes or default_job_memory(concurrency=1))
     wanted = {resource.RLIMIT_DATA: memory, resource.RLIMIT_FSIZE: limits.max_file_bytes, resource.RLIMIT_CORE: 0}
     for kind, size in wanted.items():
         _, ceiling = resource.getrlimit(kind)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path, PurePosixPath
 
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import Failure, ModelkilnError
 from modelkiln.contract.report import Format
 
 
@@ -24,6 +24,9 @@ class Kind(Enum):
     ONNX = "an ONNX model"
     ZIP = "a zip archive"
     TAR = "a tar archive"
+    COMPRESSED = "a compressed file"
+    SEVEN_ZIP = "a 7z archive, which Modelkiln does not open"
+    RAR = "a RAR archive, which Modelkiln does not open"
     DAMAGED = "damaged or cut short"
     EMPTY = "empty"
     LFS_POINTER = "a Git LFS pointer"
@@ -53,12 +56,15 @@ class File:
     name: str  # As the user knows it. An archive's members are named as if they had been uploaded loose.
     path: Path
     kind: Kind
+    fault: Failure | None = field(default=None, compare=False)  # Why an archive could not be unpacked.
 
     @property
     def folder(self) -> PurePosixPath:
         return PurePosixPath(self.name).parent
 
     def damaged(self, detail: str = "") -> ModelkilnError:
+        if self.fault:
+            return ModelkilnError(self.fault.code, self.fault.message, self.fault.hint)
         return ModelkilnError(
             "corrupt_model",
             f"{self.name} is damaged or cut short ({self.path.stat().st_size:,} bytes). {detail}".strip(),

@@ -9,7 +9,7 @@ from modelkiln.conversion.recognise.pickles import refuse_torch_file
 _FORMATS = (
     "Upload a TensorFlow checkpoint (.meta, .index and .data), a frozen .pb, a SavedModel, a Keras .h5 or .keras, "
     "a Hugging Face folder, or a TFLite, TensorFlow.js, ONNX, TorchScript, torch.export or Paddle inference model: "
-    "loose, or in a .zip, .tar or .tar.gz."
+    "loose, compressed as .gz or .xz, or in a .zip, .tar or .tar.gz."
 )
 _HINTS = {
     Kind.LFS_POINTER: "Run `git lfs pull` in the repository, and upload the file that replaces it.",
@@ -19,6 +19,7 @@ _HINTS = {
         "It lists weights and holds no network. Add the tensorflowjs_model.pb if there is one. Where the network is "
         "JavaScript code, as in face-api.js, upload the model that the weights were taken from."
     ),
+    **dict.fromkeys((Kind.SEVEN_ZIP, Kind.RAR), "Unpack it, and upload the files loose, or as a .zip or .tar.gz."),
     Kind.PICKLE: "Pickles are never opened, since that runs code. Save the model with its framework's own function.",
 }
 

@@ -5,6 +5,7 @@ import mmap
 import re
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 
 import h5py
@@ -13,11 +14,13 @@ from modelkiln.conversion.recognise.found import Kind
 from modelkiln.conversion.recognise.wire import VARIABLE_OPERATORS, protobuf_kind
 
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends a LevelDB table, which is what a checkpoint's index is.
-_TEXT = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*"
+_TEXT = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*+\n)*+"
 _HEADS = {
     Kind.LFS_POINTER: _TEXT + rb"version https://git-lfs",
     Kind.WEB_PAGE: _TEXT + rb"(?i:<!doctype html|<html)",
     Kind.UTF16_TEXT: rb"\xff\xfe(?:[\t-~]\x00){4}|\xfe\xff(?:\x00[\t-~]){4}",
+    Kind.SEVEN_ZIP: rb"7z\xbc\xaf\x27\x1c",
+    Kind.RAR: rb"Rar!\x1a\x07",
     Kind.TFLITE: rb"(?s:....)TFL3",
     Kind.TORCH_PICKLE: rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",  # Before PyTorch 1.6.
     Kind.SAFETENSORS: rb'(?s:....)\x00{4}\{\s*"',  # The length of its header, which may begin as a pickle does.
@@ -37,7 +40,7 @@ _TFJS_MANIFEST = re.compile(_TEXT + rb'\[\s*\{\s*"(?:paths"\s*:\s*\[|weights"\s*
 _HUB_CONFIG = re.compile(rb'"(?:architectures"\s*:\s*\[|pretrained_cfg"\s*:\s*\{)')
 _UNDER_ITS_OWN_NAME = re.compile(rb'"(?:model_type|architecture)"\s*:')  # Other files have such keys too.
 _HUB_MODULES = re.compile(_TEXT + rb'\[\s*\{(?=[^}]*"idx"\s*:)(?=[^}]*"path"\s*:)(?=[^}]*"type"\s*:)')
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+_COMPRESSED = re.compile(rb"\x1f\x8b\x08|BZh[1-9]1AY&SY|\xfd7zXZ")
 # Raw weights can begin with any bytes, so these alone go by name.
 _RAW_DATA = re.compile(r".*(\.data-\d+-of-\d+|\.onnx[._]data|-shard\d+(of\d+)?(\.bin)?|\.weights\.bin)", re.IGNORECASE)
 
@@ -59,8 +62,8 @@ def sniff(path: Path, name: str) -> Kind:
         return _hdf5_kind(path)
     if head.startswith(b"PK\x03\x04"):
         return _zip_kind(path)
-    if head[257:262] == b"ustar" or head.startswith(_COMPRESSED):
-        return _tar_kind(path)
+    if head[257:262] == b"ustar" or _COMPRESSED.match(head):
+        return _tar_kind(path, otherwise=Kind.COMPRESSED if _COMPRESSED.match(head) else Kind.OTHER)
     if _TEXT_GRAPH.match(head):
         return Kind.BARE_GRAPH if _TEXT_VARIABLE.search(data) else Kind.FROZEN_GRAPH
     if _TFJS_MANIFEST.match(head):
@@ -108,7 +111,7 @@ def _zip_kind(path: Path) -> Kind:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return Kind.DAMAGED
     if {"config.json", "metadata.json"} <= set(names):
         return Kind.KERAS_ZIP
@@ -121,8 +124,8 @@ def _zip_kind(path: Path) -> Kind:
     return Kind.OTHER if all(name.endswith(".npy") for name in names) else Kind.ZIP
 
 
-def _tar_kind(path: Path) -> Kind:
+def _tar_kind(path: Path, otherwise: Kind) -> Kind:
     try:
-        return Kind.TAR if tarfile.is_tarfile(path) else Kind.OTHER
-    except EOFError:
+        return Kind.TAR if tarfile.is_tarfile(path) else otherwise
+    except (EOFError, ValueError, OverflowError, zlib.error):
         return Kind.DAMAGED

@@ -23,6 +23,15 @@ _MODEL_ENDING = re.compile(
 _PARTS_OF_A_SAVED_MODEL = {"fingerprint.pb", "keras_metadata.pb"}
 
 
+def record_skipped_archives(files: list[File], findings: Findings) -> None:
+    """Warn of what could not be opened. It may hold the very model or weights that were meant."""
+    for file in files:
+        if file.kind in (Kind.DAMAGED, Kind.SEVEN_ZIP, Kind.RAR) and len(files) > 1:
+            why = file.fault.message if file.fault else f"{file.name} is {file.kind.value}."
+            summary = f"{why.rstrip('.')}. It was skipped. If the model needs what it holds, upload that again."
+            findings.record(Edit.assumed("unused_files", summary, "It cannot be read.", [file.name]))
+
+
 def record_unused_files(found: FoundModel, options: Options, findings: Findings) -> None:
     """List them in `findings`. Weights that no edit accounts for may be the ones that the author meant."""
     unused = [file for file in found.others if file not in found.files]

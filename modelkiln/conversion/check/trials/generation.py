@@ -18,7 +18,7 @@ from modelkiln.conversion.check.trials.samples import Samples, consecutive_calls
 from modelkiln.conversion.check.trials.structures import Structure, readings, with_structures
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory, RunTimeout
 from modelkiln.conversion.core.input_shapes import InputShapes
-from modelkiln.conversion.core.tensors import BATCH, Tensors
+from modelkiln.conversion.core.tensors import BATCH, MOST_ELEMENTS, Tensors
 from modelkiln.conversion.core.trial import Trial
 
 _BATCH_SIZES = (1, 4, 8)
@@ -231,9 +231,11 @@ class TrialGenerator:
         """The trial for the first style that the original takes and gives real numbers for, if any."""
         batch = sizing.free[0] if sizing.batch_is_a_length else batch
         sizes = self._sizes(self._reference.rows_needed(batch), sizing)
-        if sizing.batch_is_a_length and sum(map(math.prod, sizes.values())) > _MAX_ELEMENTS:
+        elements = sum(map(math.prod, sizes.values()))
+        if elements > (_MAX_ELEMENTS if sizing.batch_is_a_length else MOST_ELEMENTS):
+            self._refusal = self._refusal or RunError(f"at the usual sizes, its inputs have {elements:,} values")
             return []
-        refusals, is_costly = list[str](), sum(map(math.prod, sizes.values())) > _COSTLY_ELEMENTS
+        refusals, is_costly = list[str](), elements > _COSTLY_ELEMENTS
         for style in styles:
             # A model may refuse its inputs' sizes only in its last layer, and then does so for any values.
             if self._has_timed_out or (is_costly and self._of_sizes.intersection(refusals)):

@@ -3,12 +3,14 @@
 import math
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper, numpy_helper
 
 from modelkiln.contract.errors import ModelkilnError, gist
@@ -43,6 +45,7 @@ def _parsed(found: FoundModel, scratch: Path) -> ir.Model:
     except DecodeError as error:
         raise found.main.damaged() from error
     folder = scratch / "external"
+    _as_utf8(proto)
     _gather_external_data(proto, found, folder)
     try:
         _densify(proto.graph)
@@ -69,11 +72,30 @@ def as_uploaded(found: FoundModel, scratch: Path, further: Sequence[str]) -> Pat
     if not (found.also_read or further):
         return found.main.path
     proto, folder = onnx.load_from_string(found.main.path.read_bytes()), scratch / "external"
+    _as_utf8(proto)
     _gather_external_data(proto, found, folder)
     proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in further)
     folder.mkdir(exist_ok=True)
     (path := folder / "upload.onnx").write_bytes(proto.SerializeToString())
     return path
+
+
+def _as_utf8(message: Message) -> None:
+    """Escape the bytes of any name or comment that was written in another encoding. Unequal names stay unequal."""
+    for field in _fields_with_text(message.DESCRIPTOR):
+        value = getattr(message, field.name)
+        if field.message_type:
+            for inner in value if field.is_repeated else [value] * message.HasField(field.name):
+                _as_utf8(inner)
+        elif isinstance(value, bytes):
+            setattr(message, field.name, value.decode(errors="backslashreplace"))
+        elif field.is_repeated and bytes in map(type, value):
+            value[:] = [each.decode(errors="backslashreplace") if isinstance(each, bytes) else each for each in value]
+
+
+@cache
+def _fields_with_text(kind: Any) -> list[Any]:
+    return [field for field in kind.fields if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE)]
 
 
 def _comes_from_nowhere(value: ir.Value) -> bool:
