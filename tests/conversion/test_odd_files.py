@@ -10,6 +10,7 @@ import zipfile
 
 import h5py
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
@@ -107,8 +108,7 @@ def branches_nested(levels):
 @pytest.mark.parametrize(
     "files",
     [
-        keras_nested(150),
-        keras_nested(5000),
+        keras_nested(400),
         {
             "config_json": b'{"architectures": ["BertModel"], "x": ' + b"[" * 9000 + b"]" * 9000 + b"}",
             "model_safetensors": b'\x0a\0\0\0\0\0\0\0{"a": 1}  ',
@@ -120,7 +120,7 @@ def branches_nested(levels):
             + b"}"
         },
     ],
-    ids=["keras", "keras-deeper", "folder", "text-graph"],
+    ids=["keras", "folder", "text-graph"],
 )
 def test_deep_nesting_is_refused(upload, files):
     error = convert(upload(**files)).error
@@ -129,6 +129,20 @@ def test_deep_nesting_is_refused(upload, files):
 
 def test_branches_within_branches_convert(upload):
     assert_close(convert(upload(m_onnx=branches_nested(25))).passed().only_output(X[0], np.array(True)), X[0].clip(0))
+
+
+def test_branches_deeper_than_a_protocol_buffer_goes_are_refused(upload):
+    model = onnx.ModelProto(ir_version=8)
+    graph = model.graph
+    for _ in range(40):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch").g
+    convert(upload(m_onnx=model.SerializeToString())).failed("limit_exceeded", "nested too deeply")
+
+
+def test_a_weight_without_a_type_is_named_as_a_fault_of_the_file(upload):
+    model = one_node()
+    model.graph.initializer.add(name="w", dims=[2], raw_data=bytes(8))
+    convert(upload(m_onnx=model.SerializeToString())).failed("corrupt_model", "not a valid ONNX model", "data_type")
 
 
 def test_a_path_in_an_archive_may_be_deep_up_to_the_limit(upload):

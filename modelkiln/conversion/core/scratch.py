@@ -19,7 +19,7 @@ _OWN_MAPPING_BYTES = (
 class ScratchPath(PosixPath):
     """A path whose file is deleted when this object goes. A path or a string that is made from it keeps nothing."""
 
-    owner: "ScratchPath"  # For a further file in a folder: the path that the folder was made for.
+    keeper: "ScratchPath"  # For a further file in a folder: the path that the folder was made for.
 
 
 def new_path(name: str) -> ScratchPath:
@@ -29,11 +29,11 @@ def new_path(name: str) -> ScratchPath:
     return path
 
 
-def path_beside(owner: ScratchPath) -> ScratchPath:
+def path_beside(other: ScratchPath) -> ScratchPath:
     """A path in the same folder, which it keeps. Files whose names begin with its name go with it."""
-    with tempfile.NamedTemporaryFile(dir=owner.parent, suffix=".onnx", delete=False) as file:
+    with tempfile.NamedTemporaryFile(dir=other.parent, suffix=".onnx", delete=False) as file:
         path = ScratchPath(file.name)
-    path.owner = owner
+    path.keeper = other
     weakref.finalize(path, _remove, Path(file.name))
     return path
 

@@ -1,19 +1,21 @@
 """Say what a file from torch.save() holds, by reading its pickle's instructions without running them."""
 
 import contextlib
+import io
 import pickletools
 import zipfile
 from collections.abc import Iterator
-from typing import IO
 
-from modelkiln.contract.errors import ALLOW_CODE, ModelkilnError
+from modelkiln.contract.errors import ALLOW_CODE, ModelkilnError, gist
 from modelkiln.conversion.recognise.found import File, Kind
+from modelkiln.conversion.recognise.unpack import DAMAGE
 
 HOW_TO_SAVE = (
     "model.eval(); torch.export.save(torch.export.export(model, (example_input,)), 'model.pt2') "
     "or torch.jit.save(torch.jit.trace(model, example_input), 'model.pt')"
 )
 _MODULE_STATE = {"_parameters", "_modules"}  # Attributes that every pickled torch.nn.Module has.
+_HEAD_BYTES = 2**22  # A module names its parts long before that.
 _PICKLES_BEFORE_THE_CONTENT = 3  # In the old format: a magic number, a version and facts about the machine.
 
 
@@ -39,12 +41,22 @@ def is_a_whole_module(file: File) -> bool:
 
 
 def _texts_in(file: File) -> Iterator[str]:
-    with contextlib.ExitStack() as stack, contextlib.suppress(ValueError, zipfile.BadZipFile):
-        stream: IO[bytes] = stack.enter_context(file.path.open("rb"))
-        count = _PICKLES_BEFORE_THE_CONTENT + 1
-        if stream.read(2) == b"PK":
-            archive = stack.enter_context(zipfile.ZipFile(stream))
-            stream, count = archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))), 1
-        stream.seek(0)
+    head, count = _head_of(file)
+    stream = io.BytesIO(head)  # A length that the pickle only claims then costs no memory.
+    with contextlib.suppress(ValueError):
         for _ in range(count):
             yield from (argument for _, argument, _ in pickletools.genops(stream) if isinstance(argument, str))
+
+
+def _head_of(file: File) -> tuple[bytes, int]:
+    """The first bytes of a file's pickles, and how many of those there are."""
+    with file.path.open("rb") as stream:
+        if (head := stream.read(_HEAD_BYTES))[:2] != b"PK":
+            return head, _PICKLES_BEFORE_THE_CONTENT + 1
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            name, *_ = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as member:
+                return member.read(_HEAD_BYTES), 1
+    except (*DAMAGE, OSError, RuntimeError) as error:
+        raise file.damaged(gist(error)) from error

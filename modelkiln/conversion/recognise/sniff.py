@@ -127,5 +127,5 @@ def _zip_kind(path: Path) -> Kind:
 def _tar_kind(path: Path, otherwise: Kind) -> Kind:
     try:
         return Kind.TAR if tarfile.is_tarfile(path) else otherwise
-    except (EOFError, ValueError, OverflowError, zlib.error):
+    except (EOFError, ValueError, OverflowError, MemoryError, zlib.error):
         return Kind.DAMAGED

@@ -19,7 +19,17 @@ from modelkiln.conversion.recognise.found import File, Kind
 from modelkiln.conversion.recognise.sniff import sniff
 
 _MAX_NESTING = 2  # A CI system zips an artifact that is already a tarball.
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, ValueError, OverflowError)
+# A damaged header may ask for a dictionary of gigabytes.
+DAMAGE = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    ValueError,
+    OverflowError,
+    MemoryError,
+)
 _ENCRYPTED = 0x1
 _CHUNK_BYTES = 2**20
 _OPENERS: dict[bytes, Callable[[Path], Any]] = {
@@ -62,7 +72,7 @@ class _Unpacker:
         except _Unreadable as error:
             hint = "Upload the files loose, or as a plain zip or .tar.gz with no password."
             fault = ModelkilnError("unrecognized_model", f"{file.name} {error}.", hint)
-        except (*_DAMAGE, OSError) as error:
+        except (*DAMAGE, OSError) as error:
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # That is our disk's fault.
                 raise
             fault = file.damaged(gist(error))

@@ -10,6 +10,7 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _OPERATOR = re.compile(rb"[A-Za-z_][\w>]*")
 _MAX_IR_VERSION = 64
 _ONNX_GRAPH, _ONNX_FIELDS = 7, {1, 2, 3, 4, 5, 6, 7, 8, 14, 20, 25, 26}
+_NODES_BODIES, _MOST_GRAPH_LEVELS = (1, 5, 6), 31  # An ONNX graph's nodes, their attributes, and the graph in one.
 _CONSTANTS_TENSOR = (5, 2, 8)  # A node's attributes, their values, and the tensor in one.
 _TENSORS_SIZES, _TENSOR_CONTENT, _FLOAT_VALUES = (2, 2), 4, 5
 VARIABLE_OPERATORS = (b"Variable", b"VariableV2", b"VarHandleOp")
@@ -36,6 +37,14 @@ def protobuf_kind(data: memoryview) -> Kind:
         has_variables = any(_operator(node) in VARIABLE_OPERATORS for number, node in _fields(data) if number == 1)
         return Kind.BARE_GRAPH if has_variables else Kind.TFJS_OLD_GRAPH if _is_emptied(data) else Kind.FROZEN_GRAPH
     return Kind.PADDLE if _is_paddle_block(first) else Kind.OTHER
+
+
+def has_too_deep_graphs(model: memoryview) -> bool:
+    """Whether an ONNX model's branches and loops lie within more of their kind than a protocol buffer may hold."""
+    graphs = list(_messages(model, _ONNX_GRAPH))
+    for _ in range(_MOST_GRAPH_LEVELS):
+        graphs = [body for graph in graphs for body in _messages(graph, *_NODES_BODIES)]
+    return bool(graphs)
 
 
 def _is_emptied(graph: memoryview) -> bool:

@@ -16,8 +16,10 @@ _LONGEST_NAME = 2000
 
 def refuse_absurd_ends(signature: Signature, options: Options) -> None:
     """Refuse inputs that no trial could be made for, and names that no report could hold."""
-    for each in (*signature.inputs, *options.inputs):
-        _refuse_an_absurd_shape(each.name, each.shape or [])
+    for spec in signature.inputs:
+        _refuse_an_absurd_shape(spec.name, spec.shape or [])
+    for asked in options.inputs:
+        _refuse_an_absurd_shape(asked.name, asked.shape or [])
     ends = [*signature.inputs, *signature.outputs]
     if len(ends) > _MOST_ENDS:
         message = f"The model has {len(ends):,} inputs and outputs, and the limit is {_MOST_ENDS:,}."

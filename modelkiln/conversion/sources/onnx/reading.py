@@ -20,6 +20,7 @@ from modelkiln.conversion.core.scratch import LARGE_WEIGHTS, release_unused
 from modelkiln.conversion.passes import InlinePass, LiftConstantsPass
 from modelkiln.conversion.recognise import FoundModel
 from modelkiln.conversion.recognise.refusals import refuse_pointers
+from modelkiln.conversion.recognise.wire import has_too_deep_graphs
 
 STORED_WEIGHTS = "stored_weights"  # The key, in a graph's `meta`, of the number of initializers that its file has.
 
@@ -27,6 +28,14 @@ STORED_WEIGHTS = "stored_weights"  # The key, in a graph's `meta`, of the number
 def invalid(found: FoundModel, error: BaseException) -> ModelkilnError:
     message = f"{found.main.name} is not a valid ONNX model: {gist(error)}"
     return ModelkilnError("corrupt_model", message, "Export it again, or upload the model that it came from.")
+
+
+def refuse_malformed(found: FoundModel) -> None:
+    """Raise if ONNX's own checker finds a fault. It is not asked first, since it refuses many files that run."""
+    try:
+        onnx.checker.check_model(found.main.path.resolve(), full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        raise invalid(found, error) from error
 
 
 def read_model(found: FoundModel, scratch: Path) -> ir.Model:
@@ -43,6 +52,8 @@ def _parsed(found: FoundModel, scratch: Path) -> ir.Model:
     try:
         proto = onnx.load_from_string(found.main.path.read_bytes())
     except DecodeError as error:
+        if has_too_deep_graphs(memoryview(found.main.path.read_bytes())):  # The parser's error does not say so.
+            raise RecursionError from error
         raise found.main.damaged() from error
     folder = scratch / "external"
     _as_utf8(proto)

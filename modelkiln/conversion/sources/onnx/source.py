@@ -32,13 +32,23 @@ from modelkiln.conversion.recognise.found import FoundModel
 from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.onnx.exporter import OnnxExporter
 from modelkiln.conversion.sources.onnx.original import OnnxOriginal
-from modelkiln.conversion.sources.onnx.reading import STORED_WEIGHTS, invalid, read_model
+from modelkiln.conversion.sources.onnx.reading import STORED_WEIGHTS, invalid, read_model, refuse_malformed
 
 _TAKES_WEIGHTS = {*LAYERS, "BatchNormalization", "DequantizeLinear", "Gather"}
 _IN_TRAINING_MODE = "The operators' own settings say that they are in training mode."
 
 
 def load(found: FoundModel, context: Context) -> Source:
+    try:
+        return _load(found, context)
+    except (ModelkilnError, MemoryError, OSError, RecursionError):
+        raise
+    except Exception:  # onnx-ir trips over what a malformed file lacks. If the checker finds no fault, it is ours.
+        refuse_malformed(found)
+        raise
+
+
+def _load(found: FoundModel, context: Context) -> Source:
     upload, options, findings = read_model(found, context.scratch), context.options, context.findings
     findings.operators = dict(Counter(node.op_type for node in upload.graph.all_nodes()).most_common())
     model = upload.clone()
