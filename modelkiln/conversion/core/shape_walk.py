@@ -50,7 +50,7 @@ class ShapeWalk:
         known = {str(value.name): entry for value, entry in operands.items() if entry}
         if len(known) < len(operands) or not is_standard(node):
             return True
-        proto = ir.to_proto(node)
+        proto = ir.serde.serialize_node(node)
         contents = {name: entry.content for name, entry in known.items() if entry.content is not None}
         try:
             types = onnx.shape_inference.infer_node_outputs(

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from modelkiln.conversion.core.data_flow import DataFlow
 from modelkiln.conversion.core.shape_walk import ShapeWalk
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.core.trial import Call
+from modelkiln.conversion.passes.onnx_inference import OnnxInferencePass
 
 
 class ResetShapesPass(ir.passes.InPlacePass):
@@ -34,9 +34,7 @@ class InferShapesPass(ir.passes.Sequential):
     """Give the inputs these shapes, and derive all others afresh."""
 
     def __init__(self, inputs: Shapes | None = None) -> None:
-        super().__init__(
-            ResetShapesPass(inputs), ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)
-        )
+        super().__init__(ResetShapesPass(inputs), OnnxInferencePass())
 
 
 class CompleteRanksPass(ir.passes.InPlacePass):
