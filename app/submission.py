@@ -12,6 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from obstore.exceptions import BaseError
 
 from app import bodies, uploads
+from app.additions import Additions
 from modelkiln.contract.errors import ModelkilnError
 from modelkiln.contract.options import Options
 from modelkiln.contract.steps import Step
@@ -35,7 +36,9 @@ IdempotencyKey = Annotated[
 ]
 
 
-async def submit(request: Request, parts: Parts, owner: str, step: Step, key: str | None) -> JobRow:
+async def submit(
+    request: Request, parts: Parts, owner: str, step: Step, key: str | None, additions: Additions | None = None
+) -> JobRow:
     boundary, upload_id = uploads.boundary_of(request, parts.settings), uuid.uuid4().hex
     prefix = upload_prefix(upload_id)
     await run_in_threadpool(_admit, parts, owner, key, int(request.headers.get("content-length", 0)))
@@ -44,7 +47,12 @@ async def submit(request: Request, parts: Parts, owner: str, step: Step, key: st
         with bodies.counted(request, owner, parts.settings):
             await run_in_threadpool(parts.remover.expect, prefix, parts.settings.upload_seconds)
             submission = await uploads.receive(request, boundary, upload_id, parts)
-        job = await run_in_threadpool(_queue, parts, owner, step, submission.upload, submission.options, key, [prefix])
+        if additions:
+            submission = await run_in_threadpool(additions.joined, submission, parts)
+        if not submission.upload.files:
+            raise uploads.no_model_file()
+        options = submission.options or Options()
+        job = await run_in_threadpool(_queue, parts, owner, step, submission.upload, options, key, [prefix])
         return job
     finally:
         # It was refused or broken off, or it is a retry of a request that has its files.

@@ -47,12 +47,8 @@ _PARTS: dict[str, dict[str, Any]] = {
         "description": "Real inputs: pictures, text, WAV, CSV or .npz files, or an archive of them.",
     },
 }
-OPENAPI_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {"multipart/form-data": {"schema": {"type": "object", "properties": _PARTS}}},
-    }
-}
+OPENAPI_FORM = {"multipart/form-data": {"schema": {"type": "object", "properties": _PARTS}}}
+OPENAPI_BODY = {"requestBody": {"required": True, "content": OPENAPI_FORM}}
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,15 @@ class Submission:
     """The stored files and the parsed options of one multipart request."""
 
     upload: UploadRow
-    options: Options
+    options: Options | None
+
+
+def is_a_form(request: Request) -> bool:
+    return bool(parse_options_header(request.headers.get("content-type"))[0] == b"multipart/form-data")
+
+
+def no_model_file() -> ModelkilnError:
+    return ModelkilnError("invalid_request", "The request holds no model file.", _HOW_TO_SEND)
 
 
 def boundary_of(request: Request, settings: Settings) -> bytes:
@@ -68,7 +72,7 @@ def boundary_of(request: Request, settings: Settings) -> bytes:
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data" or b"boundary" not in parameters:
         raise ModelkilnError("invalid_request", "The request is not a multipart form.", _HOW_TO_SEND)
-    _check_size(int(request.headers.get("content-length", 0)), settings)
+    check_size(int(request.headers.get("content-length", 0)), settings)
     return parameters[b"boundary"]
 
 
@@ -81,7 +85,7 @@ async def receive(request: Request, boundary: bytes, upload_id: str, parts: Part
         async for chunk in chunks_of(request, settings):
             batch += chunk
             received += len(chunk)
-            _check_size(received, settings)
+            check_size(received, settings)
             if len(batch) >= _BATCH_BYTES:
                 await run_in_threadpool(parser.write, bytes(batch))
                 batch.clear()
@@ -93,11 +97,23 @@ async def receive(request: Request, boundary: bytes, upload_id: str, parts: Part
         form.abort_unfinished_file()
 
 
-def _check_size(size: int, settings: Settings) -> None:
+def check_size(size: int, settings: Settings) -> None:
     if size > settings.max_upload_bytes:
         message = f"The request is larger than {settings.max_upload_bytes:,} bytes."
         hint = "Upload only the model's own files, or have MODELKILN_MAX_UPLOAD_BYTES raised."
         raise ModelkilnError("limit_exceeded", message, hint)
+
+
+def check_file_count(count: int, settings: Settings) -> None:
+    if count > settings.max_files:
+        message = f"The request holds more than {settings.max_files:,} files."
+        hint = "Upload only the model's own files and fewer samples, or have MODELKILN_MAX_FILES raised."
+        raise ModelkilnError("limit_exceeded", message, hint)
+
+
+def name_clash(path: PurePosixPath) -> ModelkilnError:
+    hint = "Keep each file's folder in its name (curl -F 'files=@a/x;filename=a/x'), or upload one archive."
+    return ModelkilnError("invalid_request", f"Two files or folders claim the name {str(path)!r}.", hint)
 
 
 def check_options_size(size: int, settings: Settings) -> None:
@@ -139,10 +155,8 @@ class _FormReceiver:
     def submission(self) -> Submission:
         if not self._complete:
             raise ModelkilnError("invalid_request", "The form ends before its last part does.", "Send it again.")
-        if not self._stored["files"]:
-            raise ModelkilnError("invalid_request", "The request holds no model file.", _HOW_TO_SEND)
         upload = UploadRow(id=self._upload_id, files=self._stored["files"], samples=self._stored["samples"])
-        return Submission(upload, self._options or Options())
+        return Submission(upload, self._options)
 
     def abort_unfinished_file(self) -> None:
         self._writer = None  # Dropping a writer aborts its upload.
@@ -172,10 +186,7 @@ class _FormReceiver:
 
     def _new_writer(self, name: str) -> FileWriter:
         count = sum(map(len, self._stored.values()))
-        if count >= self._settings.max_files:
-            message = f"The request holds more than {self._settings.max_files:,} files."
-            hint = "Upload only the model's own files and fewer samples, or have MODELKILN_MAX_FILES raised."
-            raise ModelkilnError("limit_exceeded", message, hint)
+        check_file_count(count + 1, self._settings)
         return self._storage.writer(f"{upload_prefix(self._upload_id)}/{count}", name)
 
     def _copy_from(self, url: str) -> None:
@@ -184,7 +195,7 @@ class _FormReceiver:
         The job gets copies, so it does not depend on the originals once it is accepted.
         """
         for file in files_at(url, self._settings):
-            _check_size(file.size + sum(stored["size"] for stored in self._stored["files"]), self._settings)
+            check_size(file.size + sum(stored["size"] for stored in self._stored["files"]), self._settings)
             self._writer = self._new_writer(self._reserve(file.name))
             for data in file.content():
                 self._write(data)
@@ -193,8 +204,7 @@ class _FormReceiver:
     def _reserve(self, filename: str) -> str:
         path = relative_path(filename)
         if path in self._paths or path in self._folders or not self._paths.isdisjoint(path.parents):
-            hint = "Keep each file's folder in its name (curl -F 'files=@a/x;filename=a/x'), or upload one archive."
-            raise ModelkilnError("invalid_request", f"Two files or folders claim the name {str(path)!r}.", hint)
+            raise name_clash(path)
         self._paths.add(path)
         self._folders.update(path.parents)
         return str(path)

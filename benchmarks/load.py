@@ -18,7 +18,7 @@ from sqlalchemy import insert, text
 from benchmarks import service
 from modelkiln.service.database import open_database
 from modelkiln.service.settings import Settings
-from modelkiln.service.tables import JobRow, LabelRow, UploadRow, now
+from modelkiln.service.tables import JobRow, LabelRow, SearchRow, UploadRow, now
 
 JOBS, CLIENTS = 100_000, 500
 ENDLESS = """<ir_version: 8, opset_import: ["" : 17]> g (float[N, 3] x) => (float[N, 3] y) <bool always = {1}> {
@@ -49,6 +49,11 @@ def fill(data: Path) -> None:
             connection.execute(
                 insert(LabelRow), [{"job_number": n, "key": key, "value": str(n % kinds)} for n in numbers]
             )
+        texts = (f"team=0\nproject={n % 100}\nrun={n}\nnet-{n}/config.json\nnet-{n}/model.safetensors" for n in numbers)
+        connection.execute(
+            insert(SearchRow),
+            [{"job_number": n, "owner": "anonymous", "text": text} for n, text in enumerate(texts, 1)],
+        )
         if connection.dialect.name == "postgresql":  # As its autovacuum would have.
             connection.execute(text("ANALYZE"))
 
@@ -62,6 +67,10 @@ def time_lists(http: httpx.Client) -> None:
         "label=run=7",
         "label=team=0&label=run=7",
         "cursor=99",
+        "search=safetensors",
+        "search=net-7/",
+        "search=nothing+like+it",
+        "search=safetensors&status=failed",
     ):
         times = [http.get(f"/v1/jobs?{query}").raise_for_status().elapsed.total_seconds() * 1000 for _ in range(9)]
         print(f"list ?{query}: {statistics.median(times):.0f} ms")

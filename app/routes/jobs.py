@@ -7,6 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import StringConstraints
 
 from app import bodies, uploads
+from app.additions import Additions
 from app.dependencies import JobWatcher, Owner, Service
 from app.job_responses import job_response, job_responses, location, wait_for
 from app.submission import IdempotencyKey, resubmit, submit
@@ -17,7 +18,11 @@ from modelkiln.service.jobs import checked_id, no_such_job
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 _LabelFilter = Annotated[str, StringConstraints(pattern=r"^[^=\x00]+=[^\x00]*$")]
-_OPTIONS_BODY = {"requestBody": {"content": {"application/json": {"schema": {"type": "object"}, "example": {}}}}}
+_RERUN_BODY = {
+    "requestBody": {
+        "content": {"application/json": {"schema": {"type": "object"}, "example": {}}, **uploads.OPENAPI_FORM}
+    }
+}
 
 
 @router.post("", status_code=202, openapi_extra=uploads.OPENAPI_BODY)
@@ -39,14 +44,27 @@ def list_jobs(
     label: Annotated[
         list[_LabelFilter] | None, Query(max_length=16, description="`key=value`; a job must have all of them.")
     ] = None,
+    search: Annotated[
+        str,
+        Query(
+            max_length=200,
+            pattern=r"^[^\x00]*$",
+            description="Words that a job's file names, labels or title must all hold.",
+        ),
+    ] = "",
+    brief: Annotated[bool, Query(description="Leave out each job's `report` and `inspection`.")] = False,
     cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The last `next_cursor`.")] = None,
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
 ) -> JobPage:
     """Your jobs, newest first."""
     labels = [(key, value) for key, _, value in (entry.partition("=") for entry in label or [])]
-    jobs = service.jobs.newest(owner, status=status, labels=labels, before=int(cursor or 0), limit=limit + 1)
+    jobs = service.jobs.newest(
+        owner, status=status, labels=labels, before=int(cursor or 0), limit=limit + 1, words=search.split()
+    )
     next_cursor = str(jobs[limit - 1].number) if len(jobs) > limit else None
-    return JobPage(items=job_responses(request, service, jobs[:limit]), next_cursor=next_cursor)
+    items = job_responses(request, service, jobs[:limit])
+    briefly = {"report": None, "inspection": None} if brief else {}
+    return JobPage(items=[job.model_copy(update=briefly) for job in items], next_cursor=next_cursor)
 
 
 @router.get("/{job_id}")
@@ -63,23 +81,31 @@ async def get_job(
     return await job_response(request, service, await wait_for(request, service, watcher, job, wait))
 
 
-@router.post("/{job_id}/rerun", status_code=202, openapi_extra=_OPTIONS_BODY)
+@router.post("/{job_id}/rerun", status_code=202, openapi_extra=_RERUN_BODY)
 async def rerun_job(
     request: Request,
     response: Response,
     service: Service,
     owner: Owner,
     job_id: str,
+    keep_samples: Annotated[bool, Query(description="With a form: `false` leaves out the earlier samples.")] = True,
     idempotency_key: IdempotencyKey = None,
 ) -> Job:
-    """Convert the same upload as a new job. The body holds the new options, which replace the old ones."""
+    """Convert the same upload as a new job. A JSON body holds the new options, which replace the old ones.
+
+    A form may add files and samples too. Each replaces an earlier one of its name.
+    A form without `options` keeps the old ones.
+    """
     earlier = await run_in_threadpool(service.jobs.get, owner, job_id)
-    body = bytearray()
-    with bodies.counted(request, owner, service.settings):
-        async for chunk in bodies.chunks_of(request, service.settings):
-            body += chunk
-            uploads.check_options_size(len(body), service.settings)
-    job = await run_in_threadpool(resubmit, service, earlier, bytes(body), idempotency_key)
+    if uploads.is_a_form(request):
+        job = await submit(request, service, owner, "convert", idempotency_key, Additions(earlier, keep_samples))
+    else:
+        body = bytearray()
+        with bodies.counted(request, owner, service.settings):
+            async for chunk in bodies.chunks_of(request, service.settings):
+                body += chunk
+                uploads.check_options_size(len(body), service.settings)
+        job = await run_in_threadpool(resubmit, service, earlier, bytes(body), idempotency_key)
     response.headers["Location"] = location(request, job)
     return await job_response(request, service, job)
 

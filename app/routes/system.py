@@ -66,6 +66,7 @@ class Capabilities(BaseModel):
     tensorrt: list[Literal["check", "build"]] = Field(description="What live workers can do for `tensorrt`.")
     gpu_faults: list[str] = Field(description="Why some of the live workers' GPUs take no jobs.")
     code: bool = Field(description="Whether every live worker that converts honours the option `code`.")
+    huggingface: bool = Field(description="Whether every live worker that converts reads Hugging Face folders.")
     webhooks: bool
     source_prefixes: list[str]
 
@@ -87,6 +88,8 @@ def capabilities(service: Service, _owner: Owner) -> Capabilities:
         tensorrt=[mode for queue, mode in _TENSORRT_MODES.items() if queue in queues],
         gpu_faults=[fault for worker in workers for fault in worker.gpu_faults],
         code=bool(converters) and all(worker.runs_code for worker in converters),
+        huggingface=bool(converters)
+        and all({"transformers", "torch"} <= worker.versions.keys() for worker in converters),
         webhooks=service.settings.webhook_secret is not None,
         source_prefixes=service.settings.source_prefixes,
         opsets=Opsets(),

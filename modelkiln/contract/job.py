@@ -34,6 +34,8 @@ class Job(BaseModel):
     """One conversion or inspection: its status, its options and, once it has ended, its results."""
 
     id: str
+    title: str = Field("", description="The label `name`, or else the model's name as far as its files show it.")
+    is_inspection: bool = False
     status: Status
     stage: Stage | None
     progress: float | None = Field(None, description="How much of an engine's build is done, from 0 to 1.")
@@ -42,7 +44,10 @@ class Job(BaseModel):
     )
     cached: bool = False
     files: list[str] = Field([], description="The names of the uploaded files, up to 100.")
+    file_count: int = 0
     has_samples: bool = False
+    samples: list[str] = Field([], description="The names of the files of samples, up to 100.")
+    sample_count: int = 0
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

@@ -166,6 +166,7 @@ class Findings(BaseModel):
     """What reading a model shows. It is filled in as the work goes, so a failure keeps what was learnt."""
 
     format: Format | None = None
+    main_file: str | None = Field(None, description="The file with the model's graph or configuration.")
     library: str | None = Field(None, description="Where `format` does not say enough, such as `transformers`.")
     inputs: list[TensorSpec] = []
     outputs: list[TensorSpec] = []

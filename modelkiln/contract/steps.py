@@ -24,6 +24,7 @@ MODEL = "model.onnx"
 ENGINE = "model.plan"
 TRITON = "triton.zip"
 FROZEN_GRAPH = "frozen.pb"
+ORIGINAL_GRAPH = "original_graph.pb"
 TRIALS = "validation.npz"
 INITIAL_STATE = "initial_state.npz"
 FAILING_INPUT = "failing_input.npz"  # Only a comparison writes it, and no service runs those.
@@ -56,6 +57,7 @@ _MADE_BY_THE_CHILD = (
     ENGINE,
     TRITON,
     FROZEN_GRAPH,
+    ORIGINAL_GRAPH,
     TRIALS,
     INITIAL_STATE,
     *PREPROCESSING_FILES,

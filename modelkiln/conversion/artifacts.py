@@ -10,7 +10,7 @@ from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings, Provenance, Report, StatePair, Validation
-from modelkiln.contract.steps import INITIAL_STATE, METADATA_PREFIX, TRIALS, Workspace
+from modelkiln.contract.steps import INITIAL_STATE, METADATA_PREFIX, ORIGINAL_GRAPH, TRIALS, Workspace
 from modelkiln.contract.versions import library_versions
 from modelkiln.conversion.build.validated_model import ValidatedModel
 from modelkiln.conversion.core import onnx_files, trial_files
@@ -19,7 +19,10 @@ from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import BATCH
 from modelkiln.conversion.passes.opset import opset_of
 from modelkiln.conversion.recognise import FoundModel
-from modelkiln.conversion.recognise.found import File
+from modelkiln.conversion.recognise.found import File, Kind
+
+_TENSORFLOW_GRAPHS = (Kind.SAVED_MODEL, Kind.META_GRAPH, Kind.FROZEN_GRAPH, Kind.BARE_GRAPH)
+_LARGEST_DRAWN = 2**27
 
 
 def record_provenance(found: FoundModel, workspace: Workspace, report: Report) -> None:
@@ -28,6 +31,14 @@ def record_provenance(found: FoundModel, workspace: Workspace, report: Report) -
     if digests := [_sha256(path) for path in sorted(workspace.samples.rglob("*")) if path.is_file()]:
         sources["(samples)"] = hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
     report.provenance = Provenance(sources=dict(sorted(sources.items())), versions=library_versions())
+
+
+def keep_original_graph(found: FoundModel, workspace: Workspace) -> None:
+    """Deliver a TensorFlow graph that came in an archive, where no viewer could get at it."""
+    path = found.main.path
+    is_unpacked = not path.is_relative_to(workspace.upload)
+    if found.main.kind in _TENSORFLOW_GRAPHS and is_unpacked and path.stat().st_size < _LARGEST_DRAWN:
+        shutil.copyfile(path, workspace.output / ORIGINAL_GRAPH)
 
 
 def _sha256(path: Path) -> str:

@@ -171,7 +171,8 @@ class _Step:
     def _recognise(self, findings: Findings) -> FoundModel:
         self._begin("recognise")
         found = recognise(self.workspace, self.request.options, self.request.limits, findings)
-        findings.format = found.format
+        findings.format, findings.main_file = found.format, found.main.name
+        artifacts.keep_original_graph(found, self.workspace)
         return found
 
     def _open(self, found: FoundModel, options: Options, findings: Findings) -> tuple[Source, Options]:

@@ -72,7 +72,12 @@ class Client:
     def inspect(self, model: Paths, options: OptionsLike = None) -> Inspection:
         return self._upload(Inspection, "v1/inspect", model, options, None)
 
-    def rerun(self, job: Job | str, options: OptionsLike = None) -> Job:
+    def rerun(
+        self, job: Job | str, options: OptionsLike = None, *, files: Paths | None = None, samples: Paths | None = None
+    ) -> Job:
+        """Convert a job's upload again with these options, and with any further files and samples."""
+        if files or samples:
+            return self._upload(Job, f"{_path(job)}/rerun", files, options, samples)
         body = as_options(options).as_given()
         return self._call(Job, "POST", f"{_path(job)}/rerun", json=body, headers={"Idempotency-Key": uuid.uuid4().hex})
 
@@ -129,9 +134,9 @@ class Client:
             draft.unlink(missing_ok=True)
 
     def _upload(
-        self, kind: type[_Model], route: str, model: Paths, options: OptionsLike, samples: Paths | None
+        self, kind: type[_Model], route: str, model: Paths | None, options: OptionsLike, samples: Paths | None
     ) -> _Model:
-        named = [("files", name, path) for name, path in named_files(model).items()]
+        named = [("files", name, path) for name, path in (named_files(model) if model is not None else {}).items()]
         named += [("samples", name, path) for name, path in sample_files(samples)]
         data = {"options": as_options(options).model_dump_json(exclude_unset=True)}
         with contextlib.ExitStack() as opened:  # httpx rewinds them for each try.

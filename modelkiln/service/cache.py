@@ -6,6 +6,7 @@ from modelkiln.contract.options import Options
 from modelkiln.service.queues import CHECK, CPU, queue_for, queues_of
 from modelkiln.service.storage import Storage, attempt_prefix
 from modelkiln.service.tables import JobRow, now
+from modelkiln.service.titles import further_search_text
 from modelkiln.service.workers import WorkerDescription
 
 
@@ -38,7 +39,8 @@ def fill_from(job: JobRow, earlier: JobRow, storage: Storage) -> None:
 
     The files are copied within the store, so that either job can be deleted by itself.
     """
-    job.artifacts = [storage.copy(file, attempt_prefix(job.id, 0)) for file in earlier.artifacts]
+    job.artifacts = [storage.copy(file, f"{attempt_prefix(job.id, 0)}/{file['name']}") for file in earlier.artifacts]
     job.status, job.cached, job.made_with = "succeeded", True, earlier.made_with
     job.report, job.inspection = earlier.report, earlier.inspection
+    job.search.text += further_search_text(job.report or job.inspection)
     job.created_at = job.started_at = job.finished_at = now()

@@ -20,7 +20,8 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.steps import Step
 from modelkiln.service import counters
 from modelkiln.service.queues import CPU
-from modelkiln.service.tables import EventRow, GarbageRow, JobRow, LabelRow, StoredFile, UploadRow, now
+from modelkiln.service.tables import EventRow, GarbageRow, JobRow, LabelRow, SearchRow, StoredFile, UploadRow, now
+from modelkiln.service.titles import search_text, title_of
 from modelkiln.service.turns import in_turn
 
 _WITH_UPLOAD = select(JobRow).options(joinedload(JobRow.upload))
@@ -46,13 +47,22 @@ def as_job(row: JobRow, root_path: str, retention_seconds: float | None, queue_p
             Artifact(**file, url=f"{root_path}/v1/jobs/{row.id}/artifacts/{file['name']}") for file in row.artifacts
         ],
         "files": [file["name"] for file in row.upload.files[:_FILES_SHOWN]],
+        "file_count": len(row.upload.files),
         "has_samples": bool(row.upload.samples),
+        "samples": [file["name"] for file in row.upload.samples[:_FILES_SHOWN]],
+        "sample_count": len(row.upload.samples),
+        "title": title_of(_names_in(row.upload), row.options.get("labels", {}), row.report or row.inspection),
+        "is_inspection": row.step == "inspect",
         "queue_position": queue_position,
         "expires_at": row.finished_at + timedelta(seconds=retention_seconds)
         if row.finished_at and retention_seconds
         else None,
     }
     return Job.model_validate({name: getattr(row, name) for name in Job.model_fields.keys() - shown} | shown)
+
+
+def _names_in(upload: UploadRow) -> list[str]:
+    return [file["name"] for file in upload.files]
 
 
 def _identity_of(samples: list[StoredFile]) -> object:
@@ -98,6 +108,7 @@ class JobStore:
             content_key=_digest(owner, step, *files, options.of_the_artifacts()),
             due_at=now() + self._resend_after,
             labels=[LabelRow(key=key, value=value) for key, value in options.labels.items()],
+            search=SearchRow(owner=owner, text=search_text(_names_in(upload), options.labels)),
             webhook=Delivery(status="pending").model_dump() if options.webhook else None,
             webhook_due_at=now() if options.webhook else None,
         )
@@ -149,9 +160,22 @@ class JobStore:
         return job
 
     def newest(
-        self, owner: str, *, status: Status | None, labels: Iterable[tuple[str, str]], before: int, limit: int
+        self,
+        owner: str,
+        *,
+        status: Status | None,
+        labels: Iterable[tuple[str, str]],
+        before: int,
+        limit: int,
+        words: Sequence[str] = (),
     ) -> list[JobRow]:
+        """The owner's jobs with that status, all of those labels, and each word in a file's name or a label."""
         query, order = _WITH_UPLOAD.filter_by(owner=owner, **({"status": status} if status else {})), JobRow.number
+        if words:
+            found = (SearchRow.text.contains(word.casefold(), autoescape=True) for word in words)
+            # The narrow table is read first. Its own copy of the owner keeps SQLite from choosing the jobs' index.
+            query = _WITH_UPLOAD.join(SearchRow).where(SearchRow.owner == owner, *found)
+            query, order = query.where(JobRow.status + "" == status) if status else query, SearchRow.job_number
         for key, value in labels:
             label = aliased(LabelRow)
             query = query.join(label, (label.job_number == JobRow.number) & (label.key == key) & (label.value == value))

@@ -17,7 +17,8 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.report import Report
 from modelkiln.contract.steps import Outcome, Stage, Step
 from modelkiln.service import counters
-from modelkiln.service.tables import EventRow, JobRow, StoredFile, UploadRow, now
+from modelkiln.service.tables import EventRow, JobRow, SearchRow, StoredFile, UploadRow, now
+from modelkiln.service.titles import further_search_text
 from modelkiln.service.turns import in_turn
 
 
@@ -129,6 +130,10 @@ class Leases:
             if _write(
                 session, lease, events, artifacts=result.artifacts, made_with=result.made_with, **values, **_IDLE
             ):
+                if lease.step != "engine":
+                    number = select(JobRow.number).filter_by(id=lease.job_id).scalar_subquery()
+                    text = SearchRow.text + further_search_text(values["report"] or values["inspection"])
+                    session.execute(update(SearchRow).filter_by(job_number=number).values(text=text))
                 ended = [counters.outcome(values["status"], outcome.error)] if "finished_at" in values else []
                 counters.add(session, [*ended, *counters.durations(result.stage_seconds)])
                 return True

@@ -120,8 +120,7 @@ class Storage:
                 writer.write(data)
         return writer.finish()
 
-    def copy(self, file: StoredFile, prefix: str) -> StoredFile:
-        key = f"{prefix}/{file['name']}"
+    def copy(self, file: StoredFile, key: str) -> StoredFile:
         obstore.copy(self._store, file["key"], key)
         return {**file, "key": key}
 

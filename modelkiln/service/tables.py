@@ -92,6 +92,16 @@ class LabelRow(Base):
     value: Mapped[str]
 
 
+class SearchRow(Base):
+    """The text that one job is found by. The rows are narrow, so reading all of them is quick."""
+
+    __tablename__ = "search"
+
+    job_number: Mapped[int] = mapped_column(ForeignKey("jobs.number", ondelete="CASCADE"), primary_key=True)
+    owner: Mapped[str]
+    text: Mapped[str]
+
+
 class JobRow(Base):
     """A job's stored state: its request, its place in the queue, its lease and its result."""
 
@@ -140,6 +150,7 @@ class JobRow(Base):
 
     upload: Mapped[UploadRow] = relationship(lazy="raise")
     labels: Mapped[list[LabelRow]] = relationship(lazy="raise", passive_deletes="all")
+    search: Mapped[SearchRow] = relationship(lazy="raise", passive_deletes="all")
 
 
 class EventRow(Base):

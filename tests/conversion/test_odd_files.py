@@ -142,6 +142,8 @@ def test_branches_deeper_than_a_protocol_buffer_goes_are_refused(upload):
 def test_a_weight_without_a_type_is_named_as_a_fault_of_the_file(upload):
     model = one_node()
     model.graph.initializer.add(name="w", dims=[2], raw_data=bytes(8))
+    model.graph.node[0].op_type = "Add"
+    model.graph.node[0].input[1:] = ["w"]
     convert(upload(m_onnx=model.SerializeToString())).failed("corrupt_model", "not a valid ONNX model", "data_type")
 
 

@@ -243,4 +243,7 @@ def test_an_uploaded_file_can_be_fetched_only_as_an_attachment(platform):
     job = platform.ended(platform.submit({"a/pagé; x.html": b"<script>"}))
     answer = platform.http.get(f"/v1/jobs/{job['id']}/files/{job['files'][0]}")
     assert (answer.content, answer.headers["content-type"]) == (b"<script>", "application/octet-stream")
-    assert answer.headers["content-disposition"] == 'attachment; filename="pag%C3%A9%3B%20x.html"'
+    assert (
+        answer.headers["content-disposition"]
+        == "attachment; filename=\"pag__ x.html\"; filename*=UTF-8''pag%C3%A9%3B%20x.html"
+    )

@@ -245,6 +245,10 @@ def test_a_data_folder_of_an_earlier_release_opens_whole(tmp_path, stored):
             found = api.http.get("/v1/jobs", params={"label": f"{key}={value}"}).json()["items"]
             labelled = [row["id"] for row in rows if row["options"]["labels"].get(key) == value]
             assert [job["id"] for job in found] == labelled != []
+        for row in rows:
+            (upload,) = stored.rows("uploads", id=row["upload_id"])
+            found = api.http.get("/v1/jobs", params={"search": upload["files"][0]["name"]}).json()["items"]
+            assert row["id"] in [job["id"] for job in found]
 
 
 @pytest.mark.parametrize(
