@@ -11,10 +11,13 @@ SAMPLES := $(wildcard tests/test_sweep*.py tests/conversion/test_*_probes.py tes
 DEPLOYMENTS := tests/test_command_line.py tests/test_gpus.py $(patsubst %,tests/service/test_%.py,folders_and_code gpu_workers many_machines processes recovery resilience sharing)
 # Models that keep state, whose check is long sequences of calls.
 STATE := $(wildcard tests/*/test_state*.py) tests/conversion/test_decoders.py tests/triton/test_sequences.py
+# Reduced precision and samples, which are calibrated and timed, and the models that are large on purpose.
+PRECISION := $(patsubst %,tests/conversion/test_%.py,cost cpu_target embedded_preprocessing int8_pairs precision sample_files)
+PAGE := $(wildcard tests/service/test_page*.py)
 # In the files' own order, since by default a file of a few slow tests would come last and run alone.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve install install-dev test test-state test-deployments test-sweeps test-gpu test-images lint lock
+.PHONY: serve install install-dev test test-state test-precision test-page test-deployments test-sweeps test-gpu test-images lint lint-page lock
 
 serve: install
 	$(BIN)/modelkiln serve $(ARGS)
@@ -37,10 +40,16 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt requirements/trito
 	touch $@
 
 test: install-dev
-	$(PYTEST) $(addprefix --ignore=,$(DEPLOYMENTS) $(SAMPLES) $(STATE)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(DEPLOYMENTS) $(SAMPLES) $(STATE) $(PRECISION) $(PAGE)) $(ARGS)
 
 test-state: install-dev
 	$(PYTEST) $(STATE) $(ARGS)
+
+test-precision: install-dev
+	$(PYTEST) $(PRECISION) $(ARGS)
+
+test-page: install-dev
+	$(PYTEST) $(PAGE) $(ARGS)
 
 test-deployments: install-dev
 	$(PYTEST) $(DEPLOYMENTS) $(ARGS)
@@ -62,6 +71,11 @@ lint: install-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs Node.js. It checks the web page's JSDoc types, against the API's own schema.
+lint-page: install-dev
+	$(BIN)/python -c "import json, app.main; print(json.dumps(app.main.app.openapi()))" > page-types/openapi.json
+	cd page-types && npm ci --silent && npx openapi-typescript openapi.json --output api.d.ts && npx tsc
 
 # Needs uv. Add ARGS=--upgrade to move to newer releases. The tests' versions decide the others'.
 lock:

@@ -1,57 +1,34 @@
-import * as api from "./api.js";
-import { fill, h, showingFailure } from "./dom.js";
-import { badge, isUnfinished, moment, title } from "./format.js";
+// The view of all jobs, with its search. The service does the searching.
+
+import { fill, h } from "./dom.js";
+import { showingFailure } from "./failures.js";
+import { jobList } from "./job_list.js";
 
 const PAGE = 30;
-const REFRESH_MILLISECONDS = 2000;
+const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled"];
+const REMEMBERED = "modelkiln.search";  // Not in the address, since the history outlasts a key.
 
+/** @param {HTMLElement} main @param {AbortSignal} signal */
 export async function showJobs(main, signal) {
-  const place = h("section.card.stack");
-  fill(main, h("h1", null, "Jobs"), place);
-  await jobList(PAGE, signal, (jobs) => fill(place, jobs ?? h("p.muted", null, "There are none yet.")));
-}
-
-/** Calls `show` with the list, or with null if it is empty, whenever it changes. */
-export async function jobList(size, signal, show) {
-  const failure = h(".stack");
-  let [pages, shown] = [1, null];
-
-  async function refresh() {
-    const jobs = [];
-    let cursor = null;
-    for (let page = 0; page < pages && (cursor || !page); page++) {
-      const answer = await api.json(`v1/jobs?limit=${size}${cursor ? `&cursor=${cursor}` : ""}`, { signal });
-      jobs.push(...answer.items);
-      cursor = answer.next_cursor;
-    }
-    const state = jobs.map((job) => job.id + job.status).join();
-    if (state === shown) return;  // Drawing it again would take the keyboard's focus away.
-    shown = state;
-    const older = cursor && h(".row", null, h("button", { onclick: showingFailure(failure, () => refresh(pages++)) }, "Show older jobs"));
-    show(jobs.length ? [h("ul.jobs", null, jobs.map((job) => row(job, failure, refresh))), failure, older] : null);
-  }
-
-  await refresh();
-  while (!signal.aborted) {
-    await api.pause(REFRESH_MILLISECONDS);
-    if (!document.hidden && /queued|running/.test(shown)) await refresh().catch(() => {});
-  }
-}
-
-function row(job, failure, refresh) {
-  return h("li", null,
-    h("a", { href: `#/jobs/${job.id}` }, title(job)),
-    h(".row.facts", null, h("span.muted.small", null, moment(job.created_at)), badge(job), endButton(job, failure, refresh)));
-}
-
-/** Cancels a job that is under way, and deletes one that has ended. */
-export function endButton(job, failure, afterwards) {
-  const verb = isUnfinished(job) ? "Cancel" : "Delete";
-  const onclick = showingFailure(failure, async () => {
-    if (isUnfinished(job)) await api.request(`${api.jobPath(job.id)}/cancel`, { method: "POST" });
-    else if (confirm(`Delete ${title(job)} and its results?`)) await api.request(api.jobPath(job.id), { method: "DELETE" });
-    else return;
-    await afterwards();
-  });
-  return h("button.quiet", { onclick, "aria-label": `${verb} ${title(job)}` }, verb);
+  const last = JSON.parse(sessionStorage.getItem(REMEMBERED) ?? "{}");
+  const words = h("input", { type: "search", maxLength: 200, value: last.search ?? "", placeholder: "resnet team=vision" });
+  const status = h("select", null, h("option", { value: "" }, "Any"), STATUSES.map((each) => h("option", { selected: each === last.status }, each)));
+  const [none, failure] = [h("p.muted", { role: "status" }), h(".stack")];
+  const jobs = jobList(PAGE, signal,
+    (isEmpty) => fill(none, isEmpty && (words.value || status.value ? "No job matches." : "There are none yet.")),
+    (label) => {
+      words.value = label.slice(0, words.maxLength);
+      words.dispatchEvent(new Event("input", { bubbles: true }));
+    });
+  const narrow = () => {
+    const query = { search: words.value, ...(status.value ? { status: status.value } : {}) };
+    sessionStorage.setItem(REMEMBERED, JSON.stringify(query));
+    return jobs.narrow(query);
+  };
+  const search = (/** @type {Event} */ event) => showingFailure(failure, narrow)(event);
+  fill(main, h("h1", null, "Jobs"), h("section.card.stack", null,
+    h("form.fields", { role: "search", oninput: search, onsubmit: search }, h("label", null, "File name or label", words), h("label", null, "Status", status)),
+    failure, none, jobs.element));
+  await narrow();
+  await jobs.follow();
 }

@@ -1,9 +1,14 @@
-import { fill, problem } from "./dom.js";
+// Show the view that the address names.
+
+import { watchConnection } from "./connection.js";
+import { fill, part } from "./dom.js";
+import { problem } from "./failures.js";
 import { showJob } from "./job.js";
 import { showJobs } from "./jobs.js";
+import { watchKey } from "./key.js";
 import { showUpload } from "./upload.js";
 
-const main = document.querySelector("main");
+const main = part("main");
 let leaving = new AbortController();
 
 async function route() {
@@ -26,4 +31,6 @@ addEventListener("hashchange", () => {
 });
 // A file that is dropped elsewhere than on the first page must not replace the page.
 for (const kind of ["dragover", "drop"]) addEventListener(kind, (event) => event.preventDefault());
+watchKey();
+watchConnection();
 route();

@@ -6,6 +6,8 @@ from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=60_000)
 
+PHONE = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
+
 
 @contextlib.contextmanager
 def chromium(find_program):
@@ -26,18 +28,22 @@ def visit(browser, service, path="/", **settings):
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error.message))
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog.message))
+        page.on("dialog", lambda dialog: faults.append(dialog.message) if dialog.type == "alert" else dialog.accept())
         page.goto(home + path)
         yield page
     assert faults == []
 
 
 def expect_a_match(page):
-    expect(page.get_by_role("status")).to_contain_text("It matches the original")
+    expect(page.locator(".verdict").get_by_role("status")).to_contain_text("It matches the original")
+
+
+def choose(page, label, files):
+    page.get_by_label(label, exact=True).set_input_files(files)
 
 
 def downloaded(page, name, folder):
     with page.expect_download() as download:
-        page.get_by_role("link", name=name).click()
+        page.get_by_role("link", name=name).first.click()
     download.value.save_as(folder / download.value.suggested_filename)
     return folder / name

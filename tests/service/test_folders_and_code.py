@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from modelkiln.contract.steps import Confinement
 from tests.conversion.hub_folders import bert_folder, encoded
 from tests.conversion.sample_files import picture_folder
-from tests.service.browser import chromium, downloaded, expect_a_match, visit
+from tests.service.browser import choose, chromium, downloaded, expect_a_match, visit
 from tests.service.harness import start_service
 from tests.service.manual import examples_in, run_example
 from tests.service.uploads_with_code import LAYERS, X, contents, first_output, net_in
@@ -67,8 +67,8 @@ def test_the_page_makes_int8_for_a_cpu_from_photographs(page, tmp_path):
     page.get_by_text("Options", exact=True).click()
     page.get_by_label("Precision").select_option("int8")
     page.get_by_label("Made for").select_option("cpu")
-    page.get_by_label("Real inputs").set_input_files(sorted((tmp_path / "photos").iterdir()))
-    page.locator("input[webkitdirectory]").set_input_files(tmp_path / "resnet")
+    choose(page, "Add samples", sorted((tmp_path / "photos").iterdir()))
+    choose(page, "Choose a folder", tmp_path / "resnet")
     expect_a_match(page)
     expect(page.locator("main")).to_contain_text("from 4 pictures")
     assert first_output(downloaded(page, "model.int8.onnx", tmp_path), noise(1, 3, 160, 160)).shape == (1, 8)
@@ -103,7 +103,7 @@ def test_by_default_a_service_runs_no_code_and_says_what_would_allow_it(service,
 
 def test_the_page_takes_a_folder_and_offers_its_tokenizer(page, tmp_path):
     expected = library_outputs(bert_folder(tmp_path / "classifier"), encoded())["logits"]
-    page.locator("input[webkitdirectory]").set_input_files(tmp_path / "classifier")
+    choose(page, "Choose a folder", tmp_path / "classifier")
     expect_a_match(page)
     assert_close(first_output(downloaded(page, "model.onnx", tmp_path), **encoded()), expected)
     tokenizer = downloaded(page, "tokenizer.json", tmp_path)
@@ -114,9 +114,10 @@ def test_the_page_runs_code_and_says_so(page, tmp_path):
     expected = net_in(tmp_path)
     np.savez(tmp_path / "samples.npz", x=noise(8, 4))
     page.get_by_text("Options", exact=True).click()
+    page.get_by_text("The model", exact=True).click()
     page.get_by_label("Run uploaded code").fill("model.py:Net")
-    page.get_by_label("Real inputs").set_input_files(tmp_path / "samples.npz")
-    page.locator("input[multiple][hidden]").set_input_files([tmp_path / "model.py", tmp_path / "checkpoint.pt"])
+    choose(page, "Add samples", tmp_path / "samples.npz")
+    choose(page, "Choose files", [tmp_path / "model.py", tmp_path / "checkpoint.pt"])
     expect_a_match(page)
     expect(page.locator("main")).to_contain_text("Ran the uploaded code of model.py")
     assert_close(first_output(downloaded(page, "model.onnx", tmp_path), X), expected)

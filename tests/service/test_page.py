@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import onnx_models
-from tests.service.browser import chromium, downloaded, expect_a_match, visit
+from tests.service.browser import PHONE, choose, chromium, downloaded, expect_a_match, visit
 from tests.service.harness import start_service
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -27,10 +27,11 @@ def page(browser, service):
 
 
 def upload(page, name, content):
-    page.locator("input[multiple][hidden]").set_input_files({"name": name, "mimeType": "", "buffer": content})
+    choose(page, "Choose files", {"name": name, "mimeType": "", "buffer": content})
 
 
 def test_the_example_by_keyboard_gives_a_result_that_survives_a_reload_and_opens_in_netron(page):
+    page.get_by_text("Drop a model").wait_for()
     for _ in range(7):
         page.keyboard.press("Tab")
     expect(page.get_by_role("button", name="Try an example")).to_be_focused()
@@ -41,7 +42,7 @@ def test_the_example_by_keyboard_gives_a_result_that_survives_a_reload_and_opens
 
     for text in ("[batch, 28, 28, 1]", "keep_prob", "of the tolerance", "As exported", "would stop TensorRT"):
         expect(page.locator("main")).to_contain_text(text)
-    for whose, operator in (("result", "Gemm"), ("source", "Conv2D")):
+    for whose, operator in (("result", "Gemm"), ("original", "Conv2D")):
         page.get_by_role("button", name=f"View the {whose}").click()
         expect(page.frame_locator("iframe").locator("#canvas").get_by_text(operator, exact=True).first).to_be_visible()
         page.get_by_role("button", name="Close").click()
@@ -72,22 +73,24 @@ def test_a_folder_with_two_models_becomes_a_choice_and_a_failure_can_be_rerun(pa
         (tmp_path / name).mkdir()
         (tmp_path / name / "m.onnx").write_bytes(onnx_models.doubling(factor))
     page.get_by_text("Options", exact=True).click()
-    page.get_by_label("Other options").fill('{"outputs": "y"}')
-    page.locator("input[webkitdirectory]").set_input_files(tmp_path)
+    page.get_by_text("The model", exact=True).click()
+    page.get_by_label("Outputs", exact=True).fill("y")
+    choose(page, "Choose a folder", tmp_path)
 
     page.get_by_role("button", name="second/m.onnx").click()
 
     expect_a_match(page)
-    options = page.get_by_label("Options, as JSON")
+    outputs, further = page.get_by_label("Outputs", exact=True), page.get_by_label("Other options, as JSON")
     page.get_by_text("Run again with other options").click()
-    right = options.input_value()
-    options.fill(right.replace('"y"', '"z"'))
+    outputs.fill("z")
     page.get_by_role("button", name="Run again").click()
     expect(page.locator(".verdict")).to_contain_text("The nearest: y")
-    options.fill("{oops")
+    page.get_by_text("further options").click()
+    further.fill("{oops")
     page.get_by_role("button", name="Run again").click()
     expect(page.get_by_role("alert")).to_contain_text("not valid JSON")
-    options.fill(right)
+    further.fill("")
+    outputs.fill("y")
     page.get_by_role("button", name="Run again").click()
     expect_a_match(page)
 
@@ -111,12 +114,11 @@ def test_a_dropped_file_shows_its_stages_and_log_and_can_be_cancelled_and_delete
 
 
 def test_it_works_with_a_key_under_a_prefix_on_a_dark_phone(browser, tmp_path):
-    phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
     with (
         start_service(tmp_path, api_keys="the-key", root_path="/kiln") as service,
-        visit(browser, service, "/kiln", **phone) as page,
+        visit(browser, service, "/kiln", **PHONE) as page,
     ):
-        for key, note in (("a wrong one", "kept in this browser"), ("the-key", "not known here")):
+        for key, note in (("a wrong one", "kept in this browser"), ("the-key", "key is not known here")):
             expect(page.get_by_role("dialog")).to_contain_text(note)
             page.get_by_label("API key", exact=True).fill(key)
             page.keyboard.press("Enter")

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 from tests.conversion.hub_folders import WORDS, tokenizer
-from tests.service.browser import chromium, downloaded, expect_a_match, visit
+from tests.service.browser import choose, chromium, downloaded, expect_a_match, visit
 from tests.service.harness import MODELKILN
 from tests.service.manual import examples_in, run_example
 from tests.support import assert_close
@@ -47,7 +47,7 @@ def test_the_generation_loop_gives_what_generate_does(service, tmp_path):
 
 def test_the_snippet_on_the_page_feeds_the_state_back(service, find_program, forecaster, tmp_path):
     with chromium(find_program) as browser, visit(browser, service) as page:
-        page.locator("input[multiple][hidden]").set_input_files(tmp_path / "forecaster.keras")
+        choose(page, "Choose files", tmp_path / "forecaster.keras")
         expect_a_match(page)
         for name in ("model.onnx", "validation.npz", "initial_state.npz"):
             downloaded(page, name, tmp_path)
