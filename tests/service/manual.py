@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[2]
 
 def examples_in(page):
     """Each block of code on a page, with its language."""
-    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    path = ROOT / ("README.md" if page == "README" else f"docs/{page}.md")
+    return re.findall(r"```(\w+)\n(.*?)```", path.read_text(), re.DOTALL)
 
 
 def run_example(language, code, service, folder):

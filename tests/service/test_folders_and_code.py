@@ -46,6 +46,16 @@ def test_the_examples_for_a_folder_run(trusting, find_program, tmp_path):
         assert_close(first_output(tmp_path / result, **encoded()), expected)
 
 
+def test_the_readme_leads_from_a_folder_to_an_int8_model_for_triton(trusting, find_program, tmp_path):
+    find_program("curl"), find_program("jq")
+    expected = library_outputs(bert_folder(tmp_path / "classifier"), encoded())["logits"]
+    for example in examples_in("README")[-2:]:
+        run_example(*example, trusting, tmp_path)
+    served = tmp_path / "model_repository/model/1/model.onnx"
+    assert served.read_bytes() == (tmp_path / "converted/model.int8.onnx").read_bytes()
+    assert abs(first_output(served, **encoded()) - expected).max() < 0.1 * abs(expected).max()
+
+
 def resnet_with_photographs(folder):
     """Write a tiny timm folder and some photographs. Returns the model's class for the second."""
     model = with_lively_weights(timm.create_model("test_resnet", num_classes=8).eval())

@@ -1,13 +1,19 @@
+import json
 import re
 import subprocess
+from typing import get_args
 
 import onnx
 import pytest
+from pydantic import ByteSize, TypeAdapter
 
+from modelkiln.contract.errors import ErrorCode
 from modelkiln.contract.options import Options, PreprocessOptions, TensorRTOptions
 from modelkiln.service.settings import Settings
 from tests import onnx_models
 from tests.service.manual import ROOT, examples_in, run_example
+
+in_bytes = TypeAdapter(ByteSize).validate_python
 
 README = (ROOT / "README.md").read_text()
 RECIPES = [
@@ -56,6 +62,26 @@ def test_every_setting_and_option_is_described():
     for model, page in pages.items():
         text = (ROOT / f"docs/{page}.md").read_text().lower()
         assert [name for name in model.model_fields if f"`{name}`" not in text] == []
+
+
+def test_the_table_of_settings_has_only_real_ones_with_their_defaults():
+    table = (ROOT / "docs/operations.md").read_text().split("## Settings")[1].split("\n## ")[0]
+    for names, shown in re.findall(r"^\| (`[A-Z_`, ]+) \| (.*?) \|", table, re.MULTILINE):
+        defaults = [Settings.model_fields[name.strip("` ").lower()].default for name in names.split(",")]
+        if all(isinstance(default, int | float) for default in defaults):
+            figures = [each.strip("` ") for each in shown.split(",")]
+            assert [in_bytes(each) if "iB" in each else json.loads(each) for each in figures] == defaults
+
+
+def test_each_error_code_and_no_other_has_a_section_or_a_row():
+    described = re.findall(r"^(?:### |\| `)([a-z_]+)", (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    assert set(described) == set(get_args(ErrorCode))
+
+
+def test_the_guide_to_triton_prints_what_it_shows(service, tmp_path):
+    (tmp_path / "model.h5").write_bytes(onnx_models.doubling())
+    command, (_, shown) = examples_in("triton")
+    assert run_example(*command, service, tmp_path) == shown
 
 
 def test_every_link_leads_somewhere():
