@@ -11,13 +11,14 @@ SAMPLES := $(wildcard tests/test_sweep*.py tests/conversion/test_*_probes.py tes
 DEPLOYMENTS := tests/test_command_line.py tests/test_gpus.py $(patsubst %,tests/service/test_%.py,folders_and_code gpu_workers many_machines processes recovery resilience sharing)
 # Models that keep state, whose check is long sequences of calls.
 STATE := $(wildcard tests/*/test_state*.py) tests/conversion/test_decoders.py tests/triton/test_sequences.py
-# Reduced precision and samples, which are calibrated and timed, and the models that are large on purpose.
-PRECISION := $(patsubst %,tests/conversion/test_%.py,cost cpu_target embedded_preprocessing int8_pairs precision sample_files)
+# Engines, reduced precision and samples, which are built, calibrated and timed, and the models that are large on purpose.
+PRECISION := $(patsubst %,tests/conversion/test_%.py,cost cpu_target embedded_preprocessing engine engine_check int8_pairs precision sample_files) tests/service/test_engines.py
+PYTORCH := $(filter-out $(SAMPLES),$(wildcard tests/conversion/test_pytorch*.py)) tests/conversion/test_huggingface.py tests/conversion/test_own_code.py tests/test_live_models.py
 PAGE := $(wildcard tests/service/test_page*.py)
 # In the files' own order, since by default a file of a few slow tests would come last and run alone.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve install install-dev test test-state test-precision test-page test-deployments test-sweeps test-gpu test-images lint lint-page lock
+.PHONY: serve install install-dev test test-pytorch test-state test-precision test-page test-deployments test-sweeps test-gpu test-images lint lint-page lock
 
 serve: install
 	$(BIN)/modelkiln serve $(ARGS)
@@ -40,7 +41,10 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt requirements/trito
 	touch $@
 
 test: install-dev
-	$(PYTEST) $(addprefix --ignore=,$(DEPLOYMENTS) $(SAMPLES) $(STATE) $(PRECISION) $(PAGE)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(DEPLOYMENTS) $(SAMPLES) $(STATE) $(PRECISION) $(PYTORCH) $(PAGE)) $(ARGS)
+
+test-pytorch: install-dev
+	$(PYTEST) $(PYTORCH) $(ARGS)
 
 test-state: install-dev
 	$(PYTEST) $(STATE) $(ARGS)
