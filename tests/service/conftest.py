@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 pytest.register_assert_rewrite("tests.service.harness")
 
 from tests.service import harness, servers  # noqa: E402
+from tests.service.browser import chromium  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +35,22 @@ def any_service(request, tmp_path_factory, find_program):
 def postgres(find_program):
     with servers.postgres(Path(find_program("initdb")).resolve().parent) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser(find_program):
+    with chromium(find_program) as browser:
+        yield browser
+
+
+@pytest.fixture
+def mount_disk(tmp_path, request):
+    def mount(megabytes):
+        (disk := tmp_path / "disk").mkdir()
+        command = ["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", disk]
+        if subprocess.run(command, capture_output=True).returncode:
+            pytest.skip("mounting a small disk takes root")
+        request.addfinalizer(lambda: subprocess.run(["umount", "--lazy", disk], check=True))
+        return disk
+
+    return mount

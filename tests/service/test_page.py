@@ -8,16 +8,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import onnx_models
-from tests.service.browser import PHONE, choose, chromium, downloaded, expect_a_match, visit
+from tests.service.browser import PHONE, choose, downloaded, expect_a_match, visit
 from tests.service.harness import start_service
 
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser(find_program):
-    with chromium(find_program) as browser:
-        yield browser
 
 
 @pytest.fixture

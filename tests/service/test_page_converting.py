@@ -12,19 +12,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import onnx_models
-from tests.service.browser import PHONE, choose, chromium, downloaded, expect_a_match, visit
+from tests.service.browser import PHONE, choose, downloaded, expect_a_match, visit
 
 TEXT_GRAPH = """# Written by hand.
 node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } }
        attr { key: "shape" value { shape { dim { size: -1 } dim { size: 3 } } } } }
 node { name: "y" op: "Softsign" input: "x" attr { key: "T" value { type: DT_FLOAT } } }
 """
-
-
-@pytest.fixture(scope="module")
-def browser(find_program):
-    with chromium(find_program) as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -1,17 +1,10 @@
 """Finding and following jobs in the web page, through a change of key and an outage."""
 
-import pytest
 from playwright.sync_api import expect
 
 from tests import onnx_models
-from tests.service.browser import PHONE, chromium, expect_a_match, visit
+from tests.service.browser import PHONE, expect_a_match, visit
 from tests.service.harness import start_service
-
-
-@pytest.fixture(scope="module")
-def browser(find_program):
-    with chromium(find_program) as browser:
-        yield browser
 
 
 def give_key(page, key):

@@ -18,12 +18,8 @@ from tests.service.test_sharing import stalled_upload
 
 
 @pytest.fixture
-def disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("mounting a small disk takes root")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
+def disk(mount_disk):
+    return mount_disk(megabytes=24)
 
 
 def fill(disk):

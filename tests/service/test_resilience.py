@@ -5,7 +5,6 @@ import hashlib
 import os
 import signal
 import sqlite3
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,12 +93,8 @@ def freeze_outside_a_transaction(process, database):
 
 
 @pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("mounting a small disk takes root")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
+def small_disk(mount_disk):
+    return mount_disk(megabytes=4)
 
 
 def test_a_full_disk_refuses_new_jobs_and_keeps_the_accepted_ones(tmp_path, small_disk):
