@@ -10,32 +10,31 @@ from sqlalchemy.orm import Session
 from modelkiln.service.tables import JobRow
 
 _JOBS_REMEMBERED = 200
-_INSPECTIONS_IN_A_ROW = (
-    8  # After so many, they lose their precedence once, or they could keep every conversion waiting.
-)
+# After so many, they lose their precedence once, or they could keep every conversion waiting.
+_INSPECTIONS_IN_A_ROW = 8
 
 
 def in_turn(session: Session, queue: str) -> Iterator[str]:
     """The ids of the queued jobs, in the order in which they would start if no other came.
 
     Inspections go first. Then the turn is that of the key with the fewest jobs running, and among those, of the one
-    that has waited longest since it had a turn. Each key's own jobs keep their order.
+    that has waited longest since it had a turn. Each key's inspections keep their order, and so do its other jobs.
     """
-    waiting = defaultdict[str, deque[tuple[str, bool]]](deque)
+    lines = defaultdict[tuple[str, bool], deque[str]](deque)  # By the key, and whether they are inspections.
     queued = select(JobRow.owner, JobRow.id, JobRow.step).filter_by(status="queued", queue=queue)
-    for owner, job_id, step in session.execute(queued.order_by(JobRow.step != "inspect", JobRow.number)):
-        waiting[owner].append((job_id, step == "inspect"))
-    running, starts = _history(session, queue) if len(waiting) > 1 else (Counter[str](), [])
+    for owner, job_id, step in session.execute(queued.order_by(JobRow.number)):
+        lines[owner, step == "inspect"].append(job_id)
+    running, starts = _history(session, queue) if len(lines) > 1 else (Counter[str](), [])
     last_turn = {owner: turn for turn, (owner, _) in enumerate(starts)}
     streak = sum(takewhile(bool, (is_an_inspection for _, is_an_inspection in reversed(starts))))
     turn = len(starts)
-    while waiting:
-        first = [owner for owner, jobs in waiting.items() if jobs[0][1] == (streak < _INSPECTIONS_IN_A_ROW)]
-        owner = min(first or waiting, key=lambda owner: (running[owner], last_turn.get(owner, -1)))
-        job_id, is_an_inspection = waiting[owner].popleft()
-        yield job_id
-        if not waiting[owner]:
-            del waiting[owner]
+    while lines:
+        first = [line for line in lines if line[1] == (streak < _INSPECTIONS_IN_A_ROW)]
+        line = min(first or lines, key=lambda line: (running[line[0]], last_turn.get(line[0], -1)))
+        yield lines[line].popleft()
+        if not lines[line]:
+            del lines[line]
+        owner, is_an_inspection = line
         last_turn[owner], turn, streak = turn, turn + 1, (streak + 1) * is_an_inspection
         running.clear()  # By the later turns, those jobs will have ended.
 

@@ -55,8 +55,10 @@ def test_keys_take_turns_and_an_inspection_goes_first(engine):
     assert started == "a1 c? a? b1 c1 a2 b2 a3 a4"
 
 
-def test_a_flood_of_inspections_does_not_keep_a_conversion_waiting(engine):
-    assert order_of_starts(engine, [*(f"a?{number}" for number in range(20)), "b1"]).split().index("b1") == 8
+@pytest.mark.parametrize("conversion", ["a1", "b1"])
+def test_a_flood_of_inspections_does_not_keep_a_conversion_waiting(engine, conversion):
+    starts = order_of_starts(engine, [*(f"a?{number}" for number in range(20)), conversion])
+    assert starts.split().index(conversion) == 8
 
 
 def test_a_free_worker_goes_to_the_key_that_has_none_and_positions_say_so(engine):
