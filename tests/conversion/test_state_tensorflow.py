@@ -240,6 +240,20 @@ def test_a_graph_that_is_frozen_but_for_its_state_needs_no_checkpoint(tmp_path):
     assert_gives(convert(tmp_path / "model.pb").passed(), calls(1, 4), expected)
 
 
+@pytest.mark.parametrize("modern", [False, True])
+def test_a_counter_that_an_output_reads_is_frozen_with_a_warning_or_kept_on_request(tmp_path, modern):
+    with new_graph(modern) as session:
+        position = v1.get_variable("position", initializer=1.0, trainable=False)
+        tf.multiply(placeholder(1, 4), position, "y")
+        v1.assign_add(position, 1.0) if modern else v1.assign(position, position + 1)
+        upload = save_checkpoint(session, tmp_path)
+
+    (warning,) = convert(upload, outputs="y").passed().report.warnings
+    assert "Froze position" in warning
+    result = convert(upload, outputs="y", inference_mode=False, dynamic_batch=False).passed()
+    assert_gives(result, calls(1, 4), [x * np.float32(number) for number, x in enumerate(calls(1, 4), 1)])
+
+
 def test_inference_mode_false_runs_a_delay_line_after_the_outputs(tmp_path):
     with new_graph(modern=True) as session:
         x, last, older = placeholder(1, 4), variable("last", 1, 4), variable("older", 1, 4)

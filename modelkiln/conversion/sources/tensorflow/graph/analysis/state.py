@@ -17,7 +17,9 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.operators import (
     BATCH_NORMS,
     GATES,
     PASS_THROUGH,
+    PLACEHOLDERS,
     PLAIN_ASSIGNMENTS,
+    VARIABLES,
     writes_variable,
 )
 from modelkiln.conversion.sources.tensorflow.graph.structure.training_nodes import Updates
@@ -69,11 +71,11 @@ def _beside(
         if mode is False:
             record(Edit.asked("state", summary, "inference_mode", names).on_both_sides())
         else:
-            summary += " If your program does not run that, feed the first state at every call."
-            evidence = "It stores what the outputs' own computation makes of the variable and an input."
+            summary += " If your program does not run that update, feed the initial state at every call."
+            evidence = "It stores a value that the model computes from the variable and an input."
             record(Edit.assumed("state", summary, evidence, names).on_both_sides())
         return list(targets)
-    summary = f"Froze {listed(names)} as saved. The graph can update it from its inputs, and the result never does."
+    summary = f"Froze {listed(names)} as saved. The graph can update it, and the result never does."
     if mode:
         record(Edit.asked("inference_mode", summary, "inference_mode", names))
         return []
@@ -85,7 +87,7 @@ def _beside(
 def _possible_updates(
     graph: Graph, ends: Collection[str], inputs: Collection[str], averages: Collection[str]
 ) -> dict[str, str]:
-    """The writes beside the ends that fill their variables from the inputs, with the variable of each."""
+    """The writes beside the ends that fill their variables from the inputs or count, with the variable of each."""
     stored = (name for node in graph if node.op in BATCH_NORMS for name in data_inputs(node)[3:])
     averages = {*averages, *(node_name(graph.origin(name, {"ReadVariableOp", *GATES})) for name in stored)}
     running = graph.ancestors(ends, control=True)
@@ -95,7 +97,8 @@ def _possible_updates(
     computing = graph.ancestors(ends)
     data = computing.intersection(inputs)
     from_data = graph.descendants(data, by_value=True)
-    if from_data.isdisjoint(targets):
+    counting = {write for write, name in targets.items() if name in computing and _counts(graph, write, name)}
+    if from_data.isdisjoint(targets) and not counting:
         return {}
     statistics = (node.name for node in Normalisations(graph, data).statistics_of_the_batch())
     # Training adds inputs to a loop that the outputs use too, and those do not make its results learned.
@@ -108,9 +111,17 @@ def _possible_updates(
     def bearing(writes: Collection[str]) -> list[str]:
         return _bearing_on(graph, ends, [pair for pair in targets.items() if pair[0] in writes])
 
-    filling = from_data.intersection(targets)
+    filling = (from_data | counting).intersection(targets)
     chosen = bearing(filling | _moving_on(graph, filling, targets))
     return {write: targets[write] for write in bearing(_with_their_groups(graph, chosen, targets, running))}
+
+
+def _counts(graph: Graph, write: str, variable: str) -> bool:
+    """Whether a write advances its variable by itself, as for a position. An optimiser's count waits for others."""
+    node = graph.nodes[write]
+    above = graph.ancestors([*data_inputs(node)[1:], *control_inputs(node)], control=True)
+    sources = {name for name in above if graph.nodes[name].op in VARIABLES | PLACEHOLDERS}
+    return sources == {variable} or (not sources and node.op not in PLAIN_ASSIGNMENTS)
 
 
 def _with_their_groups(graph: Graph, writes: list[str], others: Collection[str], running: set[str]) -> set[str]:
