@@ -133,4 +133,35 @@ def test_a_fault_in_reading_an_onnx_file_is_caught_though_both_sides_share_it(tm
     expected = onnxruntime.InferenceSession(path).run(None, {"x": noise(2, 3)})[0]
     np.testing.assert_array_equal(result.only_output(noise(2, 3)), expected)
     monkeypatch.setattr(reading, "_densify", lambda graph: setattr(graph.node[0], "op_type", "Add"))
-    convert(path, rename_inputs=["z"]).failed("validation_failed", "Untouched")
+    convert(path, rename_inputs=["z"]).failed("validation_failed", "In the untouched upload")
+
+
+def waves_beside(count, factor=1, excess=0):
+    """Sines, which amplify rounding on large inputs, and `count` plain outputs that are off by `excess` on those."""
+    weights = ", ".join(f"{factor * weight:.9g}" for weight in np.linspace(5, 10, 100))
+    return f"""g (float[N, 1] x) => (float[N, ?] y)
+        <float[1, 100] w = {{{weights}}}, float[1, {count}] step = {{{", ".join([str(excess)] * count)}}},
+        float unit = {{1e-8}}> {{
+        phases = MatMul(x, w) waves = Sin(phases)
+        square = Mul(x, x) share = Mul(square, unit) plain = Mul(share, step) y = Concat<axis = 1>(waves, plain)
+    }}"""
+
+
+@pytest.mark.parametrize(
+    ("count", "excess", "words", "is_searched"),
+    [
+        (1, 0.1, "amplifies rounding", False),
+        (1, 5, "Do not use it", True),
+        (60, 0.1, "Do not use it", True),
+    ],
+    ids=["a few small errors", "a large one", "many"],
+)
+def test_a_difference_that_rounding_explains_only_in_part_keeps_a_warning(
+    tmp_path, exported_as, caplog, count, excess, words, is_searched
+):
+    exported_as(waves_beside(count, 1 + 2**-21, excess))
+    path = saved(tmp_path, waves_beside(count))
+    (warning,) = convert(path).passed().report.warnings
+    assert words in warning
+    assert ("The model is wrong, leaving out" in caplog.text) == is_searched
+    convert(path, validation={"strict": True}).failed("validation_failed")

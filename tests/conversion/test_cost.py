@@ -116,3 +116,15 @@ def test_a_loop_that_never_ends_is_waited_for_once(tmp_path, monkeypatch):
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     convert(tmp_path / "m.onnx", limits=StepLimits(trial_seconds=0.1)).failed("needs_options", "not finished")
     assert len(timeouts) == 1
+
+
+def test_a_model_with_large_weights_is_tried_at_the_same_sizes_with_fewer_rows(tmp_path, monkeypatch, exported_as):
+    graph = """g (float[N, T] x) => (float[N, ?] y) <int64[1] start = {0}, int64[1] end = {%d}, int64[1] axis = {1}>
+        { y = Slice(x, start, end, axis) }"""
+    exported_as(graph % 100)
+    path = saved(tmp_path, graph % 1000)
+    (usual,) = convert(path).passed().report.warnings
+    monkeypatch.setattr(validation, "LARGE_WEIGHTS", 0)
+    (costly,) = convert(path).passed().report.warnings
+    assert "x [4, 200]" in usual
+    assert "x [2, 200]" in costly

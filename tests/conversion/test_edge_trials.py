@@ -5,6 +5,7 @@ import onnx_ir as ir
 import pytest
 import tensorflow as tf
 
+from modelkiln.contract.steps import StepLimits
 from modelkiln.conversion.passes import OPTIMISATIONS
 from tests.conversion.graphs import frozen
 from tests.onnx_models import saved
@@ -228,3 +229,15 @@ def test_integers_are_tried_near_a_large_offset_that_is_taken_from_them(tmp_path
     convert(path).passed()
     exported_as(head + "<float k = {1700000000}> { f = Cast<to = 1>(x) s = Sub(f, k) y = Tanh(s) }")
     convert(path).failed("validation_failed", "normalises")
+
+
+def test_a_run_that_times_out_ends_the_edge_trials_with_a_warning(tmp_path):
+    graph = """g (float[N, 6] x) => (float[N, 6] y) <float tiny = {1e-12}, bool go = {1}> {
+        size = Abs(x) largest = ReduceMax<keepdims = 0>(size) positive = Add(largest, tiny)
+        inverse = Reciprocal(positive) count = Cast<to = 7>(inverse)
+        y = Loop(count, go, x) <body = body (int64 i, bool on, float[N, 6] v) => (bool again, float[N, 6] w) {
+            again = Identity(on) w = Identity(v)
+        }>
+    }"""
+    (warning,) = convert(saved(tmp_path, graph), limits=StepLimits(trial_seconds=1)).passed().report.warnings
+    assert 'did not finish in time on "inputs that are all zero"' in warning

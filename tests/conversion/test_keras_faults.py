@@ -26,7 +26,7 @@ CONVOLUTION |= {"dim_ordering": "tf", "activation": "tanh", "bias": False}
 
 
 def is_caught(path, **options):
-    convert(path, **options).failed("validation_failed", "Untouched")
+    convert(path, **options).failed("validation_failed", "In the untouched upload")
 
 
 def a_little_off(function):

@@ -253,6 +253,21 @@ def test_a_branch_at_a_size_beyond_the_ordinary_trials_gets_a_warning(upload, co
     assert mention in " ".join(result.report.warnings), result.said
 
 
+@pytest.mark.parametrize(
+    ("condition", "channels", "mention"),
+    [
+        ("x.shape[2] * x.shape[3] > 300 * 300", 3, "differs on"),
+        ("(small := x[:, :, ::2, ::2]).shape[2] * small.shape[3] > 300 * 300", 3, "differs on"),
+        ("x.numel() > 300_000", 3, "model.py at line 10"),
+        ("x.shape[2] > 2000", 128, "too large for validation to try"),
+    ],
+)
+def test_so_does_one_on_several_sizes_or_on_a_size_that_is_too_large_to_try(upload, condition, channels, mention):
+    with_forward(upload, f"return -x if {condition} else x * self.w[0]")
+    result = convert(upload, code=True, inputs=f"x[batch,{channels},height,width]")
+    assert mention in " ".join(result.report.warnings), result.said
+
+
 def test_a_size_that_python_computes_with_is_captured_as_a_symbol(upload):
     expected = with_forward(
         upload, "return (x * self.w).reshape(len(x), -1)[:, : math.ceil(x.shape[1] / 3)]", "global math; import math"

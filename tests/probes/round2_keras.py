@@ -182,12 +182,12 @@ def output_keys_that_cross(folder):
     return Upload(folder / "model.h5", [([noise(2, 3)], model.predict_on_batch(noise(2, 3)))], options)
 
 
-@probe(refused="each time it runs")
+@probe
 def a_shared_layer_with_one_call_in_training(folder):
-    """One call of a batch norm updates the moving statistics that its other call reads."""
+    """One call of a batch norm updates the moving statistics that its other call reads, so those are state."""
     layers, x = tf_keras.layers, tf_keras.Input((3,))
     norm = layers.BatchNormalization()
     inner = tf_keras.Sequential([layers.Dropout(0.5, input_shape=(3,)), layers.Dense(3)])
     model = trained(tf_keras.Model(x, [inner(norm(x, training=False), training=False), norm(x, training=True)]))
     model.save(folder / "model.h5")
-    return Upload(folder / "model.h5", calls(model, noise(6, 3)))
+    return Upload(folder / "model.h5", calls(model, noise(6, 3), noise(6, 3, seed=1)))

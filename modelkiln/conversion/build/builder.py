@@ -79,7 +79,7 @@ class Builder:
         fixed = self._with_the_best_batch(shapes.with_sizes(usual), is_insisted)
         if fixed.has_passed:
             sizes = listed(f"{symbol} at {size}" for symbol, size in usual.items())
-            summary = f"Fixed {sizes}, since the export is wrong at free sizes. `inputs` fixes others."
+            summary = f"Fixed {sizes}, since the export is wrong at free sizes. Set other sizes in `inputs`."
             self._findings.record(Edit.assumed("resized", summary, fault, usual))
         return fixed
 

@@ -70,7 +70,7 @@ class Candidate:
         self._outputs = [*source.original.signature.output_names, *(piece.output for piece in shapes.state)]
         self._facts = source.original.input_facts
         self._claimed = {str(value.name): value.shape for value in export.model.graph.outputs}
-        self.edits, self._branch_sizes = list(export.edits), tuple(export.branch_sizes)
+        self.edits, self._branches = list(export.edits), tuple(export.branches)
         self.weight_bytes = onnx_files.weight_bytes(export.model)
         self._before: ModelFigures | None = None
         self.layouts: Layouts = {}
@@ -109,7 +109,7 @@ class Candidate:
     def constants(self) -> GraphConstants:
         """The graph's constants, and those that the upload compares with, which a wrong export may have lost."""
         own = graph_constants(self._model)
-        return replace(own, compared=(*own.compared, *self._facts.compared), branch_sizes=self._branch_sizes)
+        return replace(own, compared=(*own.compared, *self._facts.compared), branches=self._branches)
 
     def state_limits(self) -> dict[str, GraphConstants]:
         """For each state input, the constants that it is held against."""

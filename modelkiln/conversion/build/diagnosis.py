@@ -54,7 +54,7 @@ def _mismatch_error(result: ValidatedModel, source: Source, opset: int, validato
         "validation_failed",
         f"{message} They first differ at {first.tensor} ({first.operator}, in {first.layer}), "
         f"which {first.description}.",
-        f"{hint} `outputs` can end the model before {first.layer}.",
+        f"{hint} To convert a part, use `outputs` to end the model before {first.layer}.",
         tensor=first.tensor,
         operator=first.operator,
         layer=first.layer,

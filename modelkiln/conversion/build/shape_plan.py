@@ -155,7 +155,7 @@ def _merged(
         raise ModelkilnError(
             "needs_options",
             f"The files do not say what shape the input {spec.name} has.",
-            "Give it, with -1 for a free dimension. For pictures of 28 by 28, that would be "
+            "Give its shape, with -1 for a free dimension. For pictures of 28 by 28, that would be "
             f'{{"inputs": [{{"name": "{spec.name}", "shape": [-1, 28, 28]}}]}}.',
         )
     own = spec.shape if spec.shape is not None else shape

@@ -170,7 +170,7 @@ class Validator:
         try:
             onnx.checker.check_model(result.file.path, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            return f"The ONNX checker refuses it: {gist(error)}"
+            return f"The ONNX checker refuses the model: {gist(error)}"
         try:
             result.runner = CandidateRunner(result.candidate, result.file.path, self.seconds)
             if result.validation.reason:
@@ -202,7 +202,7 @@ class Validator:
             return result.fail("The original ran on too few examples to show that other batch sizes are right")
         if "constant" in comparison.weak_outputs.values() and (ignored := result.candidate.ignored_inputs()):
             # An export that collapsed to constants agrees with any original that happens to be constant here.
-            return result.fail(f"It ignores {listed(ignored)}, and the trials cannot show that it may")
+            return result.fail(f"It ignores {listed(ignored)}, and the trials cannot show that this is correct")
         result.warnings += size_warnings(self.original.signature, shapes, validation.sizes, result.file.model)
         result.warnings += [pins_warning(result.pins, self.original.random_operators)] if result.pins else []
         if shapes.new_batch or not self.tries_edges:
@@ -242,11 +242,14 @@ class Validator:
         candidate, shapes, runner = result.candidate, result.shapes, result.runner
         assert runner
         reference = Reference(self.original, shapes, candidate.layouts, pins=result.pins)
-        for edges in (self.suspects, EdgeTrials(reference, result.trials, candidate.usages, candidate.constants())):
+        is_costly = candidate.weight_bytes >= LARGE_WEIGHTS
+        generated = EdgeTrials(reference, result.trials, candidate.usages, candidate.constants(), is_costly=is_costly)
+        for edges in (self.suspects, generated):
             result.edges = check_edges(reference, runner, edges, result.trials, tolerance, _EDGE_RUNS * self.seconds)
             if result.edges.differences:
                 break
         runner.release_twins()
+        result.edges.omissions += generated.omissions
         result.edges.write_into(result.validation)
         if not all(_has_the_declared_sizes(result.file.model, trial) for trial in result.edges.trials):
             result.file = candidate.save(shapes.batch_symbol, [*result.trials, *result.edges.trials])
@@ -267,7 +270,7 @@ def _why_not_comparable(reference: Reference, trials: list[Trial]) -> str | None
     if random := reference.original.random_operators:
         return f"The model is random at inference, so two runs cannot be compared: {listed(random)}."
     if name := unrepeatable_output(reference, trials[1:2] or trials):
-        return f"The original gives another {name} each time it runs on the same input."
+        return f"The original gives different values for {name} each time it runs on the same input."
     return None
 
 

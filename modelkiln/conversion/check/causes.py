@@ -20,6 +20,7 @@ _RUNS = 32
 _RUNS_FOR_A_SIGN = 8
 _REACH = 4  # Noise accounts for an error of up to this many times the largest move that it makes.
 _RARE = 0.01
+_MOST = 0.9
 _NOISE_CAP = 0.01  # Of the largest value, where only the candidate can be shown to move.
 
 _log = logging.getLogger(__name__)
@@ -30,10 +31,18 @@ class Cause:
     """The reason for a difference that is no fault."""
 
     description: str
-    is_a_tie: bool = False  # Rounding decides the result, so that the trial does not show whether it is right.
+    warning: str | None = None  # Set if rounding decides the result, so that the trial does not show it to be right.
 
 
-_TIE = Cause("rounding decides it, as where scores tie", is_a_tie=True)
+_TIE = Cause(
+    "rounding decides it, as where scores tie",
+    "Where scores tie, the ONNX model may choose a different one than the original.",
+)
+_AMPLIFIED = Cause("the model amplifies rounding on this input, and noise of that size moves it as far")
+_MOSTLY_AMPLIFIED = Cause(
+    "the model amplifies rounding on this input, which accounts for most of the wrong values",
+    "The model amplifies rounding on some unusual inputs, and there the ONNX model differs from the original.",
+)
 
 
 @dataclass
@@ -46,8 +55,13 @@ class _Moves:
     changes_shape: bool = False
 
     @property
-    def cover_the_errors(self) -> bool:
-        return bool((self.errors <= _REACH * self.largest).all())
+    def uncovered(self) -> int:
+        """The number of errors that noise has not accounted for."""
+        return int((self.errors > _REACH * self.largest).sum())
+
+    @property
+    def cover_most_errors(self) -> bool:
+        return self.uncovered <= (1 - _MOST) * len(self.errors) and self.errors.max() <= _REACH * self.largest.max()
 
 
 class Causes:
@@ -68,7 +82,7 @@ class Causes:
                 varies = is_decided and any(run.shape != actual.shape for run in self._runs(name, place))
                 return _TIE if varies else None
             if self._is_from_fusion(name, actual, place):
-                return Cause("node for node it agrees, and fused operators move it no further than rounding does")
+                return Cause("node for node it agrees, and fused operators change it no more than rounding does")
             if not (is_decided or is_an_edge):
                 return None
             wrong = wrong_places(expected, actual, allowance)
@@ -77,12 +91,13 @@ class Causes:
             moves = self._moves(name, expected, actual, wrong, allowance, place)
             if is_decided and moves.is_reproduced.all() and wrong.mean() <= _RARE:
                 return Cause("a few values lie within rounding of a boundary, and noise of that size flips them back")
-            if is_an_edge and moves.cover_the_errors and self._is_unstable(name, expected, moves, place):
-                return Cause("the model amplifies rounding on this input, and noise of that size moves it as far")
+            is_covered = not moves.uncovered if is_decided else moves.cover_most_errors
+            if is_an_edge and is_covered and self._is_unstable(name, expected, moves, place):
+                return _MOSTLY_AMPLIFIED if moves.uncovered else _AMPLIFIED
         except RunError as error:
             _log.info("No cause could be shown: %s", error)
             return None
-        return _TIE if is_decided and (moves.cover_the_errors or moves.changes_shape) else None
+        return _TIE if is_decided and (not moves.uncovered or moves.changes_shape) else None
 
     def _runs(self, name: str, place: CallInTrial) -> Iterator[Array]:
         """An output in each run of the noisy twin. A call's runs serve all of its outputs."""
@@ -99,6 +114,7 @@ class Causes:
     ) -> _Moves:
         errors = np.nan_to_num(_distance(expected, actual)[wrong], nan=np.inf, posinf=np.inf)
         moves = _Moves(errors, np.zeros(len(errors)), np.zeros(len(errors), bool))
+        uncovered: list[int] = []
         for number, run in enumerate(self._runs(name, place)):
             if run.shape == actual.shape:
                 distance = np.nan_to_num(_distance(actual, run), nan=0, posinf=0)
@@ -107,9 +123,14 @@ class Causes:
             moves.changes_shape |= run.shape != actual.shape
             # Each wrong element has the same chance to move in each run, so several need fewer runs to show none.
             has_had_its_chances = number + 1 >= max(_RUNS / len(errors), _RUNS_FOR_A_SIGN)
-            if has_had_its_chances and not (errors <= _REACH * moves.largest).any():
+            uncovered.append(moves.uncovered)
+            if has_had_its_chances and uncovered[-1] == len(errors):
                 break
-            if moves.is_reproduced.all() and moves.cover_the_errors:
+            # With so many left and so slow a fall, the other runs will not cover all. One decision could flip them.
+            is_hopeless = uncovered[-1] > max(_RUNS, uncovered[number // 2] / 2)
+            if has_had_its_chances and is_hopeless and not self._candidate.follows_a_decision(name):
+                break
+            if moves.is_reproduced.all() and not uncovered[-1]:
                 break
         return moves
 

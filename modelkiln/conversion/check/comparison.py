@@ -11,7 +11,7 @@ from modelkiln.conversion.check.agreement import agreement_of
 from modelkiln.conversion.check.causes import Causes
 from modelkiln.conversion.check.difference import Difference, compare
 from modelkiln.conversion.check.perturbation import in_the_last_bit, largest_change, noise_between, with_other_rounding
-from modelkiln.conversion.check.results import CallInTrial, Comparison, Mismatch, TensorResult
+from modelkiln.conversion.check.results import CallInTrial, Comparison, Mismatch, TensorResult, Tie
 from modelkiln.conversion.check.tolerance import Tolerance
 from modelkiln.conversion.check.weakness import weakness
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
@@ -95,15 +95,18 @@ class _Check:
             explained.setdefault((name, "the original moves as far when its inputs are rounded differently"), place)
             return with_noise
         if with_ties := self._allowing_ties(name, actual, place):
-            explained.setdefault((name, "the scores agree, and given ours the original decides as we did"), place)
+            explained.setdefault(
+                (name, "the scores agree, and the original decides the same when fed the same scores"), place
+            )
             return with_ties
         if not self._causes or self._result.mismatch:  # The search is costly, and cannot save a model that has failed.
             return with_noise
         cause = self._causes.of(name, expected, actual, self._allowances[name], place)
         if cause is None:
             return with_noise
-        if cause.is_a_tie:
-            self._result.ties.append(Mismatch(name, f"{difference.description}, since {cause.description}", place))
+        if cause.warning:
+            description = f"{difference.description}, since {cause.description}"
+            self._result.ties.append(Tie(name, description, place, cause.warning))
             self._unexcused.setdefault(name, TensorResult(name, difference, place))
         else:
             explained.setdefault((name, cause.description), place)

@@ -1,6 +1,5 @@
 """Compare a candidate that is right on ordinary inputs with the original on edge trials."""
 
-import logging
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -19,8 +18,6 @@ from modelkiln.conversion.core.trial import Trial, calls_of
 # Such a convolution has no result. TensorFlow gives one all the same, of the wrong shape.
 _SMALLER_THAN_A_KERNEL = re.compile(r"Conv node.*Invalid input shape")
 
-_log = logging.getLogger(__name__)
-
 
 @dataclass
 class EdgeResults:
@@ -29,7 +26,7 @@ class EdgeResults:
     trials: list[Trial] = field(default_factory=list)
     differences: list[Mismatch] = field(default_factory=list)  # Those without a cause, one for each such trial.
     excused: Comparison = field(default_factory=Comparison)
-    is_cut_short: bool = False
+    omissions: list[str] = field(default_factory=list)  # Warnings about the trials that did not run.
 
     def write_into(self, validation: Validation) -> None:
         validation.edge_trials = len(self.trials)
@@ -44,9 +41,7 @@ class EdgeResults:
                 f"The ONNX model agrees with the original on ordinary inputs, but differs on {inputs}. "
                 f"{self.differences[0]} Do not use it on such inputs."
             )
-        if self.is_cut_short:
-            warnings.append(f"The model is slow, so only {len(self.trials)} of its edge trials ran.")
-        return warnings
+        return [*warnings, *dict.fromkeys(self.omissions)]
 
 
 def check_edges(
@@ -64,12 +59,14 @@ def check_edges(
     )
     for trial in edges:
         if time.monotonic() > deadline:
-            results.is_cut_short = True
+            results.omissions.append(f"The model is slow, so only {len(results.trials)} of its edge trials ran.")
             break
         try:
             comparison = check(original, candidate, [trial], tolerance)
         except RunOutOfMemory:
-            _log.warning("There is too little memory for %s", trial.description)
+            results.omissions.append(
+                f'The ONNX model ran out of memory on "{trial.description}", so that is unchecked.'
+            )
             continue
         if comparison.run_failure and _SMALLER_THAN_A_KERNEL.search(comparison.run_failure.description):
             continue

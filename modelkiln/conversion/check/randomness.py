@@ -44,7 +44,7 @@ def find_pins(reference: Reference, trials: Sequence[Trial]) -> list[Pin]:
 def pins_warning(pins: Sequence[Pin], operators: Sequence[str]) -> str:
     return (
         f"The model is random at inference{f' ({listed(operators, limit=3)})' * bool(operators)}. It was checked only "
-        f"with {listed(map(str, pins))}, where it repeats exactly, so its noise itself is unchecked."
+        f"with {listed(map(str, pins))}, where it repeats exactly, so its random part is unchecked."
     )
 
 

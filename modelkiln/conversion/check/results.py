@@ -59,6 +59,13 @@ class Mismatch:
         return f"{self.tensor or 'It'} {self.description.rstrip('.')}, on {self.place}."
 
 
+@dataclass(frozen=True)
+class Tie(Mismatch):
+    """A difference on a call whose result rounding decides. `warning` says how it does."""
+
+    warning: str
+
+
 @dataclass
 class Comparison:
     """The outcome of a check."""
@@ -69,7 +76,7 @@ class Comparison:
     run_failure: Mismatch | None = None
     # The differences whose cause was shown: by the output and the cause, the first call that had one.
     explained: dict[tuple[str, str], CallInTrial] = field(default_factory=dict)
-    ties: list[Mismatch] = field(default_factory=list)  # Differences on calls whose result rounding decides.
+    ties: list[Tie] = field(default_factory=list)
 
     @property
     def mismatch(self) -> Mismatch | None:
@@ -124,7 +131,7 @@ class Comparison:
 
     def warnings(self, artifact: str | None = None) -> list[str]:
         """A sentence on each weak output. `artifact` names the candidate, unless that is the ONNX model itself."""
-        where, besides = (f" in {artifact}", "") if artifact else ("", ", and no tensor before it showed more")
+        where, besides = (f" in {artifact}", "") if artifact else ("", ", and no earlier tensor gave better evidence")
         return [
             f"The check of {name}{where} is weak: it was {why} on every input tried{besides}. "
             "Send `samples` of real inputs."
@@ -137,13 +144,14 @@ def described(mismatches: Sequence[Mismatch]) -> str:
     return listed(dict.fromkeys(f'"{each.place.trial.description}"' for each in mismatches), limit=6)
 
 
-def tie_warnings(ties: Sequence[Mismatch]) -> list[str]:
-    if not ties:
-        return []
-    outputs = listed(dict.fromkeys(str(tie.tensor) for tie in ties))
+def tie_warnings(ties: Sequence[Tie]) -> list[str]:
+    by_warning = defaultdict(list)
+    for tie in ties:
+        by_warning[tie.warning].append(tie)
     return [
-        f"Where scores tie, the ONNX model may choose otherwise than the original. That changed {outputs} on "
-        f"{described(ties)}. Noise of the size of rounding errors changes the same values."
+        f"{warning} That changed {listed(dict.fromkeys(str(tie.tensor) for tie in own))} on {described(own)}. "
+        "Noise of the size of rounding errors changes the same values."
+        for warning, own in by_warning.items()
     ]
 
 

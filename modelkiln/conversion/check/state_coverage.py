@@ -39,8 +39,8 @@ def coverage_warnings(
     if not (hidden := [piece.input for piece in state if not shows(piece)]):
         return []
     return [
-        f"The check of {listed(hidden)} is weak: on every input tried, the outputs were the same without feeding it "
-        "back. Send `samples` of real, consecutive calls."
+        f"The check of {listed(hidden)} is weak: on every input tried, the outputs were the same when this state "
+        "was not fed back. Send `samples` of real, consecutive calls."
     ]
 
 

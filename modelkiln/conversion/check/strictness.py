@@ -11,9 +11,9 @@ def strict_failure(validation: Validation, doubts: Sequence[str], options: Valid
     """The error for these warnings and assumptions, if the caller allows none. A `passed` then becomes `failed`."""
     if not (options.strict and doubts):
         return None
-    reason = f"`validation.strict` allows no doubt, and there {'is one' if len(doubts) == 1 else 'are some'}. "
+    reason = f"`validation.strict` allows no warnings, and there {'is one' if len(doubts) == 1 else 'are some'}. "
     reason += " ".join(doubts)
     if validation.verdict == "passed":
         validation.verdict, validation.reason = "failed", reason
-    hint = "Settle each doubt as it says, or leave `validation.strict` out to take the model with these warnings."
+    hint = "Follow the advice in each warning, or leave `validation.strict` out to accept the model with them."
     return ModelkilnError("validation_failed", reason, hint, doubts=list(doubts))

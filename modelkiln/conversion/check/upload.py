@@ -49,10 +49,10 @@ def compare_with_upload(reference: Reference, trials: Sequence[Trial], tolerance
         _log.warning("The untouched upload does not run: %s", mismatch)
         return UploadComparison(False)
     if not cause:
-        fault = f"Our edits to the upload change its results. Untouched, {mismatch}" if mismatch else None
+        fault = f"Our edits to the upload change its results. In the untouched upload, {mismatch}" if mismatch else None
         return UploadComparison(True, fault=fault)
     if mismatch:
-        warning = f"{cause} and the ONNX model does not, which matters here. In the upload, {mismatch}"
+        warning = f"{cause} and the ONNX model does not, so their outputs differ. In the upload, {mismatch}"
         return UploadComparison(True, warning=warning)
     largest = max(result.difference.max_abs_error for result in comparison.output_results)
     explanation = f"{cause} and the ONNX model does not. That moves the outputs by up to {largest:.3g}."

@@ -1,5 +1,6 @@
 """The shapes of the result's inputs, and their free axes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -92,6 +93,10 @@ class InputShapes:
             name: [axis_sizes[size] if isinstance(size, str) else size for size in shape]
             for name, shape in self.shapes.items()
         }
+
+    def elements_at(self, axis_sizes: Mapping[str, int]) -> int:
+        """The number of values in all the inputs when the free axes have these sizes."""
+        return sum(math.prod(shape) for shape in self.at(axis_sizes).values())
 
     def axis_sizes(self, sizes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """The size of each free axis that occurs in these input shapes."""

@@ -23,6 +23,7 @@ _NOISE = re.compile(
 )
 _TIMED_RUNS = 9
 _TIMING_SECONDS = 0.05
+_SLOW_SECONDS = 1  # A run that takes so long gains little from a warm session, and is not repeated to time it.
 
 
 def session_settings() -> onnxruntime.SessionOptions:
@@ -50,7 +51,8 @@ class OnnxRunner:
         settings.add_session_config_entry("session.x64quantprecision", "1")
         if literal:
             settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._seconds, self._has_run = seconds, False
+        self._seconds = seconds
+        self._durations: dict[str, float] = {}  # The seconds that the first run took, by its inputs' shapes.
         self._session = open_session(path, settings)
 
     def reset(self) -> None:
@@ -61,6 +63,7 @@ class OnnxRunner:
         control.log_severity_level = _FATAL_ONLY
         timer = threading.Timer(self._seconds, setattr, (control, "terminate", True))
         timer.start()
+        start = time.perf_counter()
         try:
             results = self._session.run(list(names), feed, control)
         except Exception as error:
@@ -70,7 +73,7 @@ class OnnxRunner:
             raise kind(_explained(error)) from error
         finally:
             timer.cancel()
-        self._has_run = True
+        self._durations.setdefault(_shapes_of(feed), time.perf_counter() - start)
         return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
 
     @property
@@ -86,8 +89,10 @@ class OnnxRunner:
         }
 
     def latency_ms(self, feed: Tensors, names: Sequence[str]) -> float:
-        if not self._has_run:
-            self.run(feed, names)  # It warms the session up, and shows that the run ends.
+        if _shapes_of(feed) not in self._durations:
+            OnnxRunner.run(self, feed, names)  # It warms the session up, and shows that the run ends.
+        if (seconds := self._durations[_shapes_of(feed)]) >= _SLOW_SECONDS:
+            return round(1000 * seconds, 4)
         return median_ms(lambda: self._session.run(list(names), feed))
 
 
@@ -98,6 +103,10 @@ def median_ms(run: Callable[[], object], *, most: int = _TIMED_RUNS, seconds: fl
         run()
         times.append(time.perf_counter() - start)
     return round(1000 * statistics.median(times), 4)
+
+
+def _shapes_of(feed: Tensors) -> str:
+    return repr(sorted((name, np.shape(array)) for name, array in feed.items()))
 
 
 def _explained(error: Exception) -> str:

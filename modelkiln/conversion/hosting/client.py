@@ -41,7 +41,7 @@ def hosted_source(found: FoundModel, context: Context, hosts: HostLauncher | Non
         found.also_read.extend(files[name] for name in described.also_read if name in files)
         names = [file.name for file in python_files(found) if file in found.files] or [found.main.name]
         summary = (
-            f"Ran the uploaded code of {listed(names)}, in a process of its own. The verdict was reached in another."
+            f"Ran the uploaded code of {listed(names)} in a separate process, and compared the results outside it."
         )
         findings.record(Edit.asked("code", summary, "code", names))
         companions = {
@@ -99,7 +99,7 @@ class _HostedExporter(Exporter):
     def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
         made = self._host.call(Request("export", [shapes, opset, list(steps), list(exposed)]), Exported)
         unoptimised = self._read(made.unoptimised) if made.unoptimised else None
-        return Export(self._read(made.model), unoptimised, made.edits, made.branch_sizes)
+        return Export(self._read(made.model), unoptimised, made.edits, made.branches)
 
     def _read(self, path: Path) -> ir.Model:
         """Read a model wholly into memory, so that the host cannot change it once it has been checked."""

@@ -20,6 +20,7 @@ from modelkiln.contract.steps import StepLimits
 from modelkiln.conversion.core.original import InputFacts, Rounding
 from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.core.signature import Signature
+from modelkiln.conversion.core.size_branch import SizeBranch
 from modelkiln.conversion.core.tensors import Array, Tensors
 from modelkiln.conversion.recognise.found import FoundModel
 
@@ -93,7 +94,7 @@ class Exported:
     model: Path
     unoptimised: Path | None
     edits: Sequence[Edit]
-    branch_sizes: Sequence[int]
+    branches: Sequence[SizeBranch]
 
 
 def send(connection: Connection, message: object) -> None:

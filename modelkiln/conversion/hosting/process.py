@@ -111,5 +111,5 @@ class HostProcess:
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         message = f"The process that runs the uploaded code has ended ({cause})."
         return ModelkilnError(
-            "corrupt_model", message, "job.log has its last words. Check that the code runs by itself."
+            "corrupt_model", message, "See job.log for its last output. Check that the code runs by itself."
         )

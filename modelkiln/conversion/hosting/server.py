@@ -119,4 +119,4 @@ class _Host:
         self._drafts = []  # The job has read them.
         export = self._source.exporter.export(shapes, opset, steps, exposed)
         self._drafts = [onnx_files.save_draft(model) for model in (export.model, export.unoptimised) if model]
-        return Exported(self._drafts[0], next(iter(self._drafts[1:]), None), export.edits, export.branch_sizes)
+        return Exported(self._drafts[0], next(iter(self._drafts[1:]), None), export.edits, export.branches)

@@ -12,6 +12,7 @@ from modelkiln.contract.options import Options
 from modelkiln.contract.report import Findings
 from modelkiln.contract.steps import StepLimits
 from modelkiln.conversion.core.original import Original
+from modelkiln.conversion.core.size_branch import SizeBranch
 from modelkiln.conversion.core.tensors import Shapes
 from modelkiln.conversion.recognise.found import File
 
@@ -34,7 +35,7 @@ class Export:
     model: ir.Model
     unoptimised: ir.Model | None = None  # Where the exporter has optimised it already: what it was before.
     edits: Sequence[Edit] = ()  # Those that hold for this export alone.
-    branch_sizes: Sequence[int] = ()  # The sizes near which the model's code takes a branch that the graph lacks.
+    branches: Sequence[SizeBranch] = ()
 
     def finished_with(self, finish: Callable[[ir.Model], ir.Model]) -> "Export":
         return replace(self, model=finish(self.model), unoptimised=self.unoptimised and finish(self.unoptimised))

@@ -57,7 +57,7 @@ def with_adapted_io(source: Source, options: Options, findings: Findings) -> tup
     names += [name for piece in signature.state for name in (piece.input, piece.output)]
     if len(set(names)) < len(names):
         message = f"The result's inputs and outputs would be called {listed(names)}."
-        raise ModelkilnError("invalid_options", message, "Give each a name of its own.")
+        raise ModelkilnError("invalid_options", message, "Give each input and output a name of its own.")
     findings.record(*_edits(inputs, "inputs"), *_edits(outputs, "outputs"))
     inputs = {name: inputs[name] for name in by_name}
     entries = [
@@ -79,7 +79,7 @@ def _order_of_new_names(own: list[str], asked: list[str], options: Options, find
     if options.rename_inputs and isinstance(options.rename_inputs, list) and asked != own[: len(asked)]:
         summary = (
             f"Took the names in `rename_inputs` to be for {listed(order)}, in that order. "
-            'An object settles it: {"old": "new"}.'
+            'To be explicit, give an object: {"old": "new"}.'
         )
         findings.record(Edit.assumed("renamed", summary, "`inputs` has another order than the model.", order))
     return order
@@ -91,7 +91,7 @@ def _mappings(
     own = [spec.name for spec in specs]
     if isinstance(renaming, list) and len(renaming) not in (0, len(own)):
         message = f"`rename_{side}s` has {len(renaming)} names, and the model has {len(own)} {side}s: {listed(own)}."
-        raise ModelkilnError("invalid_options", message, 'Give one for each, or an object: {"old": "new"}.')
+        raise ModelkilnError("invalid_options", message, 'Give one name for each, or an object: {"old": "new"}.')
     pairs = zip(own, renaming, strict=False) if isinstance(renaming, list) else renaming.items()
     names = {name: name for name in own} | {match_name(old, own, side): new for old, new in pairs}
     by_either_name = {new: old for old, new in names.items()} | {name: name for name in own}

@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
 
 import numpy as np
 
 from modelkiln.conversion.check.reference import NotRowByRow, Reference
+from modelkiln.conversion.check.trials.branches import BranchTrials
 from modelkiln.conversion.check.trials.edge_sizes import edge_sizes
 from modelkiln.conversion.check.trials.edge_values import EdgeValues
 from modelkiln.conversion.check.trials.generation import NothingRuns, trial_from_example
@@ -20,21 +19,31 @@ from modelkiln.conversion.core.tensors import BATCH, Tensors
 from modelkiln.conversion.core.trial import Trial
 
 _ROWS = 4
+_COSTLY_ROWS = 2  # The fewest that still have a padded row beside a full one.
 _LARGE = 2**15  # Elements in one example: a picture of about 100 by 100.
 _MAX_SIZE_TRIALS = 24
 _MAX_BATCH_TRIALS = 4
 _ELEMENTS_FOR_SIZES = 2**20  # In the inputs, or the outputs, of all size trials together.
-_ELEMENTS_FOR_A_BRANCH = 2**22
 _LARGEST_SIZE = 2**12
 
 _log = logging.getLogger(__name__)
 
 
 class EdgeTrials:
-    """The edge trials that the original accepts, made one at a time. The first run that times out ends them."""
+    """The edge trials that the original accepts, made one at a time. The first run that times out ends them.
+
+    `omissions` gets a warning for the trials that could not be made. A model that `is_costly` to run gets the same
+    sizes, with fewer rows at each.
+    """
 
     def __init__(
-        self, reference: Reference, ordinary: Sequence[Trial], usages: Mapping[str, Usage], constants: GraphConstants
+        self,
+        reference: Reference,
+        ordinary: Sequence[Trial],
+        usages: Mapping[str, Usage],
+        constants: GraphConstants,
+        *,
+        is_costly: bool = False,
     ) -> None:
         self._reference, self._shapes, self._usages, self._constants = reference, reference.shapes, usages, constants
         # The second has signs and padding. Rows that mix show only in a batch beyond the original's own.
@@ -46,7 +55,8 @@ class EdgeTrials:
         # Large outputs from small inputs, as of an encoder of ids, mean much work for each element.
         self._growth = max(_elements(call.expected) // max(_elements(call.feed), 1), 1)
         self._accepted = [trial.first.input_sizes for trial in ordinary]
-        self._has_timed_out = False
+        self._is_costly, self._has_timed_out = is_costly, False
+        self.omissions: list[str] = []
 
     def __iter__(self) -> Iterator[Trial]:
         rows = 1 if self._is_large else self._batch if self._shapes.own_batch else _ROWS
@@ -55,7 +65,9 @@ class EdgeTrials:
             self._feed, self._batch = self._resized({BATCH: rows}), rows
             self._sizes[BATCH] = rows
         yield from self._on_values()
-        yield from self._past_branches()
+        branches = BranchTrials(self._constants.branches, self._shapes, self._sizes)
+        self.omissions += branches.warnings()
+        yield from branches.made_with(self._at)
         yield from self._at_sizes()
         yield from self._on_empty_lists()
         yield from self._at_batch_sizes()
@@ -72,7 +84,12 @@ class EdgeTrials:
             raise
         except RunError as error:
             _log.info("The original refuses %s: %s", description, error)
-            self._has_timed_out = isinstance(error, RunTimeout)
+            if isinstance(error, RunTimeout):
+                self._has_timed_out = True
+                self.omissions.append(
+                    f'The original did not finish in time on "{description}", so the edge trials from that one on did '
+                    "not run. MODELKILN_TRIAL_SECONDS sets the limit."
+                )
             return []
 
     def _on_values(self) -> Iterator[Trial]:
@@ -96,21 +113,6 @@ class EdgeTrials:
         is_empty = any(not array.size for array in outputs) and not self._constants.selects
         return [] if is_empty or any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs) else trials
 
-    def _past_branches(self) -> Iterator[Trial]:
-        """One axis at a time, which keeps the cost down, at and past each size at which the model's code branches."""
-        single = {BATCH: 1} if self._shapes.batched and not self._shapes.own_batch else {}
-
-        def at(symbol: str, size: int) -> list[Trial]:
-            choice = single | {symbol: size}
-            elements = sum(map(math.prod, self._shapes.at(self._sizes | choice).values()))
-            return self._at(choice) if elements <= _ELEMENTS_FOR_A_BRANCH else []
-
-        for size, symbol in product(self._constants.branch_sizes, self._shapes.axes):
-            # A model that takes only some sizes, as a U-Net does, mostly takes the multiples of one that it took.
-            multiple = math.ceil(size / self._sizes[symbol]) * self._sizes[symbol]
-            yield from at(symbol, size)
-            yield from at(symbol, size + 1 + size // 8) or at(symbol, multiple)
-
     def _at_sizes(self) -> Iterator[Trial]:
         symbols = [axis.symbol for axis in self._shapes.other_axes]
         if not symbols:
@@ -118,10 +120,14 @@ class EdgeTrials:
         least = self._least(symbols)
         sizes = [size for size in edge_sizes(self._constants, least) if size <= _LARGEST_SIZE]
         elements, count = _ELEMENTS_FOR_SIZES, 0
+        may_drop_rows = self._is_costly and self._batch > _COSTLY_ROWS and self._shapes.batched
+        rows = {BATCH: _COSTLY_ROWS} if may_drop_rows and not self._shapes.own_batch else {}
         for number, size in enumerate(sizes[: 2 * _MAX_SIZE_TRIALS]):
             for choice in self._choices(symbols, size, sizes[number - 1], number):
-                cost = self._growth * sum(map(math.prod, self._shapes.at({**self._sizes, **choice}).values()))
-                if (cost <= elements or not count) and (trials := self._at(choice)):
+                cost = self._growth * self._shapes.elements_at(self._sizes | choice)
+                if cost > elements and count:
+                    continue
+                if trials := self._at(rows | choice) or (self._at(choice) if rows else []):
                     elements, count = elements - cost, count + 1
                     yield from trials
                     break

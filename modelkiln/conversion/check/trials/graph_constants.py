@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from modelkiln.conversion.core.data_flow import DataFlow
 from modelkiln.conversion.core.operators import constant, input_at
+from modelkiln.conversion.core.size_branch import SizeBranch
 from modelkiln.conversion.core.state import State
 
 _THRESHOLDS = {"Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}
@@ -30,7 +31,7 @@ class GraphConstants:
     size_limits: tuple[int, ...] = ()  # Sizes are compared with them, shifted or divided by them.
     resized_from: tuple[int, ...] = ()  # From these sizes, a resize samples exactly on or between pixels.
     windows: tuple[int, ...] = ()  # Kernels, strides, slices and pads.
-    branch_sizes: tuple[int, ...] = ()  # Near these, the model's code takes a branch that the graph lacks.
+    branches: tuple[SizeBranch, ...] = ()
     selects: bool = False  # Whether the size of some result depends on values.
 
 

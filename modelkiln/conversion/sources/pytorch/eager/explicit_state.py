@@ -73,7 +73,7 @@ def stateful_exporter(
         results, given = [*result_names, *found.output_names], [*tensors, *found.examples]
         return signature, TorchExporter(program, with_state_as_io(signature), results, given, context)
     if not is_right:
-        why = "a trace of one call does not hold for the others, and torch.jit.script cannot compile the code"
+        why = "a trace of one call is not valid for other calls, and torch.jit.script cannot compile the code"
         hint = "Choose between the cases with torch.where, or make the module one that torch.jit.script compiles."
         raise refusals.unsupported_state(names, why, hint)
     context.findings.record(*layout.edits())

@@ -70,11 +70,13 @@ class EagerExporter(Exporter):
             traced, reads = recording.trace(self._model, example)
             limits = trace_limits(reads, free_sizes, lambda: recording.trace(self._model, other)[1])
         branches = [*limits.about_values(), *limits.about_errors(), *limits.about_keys(), *limits.about_branches()]
+        inputs = InputShapes({name: [*shape] for name, shape in shapes.items()})
+        to_try = limits.to_try(inputs.axis_sizes({name: array.shape for name, array in example.items()}))
 
         def through(program: Exportable, lacks: Sequence[Edit]) -> Export:
             tensors = list(as_tensors(example).values())
             exporter = TorchExporter(program, self._signature, self._result_names, tensors, self._context)
-            return replace(exporter.export(shapes, opset, ()), edits=lacks, branch_sizes=limits.sizes_to_try)
+            return replace(exporter.export(shapes, opset, ()), edits=lacks, branches=to_try)
 
         def by_compiling() -> Export:
             program = recording.as_program(recording.script(self._model), list(shapes))
@@ -85,7 +87,7 @@ class EagerExporter(Exporter):
 
         def by_capturing() -> Export:
             if free_sizes and self._signature.usual_sizes:
-                self._refuse_size_logic(example, shapes, reads, limits)
+                self._refuse_size_logic(example, inputs, reads, limits)
             # Its reasoning about sizes may go on for hours.
             with time_limit(self._context.limits.trial_seconds if free_sizes else 0):
                 return through(recording.Captured(self._model, example, shapes), branches)
@@ -103,10 +105,10 @@ class EagerExporter(Exporter):
         raise failures.get(by_tracing) or failures[by_capturing]
 
     def _refuse_size_logic(
-        self, example: Tensors, shapes: Shapes, reads: Sequence[PythonRead], limits: TraceLimits
+        self, example: Tensors, inputs: InputShapes, reads: Sequence[PythonRead], limits: TraceLimits
     ) -> None:
         """Spare torch.export code that follows the sizes in Python, where the usual ones can be fixed instead."""
-        usual = InputShapes({name: [*shape] for name, shape in shapes.items()}).with_sizes(self._signature.usual_sizes)
+        usual = inputs.with_sizes(self._signature.usual_sizes)
         places = limits.on_sizes or differing_branches(
             reads, recording.trace(self._model, _fitted(example, usual.shapes))[1]
         )
@@ -126,7 +128,7 @@ def _as_export_errors() -> Iterator[None]:
     except TimeIsUp as error:
         message = "torch.export did not finish with the model's free sizes in time."
         raise ExportError(
-            "limit_exceeded", message, "Fix them in `inputs`, or have MODELKILN_TRIAL_SECONDS raised."
+            "limit_exceeded", message, "Fix those sizes in `inputs`, or raise MODELKILN_TRIAL_SECONDS."
         ) from error
     except Exception as error:  # Recording raises whatever the model's code trips over.
         raise exporter_refusal(error) from error

@@ -1,7 +1,7 @@
 """Keep what a module holds, to see what a call changes and to undo it."""
 
 import copy
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ import torch
 from modelkiln.conversion.sources.pytorch.memory import parts
 
 _CONTAINERS = (dict, list, set, deque)
+_COPY_THEMSELVES = {OrderedDict, *_CONTAINERS}  # Each module has a dozen of these, and copy.copy is slow on them.
 
 
 class Attributes:
@@ -36,7 +37,8 @@ class Snapshot:
     def __init__(self, module: torch.nn.Module) -> None:
         self._parts = [(f"{name}." * bool(name), part, _copied(vars(part))) for name, part in module.named_modules()]
         self._versions = {name: (weight, weight._version) for name, weight in module.named_parameters()}
-        held = parts([list(_flat(saved).values()) for _, _, saved in self._parts])
+        values = (value for _, _, saved in self._parts for value in _flat(saved).values())
+        held = parts([value for value in values if isinstance(value, torch.Tensor | list | tuple)])
         self._contents = {id(each): (each, each.data, each.clone()) for each in held if _is_plain_tensor(each)}
 
     def __enter__(self) -> Self:
@@ -92,7 +94,11 @@ class Snapshot:
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: copy.copy(value) if isinstance(value, _CONTAINERS) else value for name, value in attributes.items()}
+    return attributes | {
+        name: value.copy() if type(value) in _COPY_THEMSELVES else copy.copy(value)
+        for name, value in attributes.items()
+        if isinstance(value, _CONTAINERS)
+    }
 
 
 def _flat(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -104,4 +110,6 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.allclose(one, other, 0, 0, equal_nan=True)
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return torch.equal(one, other) or torch.allclose(one, other, 0, 0, equal_nan=True)

@@ -29,7 +29,7 @@ def find_state(model: EagerModel, inputs: Sequence[TensorSpec], example: Tensors
     with Snapshot(model.module) as as_loaded:
         changed = _changes(model, [_varied(example, 0), example], as_loaded)
         if written := as_loaded.written_parameters():
-            hint = "Keep what it changes in buffers, or upload what torch.jit.script(model).save() writes."
+            hint = "Store the values that change in buffers, or upload what torch.jit.script(model).save() writes."
             raise unsupported_state(written, "its code writes to these parameters", hint)
         if not changed:
             return [], []
