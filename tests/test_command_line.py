@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import tensorflow as tf
 import tf2onnx.convert
 
@@ -90,6 +91,25 @@ def test_a_failed_run_sets_aside_what_an_earlier_one_wrote(tmp_path):
     assert {path.name: path.read_bytes() for path in (tmp_path / "out/previous").iterdir()} == earlier
     assert modelkiln("convert", "bad.onnx", "-o", "good.onnx", "--precision", "fp3", cwd=tmp_path).returncode == 1
     assert ((tmp_path / "good.onnx").exists(), (tmp_path / "previous/good.onnx").exists()) == (False, True)
+
+
+def test_a_reduced_model_stays_beside_later_results_only_if_they_are_of_the_same_model(tmp_path):
+    for factor in (2, 3):
+        (tmp_path / f"{factor}.onnx").write_bytes(onnx_models.doubling(factor))
+    modelkiln("convert", "2.onnx", "-o", "out", "--precision", "fp16", cwd=tmp_path)
+    for name, place in (("2.onnx", "out"), ("3.onnx", "out/previous")):
+        assert modelkiln("convert", name, "-o", "out", cwd=tmp_path).returncode == 0
+        assert list(tmp_path.rglob("model.fp16.onnx")) == [tmp_path / place / "model.fp16.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "mention"),
+    [(["convert", "-o", "m.plan"], "Add --tensorrt"), (["inspect", "--options", "@absent.json"], "cannot be read")],
+)
+def test_a_slip_in_a_command_is_named_and_nothing_is_written(tmp_path, arguments, mention):
+    (tmp_path / "m.onnx").write_bytes(onnx_models.doubling())
+    result = modelkiln(*arguments, "m.onnx", cwd=tmp_path)
+    assert (result.returncode, mention in result.stderr, len(list(tmp_path.iterdir()))) == (1, True, 1)
 
 
 def test_each_model_gets_a_folder_and_a_row_and_one_that_fails_stops_no_other(tmp_path):

@@ -1,6 +1,5 @@
 """The work of the command `modelkiln compare`."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ def compare(
         printing.print_outcome(report, as_json=as_json, status="not_run", error=error.failure.model_dump(mode="json"))
         return printing.fail(error)
     except OSError as error:
-        sys.exit(f"A file cannot be read or written: {error}")
+        printing.exit_on_file_error(error)
     validation, saved = result.report.validation, str(result.failing_input) if result.failing_input else None
     printing.print_outcome(result.report, as_json=as_json, status=validation.verdict, failing_input=saved)
     if not as_json:

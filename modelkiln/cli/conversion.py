@@ -1,10 +1,10 @@
 """The work of the commands `modelkiln convert` and `modelkiln inspect`."""
 
 import contextlib
+import filecmp
 import json
 import os
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from typing import Any
 
 from modelkiln.cli import printing, progress
 from modelkiln.cli.processes import checked_settings
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.contract.options import Options
 from modelkiln.contract.report import Report
-from modelkiln.contract.steps import ENGINE, INITIAL_STATE, LOG, data_file
+from modelkiln.contract.steps import ENGINE, INITIAL_STATE, LOG, data_file, main_artifact
 from modelkiln.public import conversion
 from modelkiln.public.client import Client
 from modelkiln.public.conversion import Conversion
@@ -50,6 +50,7 @@ def convert(paths: list[Path], output: Path, request: Request, *, as_json: bool)
     if as_json:
         printing.print_outcome(ending.report, as_json=True, **ending.facts)
     elif ending.report and not ending.status:
+        printing.print_result(ending.report)
         print(f"{ending.facts['path']}: validation {ending.report.validation.verdict}")
     return ending.status
 
@@ -87,9 +88,8 @@ def _folder_names(paths: list[Path]) -> Iterator[str]:
 def _summary(ending: _Ending) -> list[str]:
     report = ending.report or Report()
     validation = report.reduction.validation if report.reduction else report.validation
-    errors = [output.max_abs_error for output in validation.outputs if output.max_abs_error is not None]
     result = ending.facts["error"]["code"] if ending.status else validation.verdict
-    return [result, printing.figure(max(errors, default=None)), str(len(report.warnings))]
+    return [result, printing.figure(printing.largest_error(validation)), str(len(report.warnings))]
 
 
 def _convert_one(paths: list[Path], output: Path, request: Request, *, shows_decisions: bool) -> _Ending:
@@ -101,6 +101,9 @@ def _convert_one(paths: list[Path], output: Path, request: Request, *, shows_dec
         with _client(request.server) as client, progress.display() as show, tempfile.TemporaryDirectory() as scratch:
             if is_one_file and any(output.resolve() == path.resolve() for path in paths):
                 raise ModelkilnError("invalid_request", f"The result would overwrite {output}.", "Choose another name.")
+            if is_one_file and output.suffix == ".plan" and main_artifact(asked) != ENGINE:
+                message = f"{output} is the name of an engine, and no engine was asked for."
+                raise ModelkilnError("invalid_request", message, "Add --tensorrt, or end the name in .onnx.")
             folder, has_begun = Path(scratch) if is_one_file else output, True
             result = conversion.convert(paths, folder, asked, samples=request.samples, client=client, on_progress=show)
             result = _as_one_file(result, output) if is_one_file else result
@@ -115,7 +118,7 @@ def _convert_one(paths: list[Path], output: Path, request: Request, *, shows_dec
         status = printing.fail(error, f"The log is {output / LOG}." if has_log else "", moved)
         return _Ending(status, report, {"status": "failed", "error": error.failure.model_dump(mode="json")})
     except OSError as error:
-        sys.exit(f"A file cannot be read or written: {error}")
+        printing.exit_on_file_error(error)
     printing.print_outcome(result.report if shows_decisions else None, as_json=False)
     files = {name: str(path) for name, path in result.files.items()}
     return _Ending(0, result.report, {"status": "succeeded", "path": str(result.path), "files": files})
@@ -132,6 +135,8 @@ def inspect(paths: list[Path], options: str, server: str | None) -> int:
             inspection = client.inspect(paths, asked) if client else outcome and outcome.inspection
     except ModelkilnError as error:
         return printing.fail(error)
+    except OSError as error:
+        printing.exit_on_file_error(error)
     assert inspection
     print(inspection.model_dump_json(indent=2))
     return 0
@@ -158,7 +163,13 @@ def _as_one_file(result: Conversion, output: Path) -> Conversion:
     name = result.report.engine.built_from if wants_the_model and result.report.engine else result.path.name
     output.parent.mkdir(parents=True, exist_ok=True)
     places = {own: output.with_name(own) for own in (data_file(name), INITIAL_STATE)} | {name: output}
-    files = {
-        name: Path(shutil.move(result.files[name], place)) for name, place in places.items() if name in result.files
-    }
+    places = {own: place for own, place in places.items() if own in result.files}
+    others = [path.name for path in output.parent.glob("*.onnx") if path != output]
+    for own, place in places.items():
+        if others and own != name and place.exists() and not filecmp.cmp(result.files[own], place, shallow=False):
+            printing.print_to_stderr(
+                f"Warning: {place} is replaced. If it belonged to {listed(others)}, convert that again into a folder "
+                "of its own."
+            )
+    files = {own: Path(shutil.move(result.files[own], place)) for own, place in places.items()}
     return Conversion(output, files, result.report)

@@ -64,7 +64,7 @@ def _storage(settings: Settings) -> str:
         storage.fetch(storage.save(EXAMPLE, f"{prefix}/file")["key"], copy := Path(folder, "copy"))
         storage.delete(prefix)
         if copy.read_bytes() != EXAMPLE.read_bytes():
-            raise OSError("a file came back changed")
+            raise OSError("a file that was read back differs from what was written")
     return "a file was written, read and deleted"
 
 

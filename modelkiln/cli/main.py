@@ -28,7 +28,7 @@ Data = Annotated[
 Concurrency = Annotated[int | None, typer.Option(min=1, help="How many jobs run at once.", show_default="1")]
 OptionsText = Annotated[str, typer.Option("--options", help="Options as JSON, or @FILE to read them from a file.")]
 Server = Annotated[
-    str | None, typer.Option(metavar="URL", help="A service to do the work. MODELKILN_API_KEY has its key.")
+    str | None, typer.Option(metavar="URL", help="Run on this service. The key is read from MODELKILN_API_KEY.")
 ]
 Samples = Annotated[
     list[Path] | None,
@@ -41,8 +41,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.
 Precision = Annotated[str | None, typer.Option(metavar="fp32|fp16|bf16|int8", help="The ONNX model's precision.")]
 Task = Annotated[str | None, typer.Option(help="A Hugging Face model's head, such as text-classification.")]
 Code = Annotated[str | None, typer.Option(metavar="true|FILE[:NAME]", help="Run the model's own code.")]
-Weights = Annotated[str | None, typer.Option(help="The file with the weights, if several could have them.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning about the check, and on any assumption.")]
+Weights = Annotated[str | None, typer.Option(help="The weights file to use, if there are several.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on any validation warning, and on any assumption.")]
 
 
 @app.callback()
@@ -117,14 +117,17 @@ def convert(
         bool, typer.Option("--each", help="Each path is a model, and gets a subfolder of --output.")
     ] = False,
     precision: Precision = None,
-    target: Annotated[str | None, typer.Option(metavar="tensorrt|cpu", help="What the result is for.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="tensorrt|cpu", help="Where the result will run.")] = None,
     quantization: Annotated[
         str | None, typer.Option(metavar="static|dynamic", help="With int8: dynamic needs no samples.")
     ] = None,
     embed: Annotated[
-        bool, typer.Option("--embed-preprocessing", help="The result takes uint8 pictures of any size.")
+        bool,
+        typer.Option(
+            "--embed-preprocessing", help="Add preprocessing to the model, so it takes uint8 images of any size."
+        ),
     ] = False,
-    tensorrt: Annotated[bool, typer.Option("--tensorrt", help="Build an engine too.")] = False,
+    tensorrt: Annotated[bool, typer.Option("--tensorrt", help="Also build a TensorRT engine.")] = False,
     task: Task = None,
     code: Code = None,
     weights: Weights = None,
@@ -135,7 +138,9 @@ def convert(
         Path | None, _flag("--saved-model", "the model.", "--graphdef", "--input", "--keras", "--tflite")
     ] = None,
     checkpoint: Annotated[Path | None, _flag("--checkpoint", "a checkpoint's .meta file.")] = None,
-    tfjs: Annotated[Path | None, _flag("--tfjs", "a TensorFlow.js model.json, whose shards come along.")] = None,
+    tfjs: Annotated[
+        Path | None, _flag("--tfjs", "a TensorFlow.js model.json, whose weight shards are included.")
+    ] = None,
     inputs: Annotated[str | None, _flag("--inputs", "x:0[1,224,224,3],y:0")] = None,
     outputs: Annotated[str | None, _flag("--outputs", "tensor names.")] = None,
     opset: Annotated[int | None, _flag("--opset", "the ONNX opset.")] = None,
@@ -143,8 +148,8 @@ def convert(
     tag: Annotated[str | None, _flag("--tag", "a SavedModel's tags.")] = None,
     rename_inputs: Annotated[str | None, _flag("--rename-inputs", "new names, in order.")] = None,
     rename_outputs: Annotated[str | None, _flag("--rename-outputs", "new names, in order.")] = None,
-    inputs_as_nchw: Annotated[str | None, _flag("--inputs-as-nchw", "inputs to take channels first.")] = None,
-    outputs_as_nchw: Annotated[str | None, _flag("--outputs-as-nchw", "outputs to give channels first.")] = None,
+    inputs_as_nchw: Annotated[str | None, _flag("--inputs-as-nchw", "inputs to make channels-first.")] = None,
+    outputs_as_nchw: Annotated[str | None, _flag("--outputs-as-nchw", "outputs to make channels-first.")] = None,
 ) -> None:
     """Convert a model. Exits with 1 if the model or the options fail, and 3 if the service cannot be used."""
     if not (paths or source or checkpoint or tfjs):
@@ -181,7 +186,7 @@ def compare(
         ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", file_okay=False, help="The folder for a failing input.")
+        Path, typer.Option("--output", "-o", file_okay=False, help="The folder in which to save an input that fails.")
     ] = Path(),
     options: OptionsText = "{}",
     samples: Samples = None,

@@ -12,17 +12,17 @@ from typer.core import TyperCommand
 
 # Each has whether it takes a value, and why it is not needed.
 _ACCEPTED = {
-    "--large_model": (False, "a model past 2 GB gets its .data file by itself"),
+    "--large_model": (False, "a model larger than 2 GB gets a .data file automatically"),
     "--fold_const": (False, "constants are always folded"),
     "--use_default": (True, "a placeholder keeps its default unless `--inputs` names it"),
-    **dict.fromkeys(("--verbose", "-v", "-vv", "--debug"), (False, "job.log has everything")),
+    **dict.fromkeys(("--verbose", "-v", "-vv", "--debug"), (False, "job.log always has the detailed output")),
 }
 _REFUSED = {
     "--concrete_function": "Name the function with --signature_def.",
-    "--continue_on_error": "A model that cannot be shown to be right is never delivered.",
+    "--continue_on_error": "Leave it out: a conversion always stops at an error.",
     "--dequantize": "Convert the float model that the TFLite file was made from.",
     "--ignore_default": "Name the placeholder in --inputs.",
-    "--output_frozen_graph": "With a folder for --output, it is written there as frozen.pb.",
+    "--output_frozen_graph": "Give --output a folder, and the frozen graph is written there as frozen.pb.",
     "--use-graph-names": "Choose the names with --rename-inputs and --rename-outputs.",
     **dict.fromkeys(
         ("--custom-ops", "--extra_opset", "--load_op_libraries"),

@@ -75,7 +75,10 @@ class Client:
     def rerun(
         self, job: Job | str, options: OptionsLike = None, *, files: Paths | None = None, samples: Paths | None = None
     ) -> Job:
-        """Convert a job's upload again with these options, and with any further files and samples."""
+        """Convert a job's upload again with these options, and with any further files and samples.
+
+        If files or samples are added and `options` is None, the job's own options stay.
+        """
         if files or samples:
             return self._upload(Job, f"{_path(job)}/rerun", files, options, samples)
         body = as_options(options).as_given()
@@ -113,7 +116,7 @@ class Client:
         """
         artifact = next((artifact for artifact in job.artifacts if artifact.name == name), None)
         if artifact is None:
-            hint = f"Its status is {job.status}, and it has {[artifact.name for artifact in job.artifacts]}."
+            hint = f"Its status is {job.status}, and its artifacts are {[artifact.name for artifact in job.artifacts]}."
             raise ModelkilnError("not_found", f"Job {job.id} has no artifact {name!r}.", hint)
         path = Path(to, Path(name).name) if Path(to).is_dir() else Path(to)
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
@@ -138,7 +141,7 @@ class Client:
     ) -> _Model:
         named = [("files", name, path) for name, path in (named_files(model) if model is not None else {}).items()]
         named += [("samples", name, path) for name, path in sample_files(samples)]
-        data = {"options": as_options(options).model_dump_json(exclude_unset=True)}
+        data = {} if options is None else {"options": as_options(options).model_dump_json(exclude_unset=True)}
         with contextlib.ExitStack() as opened:  # httpx rewinds them for each try.
             files = [(part, (name, opened.enter_context(path.open("rb")))) for part, name, path in named]
             return self._call(
@@ -150,7 +153,7 @@ class Client:
         try:
             return kind.model_validate_json(answer.content)
         except ValidationError as error:
-            raise ServiceUnreachable(f"{self._http.base_url} does not answer as Modelkiln does.") from error
+            raise ServiceUnreachable(f"{self._http.base_url} did not answer like a Modelkiln service.") from error
 
     def _with_retries(self, ask: Callable[[], _Answer]) -> _Answer:
         tries = 0

@@ -40,7 +40,9 @@ def compare(
     """
     candidate, saved = Path(candidate), Path(output, FAILING_INPUT)
     if not candidate.is_file():
-        raise ModelkilnError("missing_files", f"{candidate} is not a file.", "Name the ONNX model after its original.")
+        raise ModelkilnError(
+            "missing_files", f"{candidate} is not a file.", "Give the original's path first, then the ONNX file's."
+        )
     with (
         live.as_files(original, samples, as_options(options)) as (paths, sample_paths, asked),
         tempfile.TemporaryDirectory(prefix="modelkiln-") as scratch,
@@ -48,7 +50,11 @@ def compare(
         # A folder often holds a conversion beside the model that it was made from.
         files = {name: path for name, path in named_files(paths).items() if not path.samefile(candidate)}
         if not files:
-            raise ModelkilnError("invalid_request", f"{candidate} is named twice.", "Name its original before it.")
+            raise ModelkilnError(
+                "invalid_request",
+                f"{candidate} is named twice.",
+                "Give the original's path first, then the ONNX file's.",
+            )
         job = LocalJob(Path(scratch), on_progress)
         outcome = job.compare(files, candidate, asked, sample_paths)
         if made := job.artifacts.get(FAILING_INPUT):

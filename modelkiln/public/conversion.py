@@ -14,7 +14,7 @@ from modelkiln.contract.report import Report
 from modelkiln.contract.steps import MODELS, PREPROCESSING_FILES, REPORT, Outcome, main_artifact
 from modelkiln.public import live
 from modelkiln.public.client import Client
-from modelkiln.public.earlier_results import PREVIOUS, results_in, set_aside, unverified
+from modelkiln.public.earlier_results import PREVIOUS, holds_another_model, results_in, set_aside, unverified
 from modelkiln.public.errors import ConversionFailed
 from modelkiln.public.local import LocalJob
 from modelkiln.public.request import OnProgress, OptionsLike, PathLike, Paths, as_list, as_options, named_files
@@ -64,6 +64,8 @@ def convert(
         finally:
             if not has_succeeded:
                 set_aside(results_in(folder), inputs)
+        if outcome.report and holds_another_model(folder, outcome.report):
+            set_aside([path for path in results_in(folder) if path.name not in made], inputs)
         written = _write_artifacts(made, outcome, folder, files, replaces_configuration=is_ours)
     if outcome.error:
         raise ConversionFailed(outcome.error, outcome.report)

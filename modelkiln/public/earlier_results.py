@@ -1,9 +1,12 @@
-"""Keep what an earlier run left in a folder from being taken for a failed run's result."""
+"""Keep what an earlier run left in a folder from being taken for the result of a later one."""
 
 import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from modelkiln.contract.report import SAMPLES_SOURCE, Report
 from modelkiln.contract.steps import ARTIFACT_NAMES, ENGINE, MODELS, PREPROCESSING_FILES, REPORT, data_file
 
 PREVIOUS = "previous"
@@ -20,6 +23,20 @@ def results_in(folder: Path) -> list[Path]:
     if (folder / REPORT).is_file():
         names += [name for name in ARTIFACT_NAMES if name not in (*names, *PREPROCESSING_FILES)]
     return [folder / name for name in names]
+
+
+def holds_another_model(folder: Path, report: Report) -> bool:
+    """Whether the results there were made from other files than this report's, whatever the samples were."""
+    try:
+        earlier = Report.model_validate_json((folder / REPORT).read_bytes())
+    except (OSError, ValidationError):
+        return False
+    return _model_digests(earlier) != _model_digests(report)
+
+
+def _model_digests(report: Report) -> set[str]:
+    sources = report.provenance.sources if report.provenance else {}
+    return {digest for name, digest in sources.items() if name != SAMPLES_SOURCE}
 
 
 def set_aside(paths: Iterable[Path], inputs: Collection[Path]) -> None:

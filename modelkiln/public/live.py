@@ -62,7 +62,7 @@ def save_model(
     except ModelkilnError:
         raise
     except Exception as error:  # Both frameworks raise whatever they trip over.
-        hint = "Remove what is no part of the network, such as an open file, or convert a file that you have saved."
+        hint = "Remove attributes that cannot be saved, such as an open file, or save the model and convert the file."
         raise ModelkilnError("invalid_request", f"The model cannot be copied: {gist(error)}", hint) from error
     return folder / "model.pt", Options.model_validate(options.as_given() | {"code": True})
 
@@ -143,7 +143,7 @@ def _save_keras(model: Any, keras: Any, samples: Path | None, takes_a_dictionary
             ]
     else:
         raise ModelkilnError(
-            "needs_options", "A subclassed Keras model does not say what it takes.", "Pass arrays as `samples`."
+            "needs_options", "A subclassed Keras model does not declare its inputs.", "Pass arrays as `samples`."
         )
 
     def serve(*tensors: Any) -> Any:

@@ -90,7 +90,7 @@ class LocalJob:
 
 def _no_gpu(engine: TensorRTOptions) -> Failure:
     message = " ".join([f"This machine has no {engine.gpu or 'GPU'} with TensorRT.", *hardware.gpu_inventory().faults])
-    hint = "Install modelkiln[tensorrt] where there is one, or use `report.engine.trtexec`."
+    hint = "Install modelkiln[tensorrt] on a machine with such a GPU, or run the `report.engine.trtexec` command there."
     return Failure(code="tensorrt_unavailable", message=message, hint=hint)
 
 

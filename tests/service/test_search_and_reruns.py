@@ -57,10 +57,12 @@ def test_a_rerun_adds_a_missing_file_beside_the_others_and_outlives_the_first_jo
     assert first["error"]["code"] == "missing_files"
 
     with Client(str(service.http.base_url)) as client:
-        second = client.rerun(first["id"], options, files=[tmp_path / "m.data"])
+        second = client.rerun(first["id"], files=[tmp_path / "m.data"])
+        relabelled = client.rerun(first["id"], {"labels": {"run": "8"}}, files=[tmp_path / "m.data"])
         client.delete(first["id"])
         second = client.wait(second)
 
+    assert service.ended({"id": relabelled.id})["options"] == {"labels": {"run": "8"}}
     assert (second.status, second.files) == ("succeeded", ["folder/m.onnx", "folder/m.data"])
     route = f"/v1/jobs/{second.id}/rerun"
     third = service.http.post(route, files={"files": ("folder/notes.txt", b"kept")}).json()
