@@ -17,8 +17,8 @@ def counted(request: Request, owner: str, settings: Settings) -> Iterator[None]:
     """Count a body as open. Each holds some memory for as long as its sender takes."""
     open_bodies = request.state.open_bodies
     if open_bodies[owner] >= settings.max_open_uploads:
-        message = f"This key is sending {settings.max_open_uploads:,} requests already."
-        raise QueueFull("busy", message, "Send it again after the time in Retry-After, and fewer at once.")
+        message = f"This API key is sending {settings.max_open_uploads:,} requests already, which is the limit."
+        raise QueueFull("busy", message, "Try again after the time in Retry-After, and send fewer at once.")
     open_bodies[owner] += 1
     try:
         yield
@@ -36,11 +36,11 @@ async def chunks_of(request: Request, settings: Settings) -> AsyncIterator[bytes
         except TimeoutError:
             if left <= settings.upload_stall_seconds:
                 break
-            message = f"Nothing more of the request arrived for {settings.upload_stall_seconds:g} seconds."
-            hint = "Send it again, or have MODELKILN_UPLOAD_STALL_SECONDS raised."
+            message = f"The upload stalled: no data arrived for {settings.upload_stall_seconds:g} seconds."
+            hint = "Send it again, or ask the operator to raise MODELKILN_UPLOAD_STALL_SECONDS."
             raise ModelkilnError("limit_exceeded", message, hint) from None
         if chunk is None:
             return
         yield chunk
-    hint = "Send it over a faster link, or have MODELKILN_UPLOAD_SECONDS raised."
+    hint = "Send it over a faster link, or ask the operator to raise MODELKILN_UPLOAD_SECONDS."
     raise ModelkilnError("limit_exceeded", "The upload took too long.", hint)

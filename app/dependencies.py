@@ -40,7 +40,7 @@ async def _owner(
     """
     host, _ = request.scope.get("server") or ("", None)
     if _IP_ADDRESS.fullmatch(host) and not service.settings.may_listen_on(host):  # uvicorn was started by hand.
-        hint = "Its operator can set MODELKILN_API_KEYS, or MODELKILN_ALLOW_ANONYMOUS=true."
+        hint = "Ask the operator to set MODELKILN_API_KEYS, or MODELKILN_ALLOW_ANONYMOUS=true."
         raise ModelkilnError("unauthorized", "This service has no API keys, so it answers only on loopback.", hint)
     if not service.settings.api_keys:
         return _ANONYMOUS

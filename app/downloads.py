@@ -30,7 +30,7 @@ def artifact_of(job: JobRow, name: str) -> StoredFile:
     file = next((file for file in job.artifacts if file["name"] == name), None)
     if file is None:
         names = listed(file["name"] for file in job.artifacts)
-        hint = f"Its artifacts are {names}." if names else f"It has none; its status is {job.status}."
+        hint = f"Its artifacts are {names}." if names else f"The job has no artifacts; its status is {job.status}."
         raise ModelkilnError("not_found", f"Job {job.id} has no artifact {name[:64]!r}.", hint)
     return file
 

@@ -108,11 +108,11 @@ def _check_webhook(options: Options, settings: Settings) -> None:
     if options.webhook is None:
         return
     if settings.webhook_secret is None:
-        hint = "Wait with GET /v1/jobs/{id}?wait=60, or have MODELKILN_WEBHOOK_SECRET set."
+        hint = "Wait with GET /v1/jobs/{id}?wait=60, or ask the operator to set MODELKILN_WEBHOOK_SECRET."
         raise ModelkilnError("invalid_options", "This service has no secret to sign webhooks with.", hint)
     try:
         with contextlib.suppress(OSError):  # The name may be known by the time that the job ends.
             allowed_addresses(options.webhook.host or "", settings.webhook_networks)
     except PrivateAddress as error:
-        hint = "Give a public address, or have its network added to MODELKILN_WEBHOOK_NETWORKS."
+        hint = "Give a public address, or ask the operator to add its network to MODELKILN_WEBHOOK_NETWORKS."
         raise ModelkilnError("invalid_options", f"The webhook cannot be called: {error}.", hint) from error

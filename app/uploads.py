@@ -39,9 +39,9 @@ _PARTS: dict[str, dict[str, Any]] = {
         "type": "array",
         "items": {"type": "string"},
         "default": [],
-        "description": "Files or folders in object storage, instead.",
+        "description": "URLs of files or folders in object storage, instead of `files` or in addition to them.",
     },
-    "options": {"type": "string", "default": "{}", "description": "A JSON object; none is needed."},
+    "options": {"type": "string", "default": "{}", "description": "The options, as a JSON object. All are optional."},
     "samples": {
         "anyOf": [_FILE, {"type": "array", "items": _FILE}],
         "description": "Real inputs: pictures, text, WAV, CSV or .npz files, or an archive of them.",
@@ -100,14 +100,14 @@ async def receive(request: Request, boundary: bytes, upload_id: str, parts: Part
 def check_size(size: int, settings: Settings) -> None:
     if size > settings.max_upload_bytes:
         message = f"The request is larger than {settings.max_upload_bytes:,} bytes."
-        hint = "Upload only the model's own files, or have MODELKILN_MAX_UPLOAD_BYTES raised."
+        hint = "Upload only the model's own files, or ask the operator to raise MODELKILN_MAX_UPLOAD_BYTES."
         raise ModelkilnError("limit_exceeded", message, hint)
 
 
 def check_file_count(count: int, settings: Settings) -> None:
     if count > settings.max_files:
         message = f"The request holds more than {settings.max_files:,} files."
-        hint = "Upload only the model's own files and fewer samples, or have MODELKILN_MAX_FILES raised."
+        hint = "Upload only the model's own files and fewer samples, or ask the operator to raise MODELKILN_MAX_FILES."
         raise ModelkilnError("limit_exceeded", message, hint)
 
 
@@ -119,7 +119,9 @@ def name_clash(path: PurePosixPath) -> ModelkilnError:
 def check_options_size(size: int, settings: Settings) -> None:
     if size > settings.max_options_bytes:
         message = f"The options are larger than {settings.max_options_bytes:,} bytes."
-        hint = "Check that `options` holds JSON and not a model, or have MODELKILN_MAX_OPTIONS_BYTES raised."
+        hint = (
+            "Check that `options` holds JSON and not a model, or ask the operator to raise MODELKILN_MAX_OPTIONS_BYTES."
+        )
         raise ModelkilnError("limit_exceeded", message, hint)
 
 

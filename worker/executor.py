@@ -145,6 +145,6 @@ class Executor:
 def _worker_failure(error: Exception) -> Failure:
     return Failure(
         code="internal_error",
-        message=f"The worker could not move this job's files: {gist(error)}",
-        hint="Have the worker's disk and storage checked, then rerun the job.",
+        message=f"The worker could not fetch or store this job's files: {gist(error)}",
+        hint="Ask the operator to check the worker's disk and the storage, then rerun the job.",
     )

@@ -15,7 +15,7 @@ router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: OPENAPI_FILE,
     206: OPENAPI_FILE,
-    304: {"description": "The ETag still holds."},
+    304: {"description": "The file has not changed: its ETag matches If-None-Match."},
 }
 
 
@@ -23,7 +23,7 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
 @router.get(
     "/artifacts/{name}",
     response_class=Response,
-    responses=_RESPONSES | {307: {"description": "A signed URL, where the operator has turned those on."}},
+    responses=_RESPONSES | {307: {"description": "A redirect to a signed URL, if the operator has enabled them."}},
 )
 async def download_artifact(
     request: Request, service: Service, owner: Owner, job_id: str, name: str, redirect: bool = True
@@ -47,5 +47,9 @@ async def download_upload(request: Request, service: Service, owner: Owner, job_
     job = await run_in_threadpool(service.jobs.get, owner, job_id)
     file = next((file for file in job.upload.files if file["name"] == name), None)
     if file is None:
-        raise ModelkilnError("not_found", f"Job {job.id} was given no file {name[:64]!r}.", "Its `files` lists them.")
+        raise ModelkilnError(
+            "not_found",
+            f"Job {job.id} has no uploaded file {name[:64]!r}.",
+            "The job's `files` field lists its uploaded files.",
+        )
     return await send_file(request, service.storage, job, file)

@@ -49,11 +49,13 @@ def list_jobs(
         Query(
             max_length=200,
             pattern=r"^[^\x00]*$",
-            description="Words that a job's file names, labels or title must all hold.",
+            description="Words that must each occur in a job's file names, labels or title.",
         ),
     ] = "",
     brief: Annotated[bool, Query(description="Leave out each job's `report` and `inspection`.")] = False,
-    cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$", description="The last `next_cursor`.")] = None,
+    cursor: Annotated[
+        str | None, Query(pattern=r"^[0-9]{1,18}$", description="The previous page's `next_cursor`.")
+    ] = None,
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
 ) -> JobPage:
     """Your jobs, newest first."""
@@ -115,7 +117,9 @@ def cancel_job(request: Request, service: Service, owner: Owner, job_id: str) ->
     """Stop a queued or running job."""
     job = service.jobs.cancel(owner, job_id)
     if job.status != "cancelled":
-        raise ModelkilnError("conflict", f"Job {job.id} has already {job.status}.", "DELETE removes an ended job.")
+        raise ModelkilnError(
+            "conflict", f"Job {job.id} has already {job.status}.", "To remove a job that has ended, send DELETE."
+        )
     return job_responses(request, service, [job])[0]
 
 

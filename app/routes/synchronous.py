@@ -27,7 +27,7 @@ async def convert(
     watcher: JobWatcher,
     owner: Owner,
     artifact: Annotated[
-        str | None, Query(description="Instead of the engine, the reduced model or model.onnx.")
+        str | None, Query(description="The artifact to return. The default is the engine, reduced model or model.onnx.")
     ] = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
@@ -60,7 +60,7 @@ async def inspect(
 async def _single_file_response(request: Request, storage: Storage, job: JobRow, name: str) -> Response:
     if any(file["name"] == data_file(name) for file in job.artifacts) or name.endswith(data_file("")):
         model = name.removesuffix(data_file(""))
-        message = f"The model is past 2 GB, so it is in two files: {model} and {data_file(model)}."
+        message = f"The model is larger than 2 GB, so it is in two files: {model} and {data_file(model)}."
         return problem(
             Failure(code="conflict", message=message, hint=f"Download both from job {job.id} into one folder."), 409
         )
@@ -80,6 +80,6 @@ def _error_response(job: JobRow) -> Response | None:
             message = f"Job {job.id} was cancelled."
             return problem(Failure(code="conflict", message=message, hint="Submit the model again."), 409)
         case _:
-            message = f"Job {job.id} is still {job.status}, and goes on."
+            message = f"Job {job.id} is still {job.status}. The wait timed out, but the job continues."
             hint = f"Wait for it with GET /v1/jobs/{job.id}?wait=60."
             return problem(Failure(code="busy", message=message, hint=hint), 504)

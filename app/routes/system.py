@@ -62,7 +62,7 @@ class Capabilities(BaseModel):
     limits: Limits
     versions: dict[str, str]
     workers: list[WorkerDescription]
-    sandbox: Confinement = Field(description="What is in force on every live worker.")
+    sandbox: Confinement = Field(description="The sandbox features that every live worker has.")
     tensorrt: list[Literal["check", "build"]] = Field(description="What live workers can do for `tensorrt`.")
     gpu_faults: list[str] = Field(description="Why some of the live workers' GPUs take no jobs.")
     code: bool = Field(description="Whether every live worker that converts honours the option `code`.")
@@ -114,7 +114,7 @@ def ready(service: Service) -> Health:
             check()
         except Exception as error:  # The cause may name a host or a user, so it goes only to the log.
             _log.warning("The %s is not ready: %s", part, error)
-            raise ModelkilnError("busy", f"The {part} does not answer.", "The API's log has the cause.") from error
+            raise ModelkilnError("busy", f"The {part} does not answer.", "See the API's log for the cause.") from error
     if not any(CPU in worker.queues for worker in service.workers.alive()):
         raise ModelkilnError("busy", "No worker is alive.", "Start one with `modelkiln worker`, or wait for it.")
     return Health()

@@ -28,7 +28,7 @@ class Edit(BaseModel):
     evidence: str
     places: list[str] = Field([], description="The nodes, layers, tensors or files that it concerns.")
     value: JsonValue = Field(None, description="For an input of the upload's signature: what it was fixed at.")
-    changes_reference: bool = Field(False, description="Whether the original gets it too, unseen by validation.")
+    changes_reference: bool = Field(False, description="Whether the original is changed too, unseen by validation.")
 
     @classmethod
     def asked(cls, kind: EditKind, summary: str, option: str, places: Iterable[str] = ()) -> Self:

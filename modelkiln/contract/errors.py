@@ -56,14 +56,14 @@ class ModelkilnError(Exception):
 
 
 def out_of_memory(message: str) -> Failure:
-    hint = "Send small `samples`, or ask for smaller sizes with `inputs`; or have MODELKILN_JOB_MEMORY_BYTES raised."
+    hint = "Send small `samples`, or ask for smaller sizes with `inputs`; or raise MODELKILN_JOB_MEMORY_BYTES."
     return Failure(code="limit_exceeded", message=message, hint=hint)
 
 
 def machine_fault(message: str) -> ModelkilnError:
     """A failure of the machine that builds an engine, which says nothing about the model."""
     hint = (
-        "The machine is at fault, not the model. Have `modelkiln doctor` run on it, then rerun the job. If the GPU is "
+        "The machine is at fault, not the model. Run `modelkiln doctor` on it, then rerun the job. If the GPU is "
         "short of memory, ask for smaller `tensorrt.profiles` or a larger `tensorrt.gpu`. "
         "The validated ONNX model is among the job's artifacts."
     )

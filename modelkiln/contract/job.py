@@ -40,7 +40,7 @@ class Job(BaseModel):
     stage: Stage | None
     progress: float | None = Field(None, description="How much of an engine's build is done, from 0 to 1.")
     queue_position: int | None = Field(
-        None, description="While it is queued; 1 is next. Keys take turns, so it may rise."
+        None, description="While it is queued; 1 is next. API keys take turns, so it may rise."
     )
     cached: bool = False
     files: list[str] = Field([], description="The names of the uploaded files, up to 100.")

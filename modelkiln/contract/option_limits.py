@@ -22,7 +22,7 @@ def check_limits(options: Any) -> None:
         if count > MOST_VALUES:
             raise _refusal(place, f"brings the options past {MOST_VALUES:,} values")
         if isinstance(value, str) and len(value) > MOST_CHARACTERS:
-            raise _refusal(place, f"has a text of more than {MOST_CHARACTERS:,} characters")
+            raise _refusal(place, f"has a string of more than {MOST_CHARACTERS:,} characters")
         if isinstance(value, str) and not value.isascii() and any(ord(each) in _SURROGATES for each in value):
             raise _refusal(place, "has half of a surrogate pair, which is not a character")
         if isinstance(value, float) and not math.isfinite(value):

@@ -179,7 +179,7 @@ class TritonOptions(_KnownKeysOnly):
     name: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)] = "model"
     version: int = Field(1, ge=1, lt=2**63)
     labels: ClassLabels = Field([], description="The classes' names in order, or such a list for each output.")
-    dynamic_batching: bool | None = Field(None, description="By default, wherever examples are shown to stay apart.")
+    dynamic_batching: bool | None = Field(None, description="On by default if the examples are independent.")
 
 
 def _as_a_list(value: Any) -> Any:
@@ -212,10 +212,10 @@ class PreprocessOptions(_KnownKeysOnly):
     std: Annotated[list[Annotated[float, Field(gt=0)]], *_PER_CHANNEL] | None = None
     channels: Annotated[Literal["rgb", "bgr", "gray", "grey"], BeforeValidator(_lower)] | None = None
     layout: Annotated[Literal["nchw", "nhwc"], BeforeValidator(_lower)] | None = Field(
-        None, description="Where the input's shape does not show which axis has the channels."
+        None, description="Needed if the input's shape does not show which axis has the channels."
     )
     columns: Names = Field([], description="The columns of a CSV file that make the input, in order.")
-    sampling_rate: int | None = Field(None, ge=1000, le=384_000, description="The rate that sounds are brought to.")
+    sampling_rate: int | None = Field(None, ge=1000, le=384_000, description="The rate to resample sounds to.")
     embed: bool = Field(False, description="The result takes uint8 pictures, and resizes and scales them itself.")
 
 

@@ -10,6 +10,7 @@ from modelkiln.contract.options import Precision, Profile
 
 Format = Literal["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "tflite", "onnx", "pytorch", "paddle"]
 Dimension = int | str | None
+SAMPLES_SOURCE = "(samples)"  # The name under which a provenance lists all of the samples together.
 
 
 class TensorSpec(BaseModel):
@@ -51,10 +52,10 @@ class Validation(BaseModel):
     edge_differences: list[str] = Field([], description="The edge trials and ties on which the two differ.")
     explained: list[str] = Field([], description="Differences that were excused, each with its cause.")
     upload_ran: bool | None = Field(
-        None, description="Whether the untouched upload could be run to prove the reference; null if not tried."
+        None, description="Whether the untouched upload could be run to check the reference; null if not tried."
     )
     batch_sizes: list[int] = []
-    sizes: dict[str, list[int]] = Field({}, description="The sizes tried for each free dimension but the batch.")
+    sizes: dict[str, list[int]] = Field({}, description="The sizes tried for each free dimension except the batch.")
     outputs: list[OutputCheck] = []
     inner_tensors: list[OutputCheck] = Field([], description="Compared because the outputs alone show little.")
     reference_changes: list[str] = Field([], description="How the reference differs from the upload as it is.")
@@ -96,7 +97,7 @@ class Reduction(BaseModel):
         None, description="For int8: `min_max`, `moving_average`, `percentile` or `dynamic`."
     )
     outliers_in_fp32: list[str] = Field([], description="For int8: the layers whose largest channels stay in float32.")
-    share_kept_in_fp32: float | None = Field(None, description="For int8: of the weights of the layers.")
+    share_kept_in_fp32: float | None = Field(None, description="For int8: the share of layer weights in float32.")
     fused: dict[str, int] = Field({}, description="ONNX Runtime's own operators in it, with their counts.")
     figures: Optimisation | None = Field(None, description="model.onnx's as `before`, and this model's as `after`.")
 

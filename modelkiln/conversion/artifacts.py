@@ -9,7 +9,7 @@ from pathlib import Path
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import listed
 from modelkiln.contract.options import Options
-from modelkiln.contract.report import Findings, Provenance, Report, StatePair, Validation
+from modelkiln.contract.report import SAMPLES_SOURCE, Findings, Provenance, Report, StatePair, Validation
 from modelkiln.contract.steps import INITIAL_STATE, METADATA_PREFIX, ORIGINAL_GRAPH, TRIALS, Workspace
 from modelkiln.contract.versions import library_versions
 from modelkiln.conversion.build.validated_model import ValidatedModel
@@ -29,7 +29,7 @@ def record_provenance(found: FoundModel, workspace: Workspace, report: Report) -
     files = {file.name: file.path for file in found.files}
     sources = {name: _sha256(path) for name, path in files.items()}
     if digests := [_sha256(path) for path in sorted(workspace.samples.rglob("*")) if path.is_file()]:
-        sources["(samples)"] = hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
+        sources[SAMPLES_SOURCE] = hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
     report.provenance = Provenance(sources=dict(sorted(sources.items())), versions=library_versions())
 
 
@@ -65,7 +65,7 @@ def describe(signature: Signature, findings: Findings) -> None:
             f"The model keeps state between calls, so the result also takes {listed(names, limit=4)}. Begin with "
             f"{INITIAL_STATE}, and feed back the outputs that `report.state` names."
         )
-        evidence = "The original keeps its own state over a sequence of calls, while the result's is fed back."
+        evidence = "Both models run a sequence of calls. The original keeps its state, and the result has it fed back."
         findings.record(Edit.checked("state", summary, evidence, names))
 
 

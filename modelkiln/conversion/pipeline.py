@@ -63,9 +63,15 @@ from modelkiln.conversion.sources.io_adapter import with_adapted_io
 from modelkiln.conversion.suggestions import has_suggestions, try_suggestions
 
 _FULL = {
-    errno.ENOSPC: ("The worker's disk is full.", "Have room made on it, then rerun the job."),
-    errno.EDQUOT: ("The worker's disk quota is used up.", "Have room made in it, then rerun the job."),
-    errno.EFBIG: ("A file of this job is past the size limit.", "Have MODELKILN_MAX_FILE_BYTES raised."),
+    errno.ENOSPC: ("The worker's disk is full.", "Ask the operator to free disk space, then rerun the job."),
+    errno.EDQUOT: (
+        "The worker's disk quota is used up.",
+        "Ask the operator to free space or raise the quota, then rerun the job.",
+    ),
+    errno.EFBIG: (
+        "A file that this job writes exceeds the size limit.",
+        "Ask the operator to raise MODELKILN_MAX_FILE_BYTES.",
+    ),
 }
 
 _log = logging.getLogger(__name__)
@@ -123,7 +129,9 @@ def _catch(work: Callable[[], None]) -> Failure | None:
     except RecursionError:
         _log.exception("Nested too deeply")
         message = "The model's layers, graphs or settings are nested too deeply to be read."
-        return Failure(code="limit_exceeded", message=message, hint="Keep them within 30 levels, and save it again.")
+        return Failure(
+            code="limit_exceeded", message=message, hint="Nest them at most 30 levels deep, and save the model again."
+        )
     except Exception as error:
         _log.exception("Failed unexpectedly")
         if isinstance(error, OSError) and error.errno in _FULL:

@@ -29,14 +29,14 @@ def abort_failure(stage: str, cause: str, log: str, has_samples: bool) -> Failur
     said = "".join(f" It said: {words}" for words in _LAST_WORDS.findall(before)[-1:])
     message = f"{_library_in(dump)} crashed on this model in the {stage} stage ({cause}).{said}"
     if stage in ("recognise", "load"):
-        hint = "See whether the file loads in its own framework. If so, save it again with a current release of that."
+        hint = "Check that the file loads in its own framework. If so, save it again with a current release."
         return Failure(code="corrupt_model", message=message, hint=hint)
     if stage == "validate" and not has_samples:
-        hint = "The inputs that were generated for the check may not be valid for it. Send real ones as `samples`."
+        hint = "The inputs generated for validation may not be valid for this model. Send real ones as `samples`."
         return Failure(code="needs_options", message=message, hint=hint)
     hint = (
-        "Fix the inputs' sizes with `inputs`, or find the part that causes it by converting less of the model with "
-        "`inputs` and `outputs`. job.log has the place of the crash."
+        "Set fixed input sizes with `inputs`, or find the part that crashes by converting less of the model with "
+        "`inputs` and `outputs`. job.log shows where the crash happened."
     )
     return Failure(code="unsupported_op", message=message, hint=hint)
 

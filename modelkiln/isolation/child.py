@@ -97,7 +97,7 @@ class Child:
             return provisional
         setting = "BUILD_SECONDS" if request.step == "engine" else "JOB_SECONDS"
         message = f"The job was stopped after {seconds:g} seconds, in the {self._stage} stage."
-        hint = f"Ask for smaller input shapes or fewer outputs, or have MODELKILN_{setting} raised."
+        hint = f"Ask for smaller input shapes or fewer outputs, or raise MODELKILN_{setting} where jobs run."
         return Outcome(error=Failure(code="limit_exceeded", message=message, hint=hint))
 
     def _next_event(self) -> StageStarted | Outcome | None:

@@ -28,7 +28,9 @@ class Disk:
         for folder, needed in ((self._storage, size), (self._database, 0)):
             if folder and self._room_in(folder) < needed:
                 message = "The service's disk is too full to take this request."
-                hint = "Delete jobs that you no longer need, or have room made; then send it again."
+                hint = (
+                    "Delete jobs that you no longer need, or ask the operator to free disk space; then send it again."
+                )
                 raise ModelkilnError("busy", message, hint)
 
     def _room_in(self, folder: Path) -> int:

@@ -120,7 +120,7 @@ class JobStore:
             with self._sessions.begin() as session:
                 taken = delete(GarbageRow).where(GarbageRow.prefix.in_(prefixes), GarbageRow.due_at > now())
                 if prefixes and len(session.scalars(taken.returning(GarbageRow.prefix)).all()) < len(prefixes):
-                    hint = "Send it over a faster link, or have MODELKILN_UPLOAD_SECONDS raised."
+                    hint = "Send it over a faster link, or ask the operator to raise MODELKILN_UPLOAD_SECONDS."
                     raise ModelkilnError("limit_exceeded", "The upload took too long.", hint)
                 session.add(job)
                 session.flush()  # From here on SQLite lets nobody else write, and PostgreSQL needs a lock for that.
@@ -132,7 +132,7 @@ class JobStore:
         except IntegrityError as error:
             earlier = self.made_by(owner, key)
             if earlier is None:
-                message = "The upload was deleted while this request was on its way."
+                message = "The upload was deleted while this request was being handled."
                 raise ModelkilnError("not_found", message, "Upload the files again.") from error
             if earlier.request_digest != digest:
                 message = f"This Idempotency-Key already made job {earlier.id}, from other files or options."
@@ -193,7 +193,7 @@ class JobStore:
     def _require_room(self, session: Session, owner: str, coming: int) -> None:
         queued = select(JobRow.owner, func.count()).filter_by(status="queued", queue=CPU).group_by(JobRow.owner)
         counts = {key: count for key, count in session.execute(queued)}  # noqa: C416  A result is no mapping.
-        hint = "Send it again after the time in Retry-After, or have more workers started."
+        hint = "Send it again after the time in Retry-After, or ask the operator to start more workers."
         if sum(counts.values()) + coming > self._limits.in_all:
             raise QueueFull("busy", f"The queue is full, with {self._limits.in_all:,} jobs waiting.", hint)
         if counts.get(owner, 0) + coming > self._limits.of_one_key:

@@ -40,7 +40,7 @@ def files_at(url: str, settings: Settings) -> Iterator[RemoteFile]:
         hint = (
             f"Name a file or folder under {allowed}."
             if allowed
-            else "Upload the files, or have MODELKILN_SOURCE_PREFIXES set."
+            else "Upload the files, or ask the operator to set MODELKILN_SOURCE_PREFIXES."
         )
         raise ModelkilnError("invalid_request", f"This service does not read from {url[:200]!r}.", hint)
 

@@ -19,13 +19,13 @@ def unavailable(queue: str, workers: Collection[WorkerDescription]) -> Failure:
     gpus = {gpu for worker in workers for gpu in worker.gpus}
     faults = sorted({fault for worker in workers for fault in worker.gpu_faults if queue != CHECK})
     if queue == CHECK:
-        message, cure = "No live worker has TensorRT-RTX.", "Have modelkiln[tensorrt-rtx] installed on one."
+        message, cure = "No live worker has TensorRT-RTX.", "Install modelkiln[tensorrt-rtx] on a worker."
     elif queue == GPU or not gpus:
         message = f"No live worker has a {'working ' * bool(faults)}GPU and TensorRT."
-        cure = "`report.engine.trtexec` builds the engine elsewhere."
+        cure = "Run the `report.engine.trtexec` command on a machine that has both."
     else:
         message = f"No live worker has a GPU of the kind {queue.removeprefix(f'{GPU}-')!r}."
-        cure = f"They have {', '.join(sorted(gpus))}."
+        cure = f"The live workers have {', '.join(sorted(gpus))}."
     hint = f"{cure} The validated ONNX model is among the job's artifacts."
     return Failure(code="tensorrt_unavailable", message=" ".join([message, *faults]), hint=hint)
 
@@ -42,7 +42,7 @@ class Sweep:
         failure = Failure(
             code="internal_error",
             message=f"The worker stopped answering during each of {self._max_attempts} attempts at this job.",
-            hint="The model may exhaust the worker's memory. Have the worker's log checked, then submit it again.",
+            hint="The model may exhaust the worker's memory. Ask the operator to check its log, then rerun the job.",
         )
         expired = (
             update(JobRow).where(JobRow.status == "running", JobRow.due_at < now()).values(stage=None, progress=None)

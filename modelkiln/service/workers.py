@@ -18,11 +18,11 @@ class WorkerDescription(BaseModel):
     id: str
     concurrency: int
     versions: dict[str, str]
-    gpus: list[str] = Field([], description="Those that have passed their self-test.")
+    gpus: list[str] = Field([], description="The GPUs that have passed their self-test.")
     gpu_faults: list[str] = Field([], description="Why each of its other GPUs takes no jobs.")
     # The defaults describe a worker of the first release.
     queues: list[str] = [CPU]
-    pending_queues: list[str] = Field([], description="Those of its GPUs whose self-test has yet to end.")
+    pending_queues: list[str] = Field([], description="The queues of its GPUs that are still being self-tested.")
     formats: list[Format] = ["tf_checkpoint", "tf_graph", "tf_saved_model", "keras", "onnx"]
     sandbox: Confinement = Confinement()
     runs_code: bool = Field(False, description="Whether it honours the option `code`.")

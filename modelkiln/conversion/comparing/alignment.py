@@ -64,7 +64,9 @@ def align(load: LoadSource, given: GivenModel, options: Options, findings: Findi
         (outputs.only_in_the_candidate, "The original has nothing to check the candidate's {} against."),
     ):
         if names := [spec.name for spec in specs]:
-            findings.record(Edit.assumed("pairing", said.format(listed(names)), "No name or shape pairs it.", names))
+            findings.record(
+                Edit.assumed("pairing", said.format(listed(names)), "Nothing matches by name or shape.", names)
+            )
     signature = source.original.signature
     source.original.signature = replace(signature, outputs=[s for s in signature.outputs if s.name in outputs.names])
     return Aligned(_renamed(source, outputs, "output", findings).original, given, shapes)

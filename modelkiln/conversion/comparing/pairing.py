@@ -28,7 +28,7 @@ class Pairing:
             "needs_options",
             f"Neither names nor shapes say which {side}s belong together. The original has {own}, and the candidate "
             f"has {other}.",
-            f"Give each of the original's the candidate's name for it, in the form {json.dumps(example)}.",
+            f"Rename each of the original's {side}s to the candidate's name, in the form {json.dumps(example)}.",
         )
 
 

@@ -71,7 +71,11 @@ def compare(
     if result.has_failed:
         raise _mismatch(request.candidate, report.validation)
     if not result.has_passed:
-        hint = "Send real inputs as `samples`." if result.needs_samples else "Compare a part that is not random."
+        hint = (
+            "Send real inputs as `samples`."
+            if result.needs_samples
+            else "Compare a part of the model that is not random."
+        )
         raise ModelkilnError(
             "needs_options" if result.needs_samples else "validation_failed", str(report.validation.reason), hint
         )

@@ -56,7 +56,7 @@ def plan_embedding(preparation: Preparation) -> PictureInput:
         raise ModelkilnError("invalid_options", message, _WITHOUT_IT)
     if recipe is None:
         assert target.processor
-        message = f"{target.processor.name} does more than to resize, crop and scale as `preprocess` can."
+        message = f"{target.processor.name} does more than the resizing, cropping and scaling that can be embedded."
         raise needs_preprocess(message, f"Give those steps in `preprocess`. Or: {_WITHOUT_IT}", "resize", "scale")
     return target
 
@@ -81,7 +81,7 @@ class Embedder:
     def embed(self, report: Report) -> OnnxRunner:
         """Replace the models and their trials, and return the new model.onnx's runner. A failure changes no file."""
         if not self._result.has_passed or self._result.pins:
-            message = "The model is random or could not be checked, so neither can the preparation of its pictures be."
+            message = "The model is random or could not be checked, so embedded preprocessing cannot be checked either."
             raise ModelkilnError("validation_failed", message, _WITHOUT_IT)
         try:
             calls = list(self._calls())
@@ -175,13 +175,11 @@ class Embedder:
         summary = f"{name} takes uint8 {kind} pictures, with their channels last. In the model they are {recipe}."
         evidence = (
             f"On {count} pictures, no value is more than {error.largest:.1f} steps of 255 from {self._peer}'s. "
-            "With those pixels, the results are the validated model's."
+            "With those pixels, the results match the validated model's."
         )
         return Edit.checked("preprocessing", summary, evidence, [name])
 
 
 def _failure(why: str) -> ModelkilnError:
-    message = (
-        f"The preparation of pictures cannot be embedded, since {why.rstrip('.')}. The models are delivered without it."
-    )
+    message = f"The preprocessing cannot be embedded, since {why.rstrip('.')}. The models are delivered without it."
     return ModelkilnError("validation_failed", message, _WITHOUT_IT)

@@ -126,7 +126,7 @@ class Build:
 
     def _obstacle(self, error: Any) -> Obstacle:
         said = _tidied(error.desc())
-        reason = "The parser does not have this operator." if said in ("false", "") else said
+        reason = "The parser does not support this operator." if said in ("false", "") else said
         return Obstacle(
             node=error.node_name(), operator=error.node_operator() or None, reason=reason, stops=[self.name]
         )

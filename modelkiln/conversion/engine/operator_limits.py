@@ -70,7 +70,7 @@ def _eye_like(node: ir.Node) -> Iterator[str]:
 
 def _lp_norm(node: ir.Node) -> Iterator[str]:
     if node.attributes.get_int("p", 2) not in (1, 2):
-        yield "TensorRT has only the norms with `p` of 1 and 2."
+        yield "TensorRT supports only norms with `p` of 1 or 2."
     yield from _window(node)
 
 
@@ -115,7 +115,7 @@ def _stft(node: ir.Node) -> Iterator[str]:
 
 def _tensor_scatter(node: ir.Node) -> Iterator[str]:
     if node.attributes.get_string("mode") == "circular" or len(_shape(node, 0)) not in (0, 4):
-        yield "TensorRT's TensorScatter is linear, and needs a cache of 4 dimensions."
+        yield "TensorRT's TensorScatter supports only linear mode, and needs a cache of 4 dimensions."
 
 
 def _top_k(node: ir.Node) -> Iterator[str]:

@@ -105,7 +105,7 @@ class ProfileTrials:
             f"{origin} at the profile's {point.name}", self._batch(point), feeds, is_from_samples=bool(self.samples)
         )
         if trial.first.input_sizes != point.sizes:
-            raise RunError("its inputs share one batch size")
+            raise RunError("its inputs must all have the same batch size")
         return trial
 
 

@@ -101,7 +101,7 @@ class Profiler:
             not low or (isinstance(own, int) and not low == high == own) for own, low, high in sizes
         ):
             message = f"{name} has the shape {shape}, so its profile cannot go from {span.min} to {span.max}."
-            hint = "Give each fixed size as it is and each free one as 1 or more. `inputs` can free a fixed size."
+            hint = "Keep fixed dimensions at their size, and dynamic ones at 1 or more. `inputs` can make one dynamic."
             raise ModelkilnError("invalid_options", message, hint)
 
     def _value_count(self, name: str) -> int:
@@ -113,7 +113,7 @@ class Profiler:
         for name in () if self._samples else lacking:
             # Repeats multiply a size, so usual sizes would be far too many of them.
             if not self._runner or self._value_count(name) > _MOST_DERIVED_VALUES or "Tile" in self._shape_inputs[name]:
-                raise _needs_values(lacking, "nothing says which values occur.")
+                raise _needs_values(lacking, "the request does not give it.")
         return lacking
 
     def _sampled_values(self, point: str) -> Sizes:
@@ -132,10 +132,10 @@ class Profiler:
             sharing = [other for other, shape in self._inputs.items() if shape[:1] == [first]]
             runner = None if self._shapes.state else self._runner
             if runner and rows_are_independent(runner, calls_of(self._seen), sharing):
-                batches, reading = batches | {first}, "a batch of series, since each row is computed by itself"
+                batches, reading = batches | {first}, "a batch of series, since its rows are computed independently"
             else:
                 batches, is_area = batches - {first}, True
-                reading = "one picture, since its rows were not shown to be computed each by itself"
+                reading = "one picture, since its rows were not shown to be independent"
             self.decisions.append(f"For the engine's profile, {name} is taken for {reading}.")
         seen = [self._declared.axis_sizes(trial.first.input_sizes) for trial in self._seen]
         own = seen[0] if self._seen and self._seen[0].is_from_samples else self._shapes.saved_sizes
@@ -193,7 +193,7 @@ class Profiler:
         said = f"does not run at the profile's {tried[0].name}, {_shapes_of(tried[0])}: {refusal}"
         if has_to_ask:
             raise _needs_values(has_to_ask, f"the model {said}")
-        hint = "Give `tensorrt.profiles` shapes that the model takes."
+        hint = "Set `tensorrt.profiles` to shapes that the model accepts."
         raise ModelkilnError("invalid_options", f"The model {said}", hint)
 
 
@@ -208,4 +208,4 @@ def _shapes_of(point: Point) -> str:
 def _needs_values(names: list[str], why: str) -> ModelkilnError:
     message = f"The values of {listed(names)} decide a shape, so an engine needs their range, and {why}"
     hint = "Give the least, the usual and the greatest values as `min`, `opt` and `max` in `tensorrt.profiles`."
-    return ModelkilnError("needs_options", message, f"{hint} `samples` that span them do as well.", inputs=names)
+    return ModelkilnError("needs_options", message, f"{hint} Or send `samples` that span that range.", inputs=names)

@@ -49,7 +49,7 @@ def readiness(model: ir.Model) -> Readiness:
                 Obstacle(
                     node=label(node),
                     operator=node.op_type,
-                    reason="TensorRT has it, but TensorRT-RTX does not.",
+                    reason="TensorRT supports this operator, but TensorRT-RTX does not.",
                     stops=[RTX],
                 )
             )
@@ -81,7 +81,7 @@ def _faults_of_quantisation(node: ir.Node) -> Iterator[str]:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         zero = constant(input_at(node, 2))
         if zero is not None and (np.any(zero) or zero.dtype in (np.uint8, np.int32)):
-            yield "TensorRT takes only symmetric int8 with float biases, as `precision` makes it from a float model."
+            yield "TensorRT takes only symmetric int8 with float biases. Use `precision` on the float model."
 
 
 def _faults_of_control_flow(node: ir.Node) -> Iterator[str]:

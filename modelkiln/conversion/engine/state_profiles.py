@@ -63,13 +63,14 @@ class StateProfile:
             low, best, high = profile[mask].min, profile[mask].opt, profile[mask].max
             whole[mask] = ShapeRange(min=low, opt=[best[0], best[1] + context // 2], max=[high[0], high[1] + context])
             self.decisions.append(
-                f"The engine's cache holds up to {context} tokens. A profile's `max` for {mask} sets that."
+                f"The engine's cache holds up to {context} tokens. To change that, set a profile's `max` for {mask}."
             )
             return whole, trials
         if growing := [piece.input for piece in self._shapes.state if piece.grows and piece.input not in self._given]:
             ranges = listed(f"{name} up to {whole[name].max}" for name in growing)
             self.decisions.append(
-                f"The engine takes {ranges}, as far as the trials grew it. `tensorrt.profiles` widens that."
+                f"The engine takes {ranges}, the most that the state grew to in the trials. "
+                "Set `tensorrt.profiles` to allow more."
             )
         return whole | self._given, trials
 

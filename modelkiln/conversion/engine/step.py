@@ -66,7 +66,7 @@ def _builder(request: StepRequest, announce: Callable[[StageStarted], None]) -> 
     try:
         trt = import_module(module)
     except ImportError as error:
-        hint = f"Have modelkiln[{extra}] installed where engines are built. {_ONNX_IS_KEPT}"
+        hint = f"Install modelkiln[{extra}] on the machine that builds engines. {_ONNX_IS_KEPT}"
         message = f"{name} cannot be loaded: {gist(error)}"
         raise ModelkilnError("tensorrt_unavailable", message, hint, machine_fault=not options.check) from error
     if not options.check:
@@ -82,7 +82,7 @@ def _report_unplanned_ranges(shape_inputs: list[str], feeds: list[list[Tensors]]
             low, _, high = range_of_values(name, own)
             report.warnings.append(
                 f"The values of {name} decide a shape, and the engine takes only those from {low} to {high}. "
-                "`tensorrt.profiles` or `samples` can widen that."
+                "To widen that range, set `tensorrt.profiles` or send `samples`."
             )
 
 
@@ -100,10 +100,10 @@ def _record_refusal(obstacles: list[Obstacle], builder: str, is_a_trial: bool, r
     )
     if is_a_trial and all(each.operator in ONLY_RTX_LACKS or each.node in only_for_rtx for each in obstacles):
         lacking = listed(dict.fromkeys(str(each.operator) for each in obstacles))
-        report.warnings.append(f"The trial build shows nothing: {builder} lacks {lacking}, which TensorRT has.")
+        report.warnings.append(f"The trial build is inconclusive: {builder} lacks {lacking}, which TensorRT has.")
         return
     report.readiness.ready = False
-    doubt = " This is evidence; TensorRT itself may still take the model." if is_a_trial else ""
+    doubt = " This was only a trial build, and TensorRT itself may still accept the model." if is_a_trial else ""
     raise ModelkilnError(
         "engine_build_failed",
         f"{builder} refuses the model. {named}",

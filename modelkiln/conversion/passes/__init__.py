@@ -1,4 +1,4 @@
-"""Every rewrite of an ONNX model, each as an onnx-ir pass. This is the list of them."""
+"""The rewrites of an ONNX model that serve every format, each as an onnx-ir pass."""
 
 from collections.abc import Callable
 
@@ -98,7 +98,7 @@ class LiftConstantsPass(LiftConstantsToInitializersPass):
 
 # In the order applied, by the name that the report gives one that was left out.
 OPTIMISATIONS: dict[str, Callable[[], ir.passes.PassBase]] = {
-    "the naming of casts' types": CastLikeToCastPass,
+    "the replacement of CastLike with Cast": CastLikeToCastPass,
     "constant folding": ConstantFoldingPass,
     # The passes after it need the shapes that folding has lost.
     "identity elimination": lambda: ir.passes.Sequential(IdentityEliminationPass(), InferShapesPass()),
@@ -107,6 +107,6 @@ OPTIMISATIONS: dict[str, Callable[[], ir.passes.PassBase]] = {
     "global pooling in place of a mean": MeanToGlobalPoolPass,
     "trip counts for loops": LoopTripCountPass,
     "the sharing of equal weights": ShareEqualWeightsPass,
-    "the tying of weights to a table": TieTransposedWeightsPass,
+    "the tying of weights to an embedding table": TieTransposedWeightsPass,
     "common subexpression elimination": CommonSubexpressionEliminationPass,
 }

@@ -45,8 +45,8 @@ def about_speed(reduction: Reduction) -> list[str]:
     if reduction.precision == "fp32" or not figures or figures.after.latency_ms <= figures.before.latency_ms:
         return []
     slower = (
-        f"On this CPU, {reduction.artifact} takes {figures.after.latency_ms:.3g} ms, and model.onnx only "
-        f"{figures.before.latency_ms:.3g}."
+        f"On this CPU, {reduction.artifact} takes {figures.after.latency_ms:.3g} ms, while model.onnx takes only "
+        f"{figures.before.latency_ms:.3g} ms."
     )
     advice = 'It is made for TensorRT. For a CPU, send {"precision": "int8", "target": "cpu"}.'
     return [f"{slower} {advice}" if reduction.target == "tensorrt" else slower]

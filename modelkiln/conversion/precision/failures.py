@@ -9,7 +9,7 @@ def require_samples(options: Options, has_samples: bool) -> None:
     if options.precision == "int8" and options.quantization == "static" and not has_samples:
         message = "int8 is calibrated on real inputs, and the request has no `samples`."
         instead = "dynamic `quantization`, which needs none" if options.is_for_a_cpu else "fp16"
-        hint = f"Send a hundred or more inputs as `samples`, as they occur in use; or ask for {instead}."
+        hint = f"Send a hundred or more representative inputs as `samples`, or ask for {instead}."
         other = {"quantization": "dynamic"} if options.is_for_a_cpu else {"precision": "fp16"}
         raise ModelkilnError("invalid_options", message, hint, suggested_options=[other])
 
@@ -18,8 +18,8 @@ def reduction_failure(reduction: Reduction) -> ModelkilnError | None:
     if reduction.validation.verdict != "failed":
         return None
     hints: dict[Precision, str] = {
-        "int8": "Ask for fp16, which is far more exact.",
-        "fp32": "Build no engine: the model needs float64.",
+        "int8": "Ask for fp16, which is far more accurate.",
+        "fp32": "The model needs float64, which TensorRT lacks, so leave `tensorrt` out.",
     }
     for_a_gpu = reduction.target == "tensorrt"
     hints = hints if for_a_gpu else {}

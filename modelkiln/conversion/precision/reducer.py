@@ -119,7 +119,8 @@ class Reducer:
         model = search.run(reduction)
         if search.is_cut_short:
             self.warnings.append(
-                "The search for a more exact int8 model ran out of time. MODELKILN_TRIAL_SECONDS sets that."
+                "The search for a more accurate int8 model ran out of time. "
+                "Raise MODELKILN_TRIAL_SECONDS to give it longer."
             )
         if (share := reduction.share_kept_in_fp32 or 0) > _MOST_SPARED:
             self.warnings.append(f"{share:.0%} of the layers' weights stay in float32, so the gain will be small.")
@@ -134,8 +135,8 @@ class Reducer:
             if self._options.quantization == "static":
                 self.warnings.append(
                     "int8 was checked on the samples that calibrated it, since there are too few to hold any out, "
-                    f"so its error in use may be larger. Send at least {LEAST_TO_SPLIT} `samples`, and better some "
-                    "hundreds."
+                    f"so its error in use may be larger. Send at least {LEAST_TO_SPLIT} `samples`, and preferably a "
+                    "few hundred."
                 )
 
     def _fault_of(self, fused: ir.Model) -> str | None:
@@ -200,7 +201,7 @@ class Reducer:
     def _warn_if_little_is_reduced(self, model: ir.Model, dtype: ir.DataType) -> None:
         layers = [node for node in model.graph.all_nodes() if node.op_type in LAYERS]
         if 2 * (wide := sum(node.outputs[0].dtype != dtype for node in layers)) > len(layers):
-            advice = "" if self._samples else " Real `samples` may show that fewer have to."
+            advice = "" if self._samples else " With real `samples`, more layers can often be reduced."
             self.warnings.append(
                 f"{wide} of the {len(layers)} layers stay in float32, so the gain will be small.{advice}"
             )

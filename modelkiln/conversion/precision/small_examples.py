@@ -27,7 +27,7 @@ def about_small_examples(runner: Runner, trials: Sequence[Trial], artifact: str)
             yield (
                 f"{artifact} is within its limits on {name} only because a few samples have far larger results than "
                 "the rest. On the median sample, its error is more than half of the result's own variation. If the "
-                "small results matter, ask for a more exact `precision`."
+                "small results matter, ask for a higher `precision`."
             )
 
 

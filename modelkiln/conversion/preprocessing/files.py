@@ -73,7 +73,7 @@ def _medium_of(file: File) -> Medium | None:
 def text_of(file: File) -> str:
     if file.path.stat().st_size > _MOST_TEXT_BYTES:
         message = f"{file.name} is larger than the {_MOST_TEXT_BYTES:,} bytes that a text file of samples may have."
-        raise ModelkilnError("limit_exceeded", message, "Send some hundreds of its lines.")
+        raise ModelkilnError("limit_exceeded", message, "Send only a few hundred of its lines.")
     try:
         return file.path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -94,7 +94,9 @@ def share(taken: int, given: int, noun: str) -> str:
 def unreadable(file: File, why: str) -> ModelkilnError:
     causes = {Kind.EMPTY: "it is empty", Kind.LFS_POINTER: "it is a Git LFS pointer", Kind.WEB_PAGE: "it is a web page"}
     message = f"The sample {file.name} cannot be read: {causes.get(file.kind, why).rstrip('.')}."
-    return ModelkilnError("invalid_options", message, "Send the samples without it, or with a whole copy of it.")
+    return ModelkilnError(
+        "invalid_options", message, "Remove that file from the samples, or replace it with a readable one."
+    )
 
 
 def needs_preprocess(message: str, hint: str, *keys: str) -> ModelkilnError:

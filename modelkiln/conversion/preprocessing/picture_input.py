@@ -18,7 +18,7 @@ from modelkiln.conversion.preprocessing.recipe import Recipe
 
 _KEYS = {"resize", "crop", "interpolation", "scale", "mean", "std", "channels"}
 _SCALINGS = (
-    'Say what it was trained on in `preprocess`: {"scale": "1/255"} for 0…1; {"scale": 1} for 0…255; '
+    'Give the scaling used in training in `preprocess`: {"scale": "1/255"} for 0…1; {"scale": 1} for 0…255; '
     '{"scale": "1/127.5", "mean": 1} for -1…1; or for ImageNet\'s statistics, '
     '{"scale": "1/255", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}.'
 )
@@ -61,7 +61,7 @@ def picture_input(preparation: Preparation) -> PictureInput:
     if len(candidates) != 1 or len(candidates[0].shape or ()) not in (3, 4):
         takes = listed(f"{spec.name} {spec.shape}" for spec in preparation.inputs.values())
         message = f"Pictures need exactly one input of a picture's shape, and the model takes {takes}."
-        raise ModelkilnError("invalid_options", message, "Send arrays for them in an .npz file.")
+        raise ModelkilnError("invalid_options", message, "Send the samples as arrays in an .npz file.")
     (spec,), processor = candidates, preparation.processors.image_processor
     sizes = dict(zip(axes := _axes_of(spec, asked, is_for_a_processor=bool(processor)), spec.shape or (), strict=True))
     own = _recipe_of(processor) if processor else None
@@ -118,7 +118,9 @@ def _pixels_of(processor: ImageProcessor, picture: Image.Image) -> Array:
         raise
     except Exception as error:  # It raises whatever it trips over.
         message = f"{processor.name} does not turn a picture into one array of pixels: {gist(error)}"
-        raise ModelkilnError("invalid_options", message, "Send the inputs themselves, in an .npz file.") from error
+        raise ModelkilnError(
+            "invalid_options", message, "Send the preprocessed inputs as arrays in an .npz file."
+        ) from error
 
 
 def _require_that_it_fits(recipe: Recipe, spec: TensorSpec, sizes: dict[str, Any]) -> None:

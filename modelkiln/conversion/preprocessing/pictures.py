@@ -27,7 +27,11 @@ def from_pictures(files: list[File], preparation: Preparation) -> Tensors:
         pictures.append(target(opened(file)))
         if (room := room - pictures[-1].nbytes) <= 0:
             break
-    how = f"with {target.processor.name}" if target.processor else f"as `preprocess` and its shape say: {target.recipe}"
+    how = (
+        f"with {target.processor.name}"
+        if target.processor
+        else f"following `preprocess` and its shape: {target.recipe}"
+    )
     summary = f"Made the samples for {target.spec.name} from {share(len(pictures), len(files), 'picture')}, {how}."
     sizes = np.array([picture.shape[:2] for picture in pictures])
     arrays = {}
@@ -46,7 +50,7 @@ def opened(file: File) -> Image.Image:
     """A picture in RGB, the right way up."""
     too_large = ModelkilnError(
         "limit_exceeded",
-        f"The sample {file.name} has over {_MOST_PIXELS:,} pixels, or sides more unequal than {_MOST_ELONGATION} to 1.",
+        f"The sample {file.name} has over {_MOST_PIXELS:,} pixels, or an aspect ratio above {_MOST_ELONGATION} to 1.",
         "Make it smaller, or send the samples without it.",
     )
     try:

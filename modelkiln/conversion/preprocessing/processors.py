@@ -28,7 +28,7 @@ _VOCABULARIES = [
 ]
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _FILES = (*PREPROCESSING_FILES, "sentence_bert_config.json", "config_sentence_transformers.json")
-_INSTEAD = "Send the inputs themselves, in an .npz file."
+_INSTEAD = "Send the preprocessed inputs as arrays in an .npz file."
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Processors:
 def _library(module: str, what: str) -> Any:
     if not has_extra("huggingface"):
         message = f"The samples need the folder's {what}, and this installation lacks the `huggingface` extra."
-        hint = f"{_INSTEAD} Or have modelkiln[huggingface] installed where jobs run."
+        hint = f"{_INSTEAD} Or install modelkiln[huggingface] on the machine that runs the jobs."
         raise ModelkilnError("invalid_options", message, hint, extra="huggingface")
     return import_module(module)
 

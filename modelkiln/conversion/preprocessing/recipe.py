@@ -70,7 +70,7 @@ class Recipe:
         steps += [f"cropped to the central {_sides(self.crop)}"] if self.crop else []
         steps += ["in grey" if self.channels == "gray" else f"in {self.channels.upper()} order"]
         steps += [f"multiplied by {self.scale:g}" if self.scale != 1 else "in 0…255"]
-        steps += [f"less {_numbers(self.mean)}"] if any(self.mean) else []
+        steps += [f"minus {_numbers(self.mean)}"] if any(self.mean) else []
         steps += [f"divided by {_numbers(self.std)}"] if set(self.std) != {1} else []
         return ", ".join(steps)
 

@@ -50,7 +50,7 @@ def from_sounds(files: list[File], preparation: Preparation) -> Tensors:
     for file in taken:
         sound = _sound_of(file)
         if sound.rate != rate and not (extractor or preparation.asked.sampling_rate):
-            message = f"{taken[0].name} has {rate} values a second, and {file.name} has {sound.rate}."
+            message = f"{taken[0].name} has a sampling rate of {rate} Hz, but {file.name} has {sound.rate} Hz."
             raise needs_preprocess(message, "Give the model's rate in `preprocess.sampling_rate`.", "sampling_rate")
         waves.append(sound.at(rate))
     counted = f"{share(len(taken), len(files), 'sound')} at {rate} Hz"
@@ -63,7 +63,7 @@ def from_sounds(files: list[File], preparation: Preparation) -> Tensors:
         hint = 'Send {"preprocess": {"scale": 1}} for -1…1, or {"scale": 32768} for the range of int16.'
         raise needs_preprocess(f"Nothing in the upload says how sound is scaled for {spec.name}.", hint, "scale")
     examples = _examples(spec, waves, files) * scale
-    summary = f"The samples for {spec.name} are {len(examples)} stretches of {counted}, in -{scale:g}…{scale:g}."
+    summary = f"The samples for {spec.name} are {len(examples)} segments of {counted}, in -{scale:g}…{scale:g}."
     preparation.say(summary, "It is the only input that can take a waveform.")
     return {spec.name: np.rint(examples).clip(-_INT16_SCALE, _INT16_SCALE - 1) if spec.dtype == "int16" else examples}
 
@@ -77,9 +77,9 @@ def _sound_of(file: File) -> _Sound:
     try:
         rate, stored = import_module("scipy.io.wavfile").read(file.path)
     except (ValueError, struct.error, EOFError, ZeroDivisionError, UnboundLocalError) as error:
-        raise unreadable(file, f"it is not a whole WAV file of PCM or float values ({gist(error, 120)})") from error
+        raise unreadable(file, f"it is not a complete WAV file of PCM or float values ({gist(error, 120)})") from error
     if rate not in _RATES or not stored.size:
-        raise unreadable(file, f"it has {len(stored)} values, at {rate} a second")
+        raise unreadable(file, f"it has {len(stored)} values at a sampling rate of {rate} Hz")
     values = stored[: _MOST_SECONDS * rate].astype(np.float32)
     if stored.dtype.kind in "iu":
         half = 2 ** (8 * stored.itemsize - 1)
@@ -96,7 +96,9 @@ def _extracted(extractor: Any, waves: list[Array]) -> Tensors:
         raise
     except Exception as error:  # It raises whatever it trips over.
         message = f"{type(extractor).__name__} cannot prepare the samples: {gist(error)}"
-        raise ModelkilnError("invalid_options", message, "Send the inputs themselves, in an .npz file.") from error
+        raise ModelkilnError(
+            "invalid_options", message, "Send the preprocessed inputs as arrays in an .npz file."
+        ) from error
     return {name: np.asarray(array) for name, array in given.items()}
 
 

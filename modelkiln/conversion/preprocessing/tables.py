@@ -44,7 +44,7 @@ def from_tables(files: list[File], preparation: Preparation) -> Tensors:
         summary = (
             f"The samples for {specs[0].name} are {share(count, count, 'row')} of {listed(chosen)}, in that order."
         )
-        preparation.say(summary, "The model has one input, of as many values.")
+        preparation.say(summary, "The model has one input, which takes that many values.")
         return {specs[0].name: _examples(specs[0], {name: columns[name] for name in chosen})}
     if by_name:
         summary = f"The samples for {listed(by_name)} are {share(count, count, 'row')} of the columns of those names."
@@ -74,7 +74,7 @@ def _columns_of(file: File, most_cells: int) -> _Columns:
     names = list(filter(None, header))
     if len(rows) * len(header) > most_cells:
         message = f"The tables of samples have more than {_MOST_CELLS:,} cells."
-        raise ModelkilnError("limit_exceeded", message, "Send some hundreds of their rows.")
+        raise ModelkilnError("limit_exceeded", message, "Send only a few hundred rows.")
     if len(names) == 1 and any(mark in names[0] for mark in ";\t"):
         raise unreadable(file, "its columns are not separated by commas")
     if (
@@ -137,4 +137,4 @@ def _is_a_number(text: str) -> bool:
 
 def _which_columns(takes: str, columns: _Columns) -> ModelkilnError:
     message = f"{takes}, and the samples have the {len(columns)} columns {listed(columns)}."
-    return needs_preprocess(message, 'Name those to use, in order: {"preprocess": {"columns": […]}}.', "columns")
+    return needs_preprocess(message, 'Name the columns to use, in order: {"preprocess": {"columns": […]}}.', "columns")

@@ -65,7 +65,9 @@ def tokenised(rows: list[list[str]], noun: str, preparation: Preparation) -> Ten
         raise
     except Exception as error:  # It raises whatever it trips over.
         message = f"{type(tokenizer).__name__} cannot prepare the samples: {gist(error)}"
-        raise ModelkilnError("invalid_options", message, "Send the inputs themselves, in an .npz file.") from error
+        raise ModelkilnError(
+            "invalid_options", message, "Send the preprocessed inputs as arrays in an .npz file."
+        ) from error
     summary = (
         f"Made the samples from {share(len(taken), len(rows), noun)} with {type(tokenizer).__name__}, "
         f"padded or cut to {given[_IDS].shape[1]} tokens."

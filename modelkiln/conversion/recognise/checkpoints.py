@@ -45,7 +45,7 @@ def choose_checkpoint(
             suggested_options=[{"checkpoint": prefix} for prefix in prefixes],
         )
     chosen = contenders[-1]
-    why = "the `checkpoint` file names it" if pointed else "it has the highest step of those that are whole"
+    why = "the `checkpoint` file names it" if pointed else "it has the highest step of those that are complete"
     summary = f"Took {chosen.prefix} of {len(checkpoints)} checkpoints: {why}. `checkpoint` chooses another."
     findings.record(
         Edit.inferred("checkpoint_choice", summary, f"{why.capitalize()}.", [each.prefix for each in checkpoints])

@@ -51,7 +51,7 @@ def choose_model(files: list[File], options: Options, findings: Findings) -> Fou
         summary = f"Converted {found.main.name}, {found.main.kind.value}, and not {listed(passed_over)}."
         evidence = "Of these kinds of file, it is the likeliest to be what the author exported for serving."
         places = [found.main.name, *passed_over]
-        findings.record(Edit.assumed("model_choice", f"{summary} `model` chooses one.", evidence, places))
+        findings.record(Edit.assumed("model_choice", f"{summary} Set `model` to choose another.", evidence, places))
     refuse_pointers(found.files)
     return replace(found, others=[file for file in files if file not in found.files])
 

@@ -68,7 +68,7 @@ class File:
         return ModelkilnError(
             "corrupt_model",
             f"{self.name} is damaged or cut short ({self.path.stat().st_size:,} bytes). {detail}".strip(),
-            "Compare its size with the original's, then copy or save it again and upload that.",
+            "Compare its size with the original file's. Then copy or save it again, and upload the new file.",
         )
 
 

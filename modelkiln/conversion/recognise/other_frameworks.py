@@ -6,10 +6,10 @@ from modelkiln.contract.errors import ModelkilnError
 from modelkiln.conversion.recognise.found import File
 
 _HEAD_BYTES = 2**13
-_COMPILED = "It was made from another model for one runtime, and cannot be turned back. Upload that model."
+_COMPILED = "It was built for one runtime, and cannot be converted back. Upload the model that it was built from."
 _FROM_JAX = (
     "It holds weights and no network. Restore them in Python, save the function as a SavedModel with jax2tf, and "
-    "upload what tf.lite.TFLiteConverter makes of that; or build the model in Keras 3 and upload its .keras file."
+    "convert that with tf.lite.TFLiteConverter for upload. Or build the model in Keras 3 and upload its .keras file."
 )
 
 
@@ -19,7 +19,7 @@ def _through(tool: str) -> str:
 
 # What the file is, the hint, and patterns of which any one matches at its start.
 _FRAMEWORKS: tuple[tuple[str, str, *tuple[bytes, ...]], ...] = (
-    ("a GGUF or GGML model, for llama.cpp and its kin", _COMPILED, rb"GGUF|lmgg|fmgg|tjgg"),
+    ("a GGUF or GGML model, for llama.cpp and similar runtimes", _COMPILED, rb"GGUF|lmgg|fmgg|tjgg"),
     ("a TensorRT engine", _COMPILED, rb"(....\{.*?\})?[fp]trt"),  # Ultralytics puts JSON before it.
     ("a model in ONNX Runtime's ORT format", _COMPILED, rb"....ORTM"),
     ("an ExecuTorch program", _COMPILED, rb"....ET\d\d"),

@@ -13,7 +13,7 @@ _FORMATS = (
 )
 _HINTS = {
     Kind.LFS_POINTER: "Run `git lfs pull` in the repository, and upload the file that replaces it.",
-    Kind.WEB_PAGE: "The download saved the page about the file. Use its raw or direct link (curl needs -L).",
+    Kind.WEB_PAGE: "You downloaded the page about the file. Use the file's raw or direct link (curl needs -L).",
     Kind.UTF16_TEXT: "If it is a graph or a Keras architecture, save it as UTF-8 and upload it again.",
     Kind.TFJS_MANIFEST: (
         "It lists weights and holds no network. Add the tensorflowjs_model.pb if there is one. Where the network is "

@@ -104,7 +104,8 @@ class _Unpacker:
                 "limit_exceeded",
                 f"Unpacked, the upload has more than {self._limits.max_files:,} files "
                 f"or {self._limits.max_unpacked_bytes:,} bytes.",
-                "Upload only the model's files, or have MODELKILN_MAX_FILES or MODELKILN_MAX_UNPACKED_BYTES raised.",
+                "Upload only the model's files, or ask the operator to raise MODELKILN_MAX_FILES or "
+                "MODELKILN_MAX_UNPACKED_BYTES.",
             )
 
 
@@ -115,7 +116,7 @@ def _member_path(member: str, archive: File) -> PurePosixPath:
         if error.failure.details["is_too_long"]:
             message = f"{archive.name} holds {member[:200]!r}, a name that is too long or too many folders deep."
             raise ModelkilnError("limit_exceeded", message, error.failure.hint) from error
-        message = f"{archive.name} holds {member[:200]!r}, a name that leaves its folder."
+        message = f"{archive.name} holds {member[:200]!r}, a path that points outside the archive."
         raise ModelkilnError("unsafe_model", message, "Pack it again from inside the model's folder.") from error
 
 

@@ -28,7 +28,7 @@ def record_skipped_archives(files: list[File], findings: Findings) -> None:
     for file in files:
         if file.kind in (Kind.DAMAGED, Kind.SEVEN_ZIP, Kind.RAR) and len(files) > 1:
             why = file.fault.message if file.fault else f"{file.name} is {file.kind.value}."
-            summary = f"{why.rstrip('.')}. It was skipped. If the model needs what it holds, upload that again."
+            summary = f"{why.rstrip('.')}. It was skipped. If the model needs its contents, upload them again."
             findings.record(Edit.assumed("unused_files", summary, "It cannot be read.", [file.name]))
 
 

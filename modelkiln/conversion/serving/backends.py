@@ -70,7 +70,7 @@ def write_for_engine(folder: Path, options: Options, report: Report, converted: 
     if shape_tensors:
         obstacle = f"Triton would put the batch size in front of the shape tensor {shape_tensors[0]}"
     elif not limit:
-        obstacle = "the profiles do not take every batch size from 1 up to one limit"
+        obstacle = "the profiles do not cover every batch size from 1 up to a common limit"
     # This backend turns dynamic batching on by itself wherever there is a batch.
     is_dynamic = wants_dynamic_batching(report, options.triton, obstacle)
     lines = []
@@ -125,8 +125,12 @@ def _reduced_if_it_runs(folder: Path, report: Report) -> tuple[str, ReportedShap
 
 def _why_not_served(spec: TensorSpec) -> str | None:
     if spec.dtype not in repository.DATA_TYPES:
-        return f"Triton has no {spec.dtype} tensors, and {spec.name} is one"
-    return f"Triton takes no size of 0, and {spec.name} is {spec.shape}" if 0 in (spec.shape or ()) else None
+        return f"Triton has no {spec.dtype} tensors, and {spec.name} has that type"
+    return (
+        f"Triton does not support a dimension of size 0, and {spec.name} is {spec.shape}"
+        if 0 in (spec.shape or ())
+        else None
+    )
 
 
 def _fixed_first_axis(specs: Sequence[TensorSpec]) -> str | None:

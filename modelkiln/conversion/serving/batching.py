@@ -59,7 +59,10 @@ def wants_dynamic_batching(report: Report, options: TritonOptions, obstacle: str
         message = f"Triton cannot batch requests for this model: {obstacle}."
         raise ModelkilnError("invalid_options", message, "Leave `triton.dynamic_batching` out.")
     if not obstacle and report.independent_rows is None and not options.dynamic_batching:
-        obstacle = "the examples of a batch could not be shown to stay apart. `triton.dynamic_batching` turns it on"
+        obstacle = (
+            "the examples of a batch could not be shown to be independent. "
+            "Set `triton.dynamic_batching` to turn it on anyway"
+        )
     if obstacle and is_batched and (said := f"Triton's dynamic batching is off: {obstacle}.") not in report.decisions:
         report.decisions.append(said)
     return not obstacle

@@ -75,7 +75,7 @@ def labels_by_output(outputs: Sequence[TensorSpec], options: TritonOptions) -> d
     for name, own in labels.items():
         if scores[name] != len(own) and (isinstance(scores[name], int) or is_a_guess):
             shapes = listed(f"{spec.name} is {spec.shape}" for spec in outputs if spec.name in labels)
-            message = f"`triton.labels` has {len(own)} labels, which is not the number of scores: {shapes}."
+            message = f"`triton.labels` has {len(own)} labels, which does not match the number of scores: {shapes}."
             hint = 'Give one label for each score on the last axis, as a list or as {"OUTPUT": [...]}.'
             raise ModelkilnError("invalid_options", message, hint)
     return labels

@@ -62,7 +62,7 @@ def format_for(found: FoundModel, options: Options) -> SourceFormat:
     entry = next(entry for entry in FORMATS if found.main.kind in entry.kinds)
     if extra := entry.extra if entry.extra and not has_extra(entry.extra) else missing_extra(found.format):
         message = f"{found.main.name} is {found.main.kind.value}, and this installation lacks the `{extra}` extra."
-        hint = f"Have modelkiln[{extra}] installed where jobs run, or export the model to ONNX and upload that."
+        hint = f"Install modelkiln[{extra}] where jobs run, or export the model to ONNX and upload that."
         raise ModelkilnError("unrecognized_model", message, hint, extra=extra)
     for key in options.model_dump(exclude_defaults=True, exclude={*COMMON_OPTIONS, *entry.options}):
         message = f"`{key}` does not apply to this model, whose format is {found.format}."

@@ -28,7 +28,7 @@ def refuse_absurd_ends(signature: Signature, options: Options) -> None:
     if long := [name for name in names if len(name) > _LONGEST_NAME]:
         message = f"The name {listed(long, limit=1)} has more than {_LONGEST_NAME:,} characters."
         raise ModelkilnError(
-            "limit_exceeded", message, "Give new ones as a list in `rename_inputs` or `rename_outputs`."
+            "limit_exceeded", message, "Give shorter names as a list in `rename_inputs` or `rename_outputs`."
         )
 
 

@@ -9,7 +9,7 @@ def refuse_complex_ends(signature: Signature) -> None:
         raise ModelkilnError(
             "unsupported_op",
             f"{listed(f'{spec.name} is {spec.dtype}' for spec in ends)}, and neither ONNX Runtime nor TensorRT takes "
-            "or gives complex tensors. They convert only inside a model.",
+            "or gives complex tensors. Only complex tensors inside a model can be converted.",
             "Pass the real and the imaginary part as two real tensors, and save the model again.",
             tensors=[spec.name for spec in ends],
         )

@@ -116,7 +116,7 @@ class UploadedCode:
         except (SyntaxError, ValueError) as error:
             hint = 'Write it as "model.py:Net", or with plain values as "model.py:Net(classes=3)".'
             raise ModelkilnError(
-                "invalid_options", f"`code` cannot be read after its colon: {self.builder}", hint
+                "invalid_options", f"The part of `code` after the colon cannot be read: {self.builder}", hint
             ) from error
         if not hasattr(module, name := ast.unparse(call.func)):
             raise unknown_name(name, [each for each in dir(module) if not each.startswith("_")], "class or function")
@@ -154,7 +154,7 @@ def code_error(error: BaseException, found: FoundModel, scratch: Path) -> Modelk
     if missing and (cause is None or cause is missing):
         where = f"{file}, line {line}, imports" if places else f"{found.main.name} needs"
         message = f"{where} {missing.name}, which is neither in the upload nor installed."
-        hint = "Upload that module's files too, or have its package installed where jobs run."
+        hint = "Upload that module's files too, or install its package where jobs run."
         return ModelkilnError("missing_files", message, hint, module=missing.name, **details)
     if cause is None:
         return None

@@ -32,7 +32,7 @@ def choose_weights(
         findings.record(Edit.asked("weights_choice", f"Took the weights from {chosen.name}.", "weights", [chosen.name]))
         other = next((each for each in beside if each is chosen), None)
         if other and fit_of(other) is Fit.UNFIT:
-            message = f"{other.name} does not hold a weight of the right shape for each of {model.name}'s."
+            message = f"{other.name} lacks some weights of {model.name}, or has them in the wrong shape."
             raise ModelkilnError("invalid_options", message, "Name weights that were saved from this model.")
         return other
     fits = {each.name: fit_of(each) for each in beside}

@@ -109,7 +109,8 @@ class _Transform:
         if op.opset < _DFT_SINCE:
             raise ExportError(
                 "invalid_options",
-                f"Opset {op.opset} is too old for a Fourier transform whose length is free or a large prime.",
+                f"Opset {op.opset} is too old for a Fourier transform whose length is free, or is not a product "
+                f"of two factors of at most {_LARGEST_FACTOR}.",
                 f"Ask for opset {_DFT_SINCE} or later, or leave `opset` out.",
                 suggested_options=[{"opset": _DFT_SINCE}],
             )

@@ -24,8 +24,8 @@ def why_it_cannot_run(model: ir.Model, options: Options) -> str | None:
     if may_be_plugins and options.engine and not options.validation.required:
         return f"Only TensorRT can run its plugin operators: {named}."
     hint = (
-        "Export it again with standard operators only and without a runtime's own optimisations, "
-        "or end it before them with `outputs`."
+        "Export the model again with standard operators only and without a runtime's own optimisations, "
+        "or cut it before those operators with `outputs`."
     )
     if may_be_plugins:
         hint += f" If they are TensorRT plugins, {_TO_AN_ENGINE} builds an engine that is not checked."

@@ -43,7 +43,9 @@ class OnnxExporter(Exporter):
 
     def export(self, shapes: Shapes, opset: int, steps: Collection[str], exposed: Sequence[str] = ()) -> Export:
         for name in (name for name in exposed if not self.can_expose(name)):
-            raise ExportError("invalid_options", f"{name} is lost in the change of opset.", "Leave `opset` out.")
+            raise ExportError(
+                "invalid_options", f"{name} no longer exists after the change of opset.", "Leave `opset` out."
+            )
         return Export(AddProbesPass(exposed)(self._model.clone()).model)
 
     def can_expose(self, intermediate: str) -> bool:

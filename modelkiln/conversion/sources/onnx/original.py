@@ -47,7 +47,7 @@ class OnnxOriginal(Original):
         if 0 < (opset := opset_of(upload)) < _OLDEST_RUNNABLE_OPSET:
             upload = ChangeOpsetPass(_OLDEST_RUNNABLE_OPSET)(upload).model
             summary = f"The original runs at opset {_OLDEST_RUNNABLE_OPSET}."
-            edit = Edit.inferred("opset", summary, f"ONNX Runtime does not have opset {opset}.")
+            edit = Edit.inferred("opset", summary, f"ONNX Runtime does not support opset {opset}.")
             context.findings.record(edit.on_both_sides())
         InferShapesPass()(upload)  # For the types of the tensors that it is cut at.
         model = _between(upload, [*signature.input_names, *constants], signature.output_names)

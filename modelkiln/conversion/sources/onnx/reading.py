@@ -71,7 +71,7 @@ def _parsed(found: FoundModel, scratch: Path) -> ir.Model:
         raise invalid(found, error.__cause__ or error) from error
     used = (value for node in model.graph.all_nodes() for value in node.inputs if value is not None)
     if unknown := [value.name for value in (*used, *model.graph.outputs) if _comes_from_nowhere(value)]:
-        raise invalid(found, ValueError(f"nothing makes the tensor {unknown[0]}"))
+        raise invalid(found, ValueError(f"no node produces the tensor {unknown[0]}"))
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     model.graph.name = model.graph.name or "graph"

@@ -121,7 +121,7 @@ def _asked_constants(model: ir.Model, options: Options) -> Tensors:
                 content = np.broadcast_to(content, [size if isinstance(size, int) else 1 for size in value.shape])
         except (ValueError, TypeError, OverflowError) as error:
             message = f"{value.name} cannot be fixed at {given!r:.80}: {gist(error)}"
-            raise ModelkilnError("invalid_options", message, "Give a value of its type and shape.") from error
+            raise ModelkilnError("invalid_options", message, "Give a value of that input's type and shape.") from error
         constants[str(value.name)] = content.copy()
     return constants
 
@@ -136,14 +136,16 @@ def _to_inference_mode(model: ir.Model, options: Options, findings: Findings) ->
         elif is_certain:
             edit = Edit.inferred(kind, summary, _IN_TRAINING_MODE, places)
         else:
-            summary += " `inference_mode` true confirms that, and false keeps the model as it was saved for training."
+            summary += " Set `inference_mode` to true to confirm that, or to false to keep the model in training mode."
             edit = Edit.assumed(kind, summary, f"{_IN_TRAINING_MODE} Its author may have meant that.", places)
         findings.record(edit.on_both_sides())
 
     if nodes := inference.dropouts:
         record("dropout", f"Switched off dropout, which was in training mode: {listed(nodes)}.", nodes, is_certain=True)
     if names := inference.dropped_outputs:
-        record("training_output", f"Left out outputs that serve training: {listed(names)}.", names, is_certain=False)
+        record(
+            "training_output", f"Left out outputs that serve only training: {listed(names)}.", names, is_certain=False
+        )
     if nodes := inference.batch_norms:
         # Some generators are meant to use each batch's own statistics.
         summary = f"Made batch normalisation use its running statistics: {listed(nodes)}."
@@ -151,7 +153,9 @@ def _to_inference_mode(model: ir.Model, options: Options, findings: Findings) ->
     if (inference.dropouts or inference.dropped_outputs) and not options.outputs:
         RemoveUnusedNodesPass()(model)
         if names := [name for name in in_use if name not in _inputs_in_use(model)]:
-            record("input_removed", f"Left out inputs that serve training: {listed(names)}.", names, is_certain=False)
+            record(
+                "input_removed", f"Left out inputs that serve only training: {listed(names)}.", names, is_certain=False
+            )
 
 
 def _inputs_in_use(model: ir.Model) -> list[str]:

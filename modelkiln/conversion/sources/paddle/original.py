@@ -43,7 +43,7 @@ def open_predictor(found: FoundModel, program: Path, weights: Path) -> Any:
         return inference.create_predictor(config)
     except (ValueError, RuntimeError, OSError, MemoryError) as error:
         message = f"Paddle cannot load {listed(file.name for file in found.files)}: {_explained(error)}"
-        hint = "Check that the program and its weights are whole and belong together, or save them again."
+        hint = "Check that the program and its weights are complete and belong together, or save them again."
         raise ModelkilnError("corrupt_model", message, hint) from error
 
 

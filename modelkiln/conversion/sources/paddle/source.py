@@ -27,7 +27,7 @@ def load(found: FoundModel, context: Context) -> Source:
     operators, has_weights = _describe(found, content, is_json)
     context.findings.operators = dict(operators.most_common())
     if unsafe := sorted(_UNSAFE & operators.keys()):
-        message = f"{found.main.name} would run code or touch files, through {listed(unsafe)}."
+        message = f"{found.main.name} would run code or access files, through {listed(unsafe)}."
         raise ModelkilnError("unsafe_model", message, REPLACE_IT)
     if has_weights and not found.weights:
         raise ModelkilnError(

@@ -69,7 +69,7 @@ class ExportedProgram:
         if sizes := [arg.name for arg in self._user_inputs if isinstance(arg, SymIntArgument)]:
             message = f"{file.name} takes the integer {listed(sizes)}, and an ONNX model takes only tensors."
             raise ModelkilnError(
-                "unsupported_op", message, "Pass it as a tensor or fix it, and export the model again."
+                "unsupported_op", message, "Pass it as a tensor or make it a constant, and export the model again."
             )
         tensors = {arg.name: examples[arg.name] for arg in self._user_inputs if isinstance(arg, TensorArgument)}
         self.inputs = _specs(tensors, offset_inputs(self.dataflow(), list(tensors)))

@@ -75,7 +75,7 @@ class TorchExporter(Exporter):
         if len(model.graph.outputs) != len(self._result_names):
             raise ExportError(
                 "unsupported_op",
-                "The model returns a list or other values than tensors.",
+                "The model returns a list, or values that are not tensors.",
                 "Return a tuple or a dictionary of tensors.",
             )
         RenameIoPass(list(shapes), self._result_names)(model)

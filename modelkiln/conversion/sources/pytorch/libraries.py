@@ -25,8 +25,8 @@ _LIBRARIES = {
     "tensorrt": "Torch-TensorRT",
 }
 _HINT = (
-    "Save the model without that library's layers: write them with PyTorch's own operators, or leave that step to the "
-    "caller. If a tool has compiled or optimised the model, upload it as it was before."
+    "Save the model without that library's layers: write them with PyTorch's own operators, or run that step outside "
+    "the model. If a tool has compiled or optimised the model, upload the version from before that."
 )
 
 _log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def provide_operators(file: File) -> Iterator[Edit]:
     names = [f"{library}::{name}" for library, name in used if library == "torchvision"]
     if names and not has_torchvision():
         summary = f"torchvision is not available here, so the check ran our own implementation of {listed(names)}."
-        evidence = "It is written apart from the ONNX form, and tested against torchvision's."
+        evidence = "It is independent of the ONNX translation, and tested against torchvision's."
         yield Edit.inferred("compatibility", summary, evidence, names).on_both_sides()
 
 

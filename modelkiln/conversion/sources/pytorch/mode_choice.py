@@ -46,7 +46,7 @@ def _edits(program: Program, asked: bool | None, switched: list[str], kept: list
         edits.append(Edit.asked("inference_mode", change, "inference_mode", switched))
     elif not program.is_scripted:
         summary = (
-            f"The model was recorded in training mode, or has training behaviour wired in. {change} The file holds "
+            f"The model was recorded in training mode, or has training behaviour hard-coded. {change} The file holds "
             "only the branches that were taken, so any code under `if self.training` stays as in training: if "
             f"there is such code, call eval() and save the model again. {_SETTLE_IT}"
         )

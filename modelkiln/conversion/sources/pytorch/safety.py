@@ -47,7 +47,7 @@ def refuse_unsafe_export(file: File) -> None:
     with zipfile.ZipFile(file.path) as archive:
         names = [name.lower() for name in archive.namelist()]
     if len(set(names)) < len(names):  # PyTorch might read another of them than was examined.
-        raise _unsafe(file, "has two members of one name")
+        raise _unsafe(file, "contains two files with the same name")
     if any("aotinductor" in name for name in names):
         raise _unsafe(file, "holds a library compiled by AOTInductor, which is never loaded")
     for name, content in _members(file, (".json", *_PICKLED_ENDINGS)):

@@ -139,7 +139,7 @@ def _real_results(program: Program, examples: list[torch.Tensor], names: list[st
     with torch.no_grad():
         results = zip(names, result_leaves(program.call([each.clone() for each in examples])), strict=True)
     if quantised := [name for name, (_, tensor) in results if tensor.is_quantized]:
-        summary = f"The model returns {listed(quantised)} quantised. The result gives the real numbers that it holds."
+        summary = f"The model returns {listed(quantised)} quantised. The ONNX model returns the dequantised values."
         yield Edit.inferred("quantisation", summary, "ONNX has no quantised type.", quantised).on_both_sides()
 
 

@@ -101,10 +101,10 @@ class TorchScript:
         if fixed := self._arguments.defaulted:
             settings = listed(f"{entry.name}={entry.default_value!r}" for entry in fixed)
             summary = (
-                f"Left {settings}, as the defaults of forward() have it. To make an input of a tensor among them, name "
-                "it in `inputs` with its shape. For another value of the rest, save a module that passes it."
+                f"Left {settings}, as in the defaults of forward(). To make a tensor argument an input, name it in "
+                "`inputs` with its shape. To change any other argument, save a wrapper module that passes the value."
             )
-            evidence = "A call without them gets the same."
+            evidence = "A call without those arguments uses the same defaults."
             edits.append(Edit.assumed("constant", summary, evidence, [entry.name for entry in fixed]).on_both_sides())
         if self.has_traced_code:
             summary = "Converted the path that tracing recorded. The file holds no other branch of the code."

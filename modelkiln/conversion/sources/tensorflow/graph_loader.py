@@ -163,7 +163,8 @@ def _keep_declared_inputs(inference: Graph, endpoints: Endpoints, fixed: Collect
             continue
         public = endpoints.input_names[name]
         summary = (
-            f"Left out the signature's {public}, which has no shape and no use. With a shape in `inputs` it stays."
+            f"Left out the signature's {public}, which is unused and has no shape. "
+            "To keep it, give it a shape in `inputs`."
         )
         evidence = "An ONNX input needs a rank, and no output depends on this one."
         context.findings.record(Edit.assumed("input_removed", summary, evidence, [public]))
@@ -187,8 +188,8 @@ def _inputs(inference: Graph, endpoints: Endpoints, context: Context) -> dict[st
         edit = Edit.inferred("input_pipeline", summary, evidence, piped)
         if endpoints.before_pipeline and endpoints.from_pipeline.isdisjoint(endpoints.asked_inputs):
             summary += (
-                f" They take what the pipeline makes of {listed(endpoints.before_pipeline)}, so its parsing and "
-                "preprocessing are now the caller's. Name them in `inputs` to confirm this."
+                f" They take what the pipeline makes of {listed(endpoints.before_pipeline)}, so your code must now do "
+                "that parsing and preprocessing. Name the new inputs in `inputs` to confirm this."
             )
             edit = Edit.assumed("input_pipeline", summary, evidence, piped)
         context.findings.record(edit)

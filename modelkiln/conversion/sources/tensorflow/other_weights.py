@@ -71,7 +71,7 @@ def _record_beside_frozen(fits: Mapping[str, Fit], found: FoundModel, context: C
         raise ModelkilnError("invalid_options", message, "Leave `weights` out.")
     for name, fit in fits.items():
         if fit is Fit.SAME:
-            summary = f"{name} has the same values for those weights of {model} that it names."
+            summary = f"{name} has the same values as {model} for the weights that both hold."
             context.findings.record(Edit.checked("weights_choice", summary, "Each was compared.", [name]))
         elif fit is Fit.OTHER and not context.options.model:
             summary = (

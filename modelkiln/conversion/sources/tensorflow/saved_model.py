@@ -28,6 +28,8 @@ def load(found: FoundModel, context: Context) -> Source:
         if list(chosen.meta_info_def.tags) == ["serve"]:
             edit = Edit.inferred("model_choice", summary, "It is the one that TensorFlow Serving loads.")
         else:
-            edit = Edit.assumed("model_choice", f"{summary} `tag` chooses one.", "None is tagged only for serving.")
+            edit = Edit.assumed(
+                "model_choice", f"{summary} Set `tag` to choose another.", "None is tagged only for serving."
+            )
         context.findings.record(edit)
     return load_meta_graph(chosen, found, context)

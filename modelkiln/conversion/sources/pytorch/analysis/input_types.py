@@ -78,5 +78,5 @@ def _guess(uses: set[str]) -> TypeGuess:
         doubt = "" if "mask" in uses else "the module may combine the bits of integers"
         return TypeGuess(("bool", "int64", "float32"), doubt)
     if "divided" in uses:
-        return TypeGuess(doubt="the module divides it as it would ids, which float32 rounds beyond 16,777,216")
+        return TypeGuess(doubt="the module divides it as if it held ids, and float32 rounds ids beyond 16,777,216")
     return TypeGuess()

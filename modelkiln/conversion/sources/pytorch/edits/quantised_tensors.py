@@ -85,7 +85,7 @@ def _results(graph: Any, node: Any, tensors: list[Any], contents: Contents) -> S
     if not schema or not _is_replaced(node):
         return list(node.outputs())
     if any(_is_packed(value) and value not in contents for value in node.inputs()):
-        raise refusal(node, "it is in a branch that none of our inputs takes", _HINT)
+        raise refusal(node, "it is in a branch that none of the example inputs takes", _HINT)
     if operator in ("int_repr", "q_scale", "q_zero_point"):
         return [_property(graph, operator, node.input(), contents[node.input()])]
     pairs = zip(schema.arguments, node.inputs(), strict=True)

@@ -110,7 +110,7 @@ def _refuse_what_is_open(write: SharedWrite, aliases: Aliases, unseen: set[Value
     raise ExportError(
         "unsupported_op",
         f"{name} writes in place to a tensor {why}, and the exporter would drop the write.",
-        "Compute a new tensor in place of writing to that one, or save the model with torch.export.",
+        "Compute a new tensor instead of writing to that one, or save the model with torch.export.",
         operators={name: []},
     )
 

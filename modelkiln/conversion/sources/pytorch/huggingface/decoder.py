@@ -96,7 +96,9 @@ def with_cache(plain: Source, module: Any, examples: Sequence[Tensors], context:
     )
     exporter = eager_source(explicit, Signature(inputs, []), examples, results, of_the_graph).exporter
     summary = f"{_MASK} covers the cached tokens and then the new ones. The positions follow from it, as in generate()."
-    context.findings.record(Edit.checked("state", summary, "The library's model is called in that way.", [_MASK]))
+    context.findings.record(
+        Edit.checked("state", summary, "Validation calls the library's model in the same way.", [_MASK])
+    )
     return replace(plain, original=original, exporter=exporter)
 
 

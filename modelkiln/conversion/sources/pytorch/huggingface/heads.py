@@ -100,7 +100,7 @@ def generation_error(name: str) -> ModelkilnError:
     return ModelkilnError(
         "unsupported_op",
         f"{name} is an encoder-decoder model for generation, which cannot be converted yet.",
-        f"Its encoder alone is what the `task` {FEATURES} converts.",
+        f"Set `task` to {FEATURES} to convert only its encoder.",
         operators={name: []},
         suggested_options=[{"task": FEATURES}],
     )

@@ -43,7 +43,7 @@ def library(module: str) -> Any:
         return import_module(module)
     except (ImportError, RuntimeError) as error:  # torchvision raises the latter beside another build of PyTorch.
         message = f"This folder needs {module}, which cannot be imported here: {gist(error)}"
-        hint = "Have modelkiln[huggingface] installed where jobs run, with the torchvision that matches its PyTorch."
+        hint = "Install modelkiln[huggingface] where jobs run, with the torchvision that matches its PyTorch."
         raise ModelkilnError("unrecognized_model", message, hint, extra="huggingface") from error
 
 
@@ -65,7 +65,7 @@ def loading(folder: Folder, by: str) -> Iterator[None]:
         raise ModelkilnError("unsafe_model", message, "Save the model again with save_pretrained().") from error
     except ImportError as error:
         message = f"{by} needs a package for this model that is not installed: {gist(error)}"
-        raise ModelkilnError("unsupported_op", message, "Have it installed where jobs run.") from error
+        raise ModelkilnError("unsupported_op", message, "Install that package where jobs run.") from error
     except Exception as error:
-        hint = "Check that the configuration and the weights belong together, and that each file is whole."
+        hint = "Check that the configuration and the weights belong together, and that each file is complete."
         raise ModelkilnError("corrupt_model", f"{by} cannot load {names}: {gist(error)}", hint) from error

@@ -40,7 +40,8 @@ def load(found: FoundModel, context: Context) -> Source:
         name = type(model.module).__name__
         message = f"{name} does not run on {listed(first_feed(loaded.modalities))} as the folder gives them. {error}"
         hint = (
-            "Check that its tokenizer or processor is its own. If it needs other inputs, export it with torch.export."
+            "Check that the tokenizer or processor belongs to this model. If the model needs other inputs, export it "
+            "with torch.export."
         )
         raise ModelkilnError("unsupported_op", message, hint, operators={name: []}) from error
     inputs = find_inputs(model, loaded.modalities)
@@ -53,7 +54,9 @@ def load(found: FoundModel, context: Context) -> Source:
         source = _as_a_decoder(source, loaded, inputs.examples, context)
     for doubt in (doubt for modality in loaded.modalities for doubt in modality.doubts()):
         findings.record(
-            Edit.assumed("declared_shape", f"{doubt} Fix the sizes in `inputs`.", "It would take too long.")
+            Edit.assumed(
+                "declared_shape", f"{doubt} Fix the sizes in `inputs`.", "A longer trial would take too much time."
+            )
         )
     findings.class_labels = _labels(loaded, results, source.original.signature.output_names)
     return replace(source, companions=companions)
@@ -107,11 +110,11 @@ def _outputs_without_weights(loaded: Loaded, results: Tensors, context: Context)
         raise ModelkilnError(
             "missing_files",
             f"{lacks}, which {listed(spoilt)} needs. The library would put random numbers in their place.",
-            "Upload the folder of the trained model, or name in `task` a head that these weights have.",
+            "Upload the folder of the trained model, or set `task` to a head that these weights include.",
             weights=list(loaded.missing[:100]),
         )
     summary = f"{lacks}, so {listed(spoilt)} is left out." if spoilt else f"{lacks}, which no output needs."
-    evidence = "With NaN in their place, the other outputs have none."
+    evidence = "With those weights set to NaN, no other output contains NaN."
     context.findings.record(Edit.checked("missing_weights", summary, evidence, loaded.missing))
     return spoilt
 

@@ -101,7 +101,7 @@ def _decisions(model: Any, body: Folder) -> Iterator[Edit]:
     names = [type(module).__name__ for module in model]
     yield Edit.inferred("head", f"Converted the modules {listed(names)}.", "modules.json lists them.", names)
     steps = [f"cut each text at {model.max_seq_length} tokens"]
-    steps += ["lower its case"] * bool(body.read("sentence_bert_config.json").get("do_lower_case"))
+    steps += ["convert it to lower case"] * bool(body.read("sentence_bert_config.json").get("do_lower_case"))
     steps += [f"put {prompt!r} before it"] if (prompt := model.prompts.get(model.default_prompt_name)) else []
     yield Edit.inferred(
         "preprocessing", f"To match the library, {' and '.join(steps)}.", "The folder's settings say so."
@@ -114,4 +114,4 @@ def _decisions(model: Any, body: Folder) -> Iterator[Edit]:
         yield Edit.assumed("preprocessing", summary, "No input says how long the prompt is.")
     if type(activation := getattr(model, "activation_fn", None)).__name__ not in ("NoneType", "Identity"):
         summary = f"The library's predict() applies {type(activation).__name__} to the scores, and the result does not."
-        yield Edit.inferred("preprocessing", summary, "It is no part of the modules.")
+        yield Edit.inferred("preprocessing", summary, "The activation is not one of the model's modules.")

@@ -27,7 +27,7 @@ def load(folder: Folder, context: Context) -> Loaded:
         )
     if not timm.is_model(name):
         message = f"timm {timm.__version__} has no architecture called {name}."
-        raise ModelkilnError("unsupported_op", message, "Have a newer timm installed where jobs run.")
+        raise ModelkilnError("unsupported_op", message, "Install a newer timm where jobs run.")
     with loading(folder, "timm"):  # It refuses weights that are missing or left over.
         model = timm.create_model(f"local-dir:{folder.path}", pretrained=True).eval()
         settings = timm.data.resolve_model_data_config(model)
@@ -36,8 +36,9 @@ def load(folder: Folder, context: Context) -> Loaded:
     summary = f"Converted timm's {name}, {'with' if classifies else 'without'} a classifier."
     context.findings.record(Edit.inferred("head", summary, "The configuration names it.", [name]))
     summary = (
-        f"timm prepares its pictures at {list(settings['input_size'])}, in 0…1, less {list(settings['mean'])} and "
-        f"divided by {list(settings['std'])}. That is the caller's work, unless `preprocess.embed` is set."
+        f"timm resizes images to {list(settings['input_size'])}, scales them to 0…1, subtracts "
+        f"{list(settings['mean'])} and divides by {list(settings['std'])}. Do the same before you call the model, or "
+        "set `preprocess.embed`."
     )
     if not context.options.preprocess.embed:
         context.findings.record(Edit.inferred("preprocessing", summary, "The configuration says so."))

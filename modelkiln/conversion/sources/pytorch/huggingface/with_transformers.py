@@ -56,7 +56,7 @@ def examine(folder: Folder, may_run_code: bool) -> Iterator[Edit]:
     if method := config.get("quantization_config"):
         method = method.get("quant_method", "an unknown method") if isinstance(method, dict) else method
         message = f"The model is quantised with {method}, whose layers cannot be converted to ONNX."
-        raise ModelkilnError("unsupported_op", message, "Upload it as it was before, and set `precision`.")
+        raise ModelkilnError("unsupported_op", message, "Upload the unquantised model, and set `precision`.")
     targets = [str(target) for target in (config.get("auto_map") or {}).values()]
     own = [target for target in targets if folder.has(f"{target.rpartition('.')[0]}.py")]
     folder.mark_as_read(*(folder.files[f"{target.rpartition('.')[0]}.py"] for target in own))
@@ -66,7 +66,7 @@ def examine(folder: Folder, may_run_code: bool) -> Iterator[Edit]:
             raise needs_code(f"which its configuration names: {listed(targets)}")
         summary = (
             f"The configuration names code that the upload lacks ({listed(targets)}), so transformers' own "
-            f"{config['model_type']} took its place. To run the former, add its files and set `code`."
+            f"{config['model_type']} took its place. To run that code, add its files and set `code`."
         )
         yield Edit.assumed("code", summary, "transformers has an architecture of that name.", targets)
     elif lacking := [target for target in targets if target not in own]:
@@ -75,10 +75,10 @@ def examine(folder: Folder, may_run_code: bool) -> Iterator[Edit]:
         raise ModelkilnError("missing_files", message, hint)
     elif not (is_known or targets or may_run_code):
         message = f"transformers {transformers.__version__} has no architecture called {config.get('model_type')}."
-        hint = "Have a newer transformers installed where jobs run, or upload the folder with its own modelling files."
+        hint = "Install a newer transformers where jobs run, or upload the folder with its own modelling files."
         raise ModelkilnError("unsupported_op", message, hint)
     if (stored := config.get("dtype") or config.get("torch_dtype")) in _NARROW_TYPES:
-        summary = f"The weights are stored as {stored}. The model computes in float32, and `precision` reduces it."
+        summary = f"The weights are stored as {stored}. The model computes in float32; set `precision` to reduce that."
         yield Edit.inferred("compatibility", summary, "Each such weight is exact in float32.").on_both_sides()
 
 
@@ -122,7 +122,7 @@ def about_left_over(model: Any, left_over: Sequence[str], *, is_asked: bool) -> 
     elif left_over and is_asked:
         yield Edit.asked("unused_weights", said, "task", left_over)
     elif left_over:
-        summary = f"{said} They may be another head's; `task` chooses the head."
+        summary = f"{said} They may belong to another head; `task` chooses the head."
         yield Edit.assumed("unused_weights", summary, "transformers leaves them out.", left_over)
 
 
@@ -137,7 +137,7 @@ def _about_the_head(whole: Any, part: Any, task: str | None, *, is_named: bool) 
             "head", f"Converted {name}. `task` chooses another head.", "The configuration names it.", [name]
         )
     else:
-        summary = f"The configuration names no head, so converted {name}, which has none. `task` chooses one."
+        summary = f"The configuration names no head, so {name} was converted without one. `task` chooses a head."
         yield Edit.inferred("head", summary, "Weights of a head would be left over, and get a warning.", [name])
 
 

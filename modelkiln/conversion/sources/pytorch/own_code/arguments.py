@@ -59,7 +59,7 @@ def find_arguments(module: torch.nn.Module, context: Context) -> Arguments:
         [] if names else ["input"]
     ):
         example = ", ".join(f'{{"name": "{name}", "shape": ["batch", 3, 224, 224]}}' for name in lacking)
-        message = f"Code does not say what shape {listed(lacking)} has."
+        message = f"The model's code does not say what shape {listed(lacking)} has."
         raise ModelkilnError(
             "needs_options", message, f'Send arrays as `samples`, or give it: {{"inputs": [{example}]}}.'
         )
@@ -113,8 +113,10 @@ def _about_the_call(
         )
     if left := [name for name in own if name not in names] if is_by_name else own[len(names) :]:
         settings = listed(f"{name}={parameters[name].default!r:.40}" for name in left)
-        summary = f"Left {settings}, as forward() has it. To make an input of a tensor among them, name it in `inputs`."
-        yield Edit.inferred("constant", summary, "A call with the inputs that were given gets the same.", left)
+        summary = (
+            f"Left {settings}, as forward() has it by default. To make a tensor argument an input, name it in `inputs`."
+        )
+        yield Edit.inferred("constant", summary, "A call with only the given inputs uses the same defaults.", left)
 
 
 def _likely_types(sample: Array | None) -> list[str]:

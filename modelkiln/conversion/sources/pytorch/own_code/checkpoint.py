@@ -31,7 +31,7 @@ def read_checkpoint(file: File, code: UploadedCode) -> Any:
                 if module != "__main__":
                     raise
                 message = f"{file.name} needs {name} from the script that saved it, and no uploaded file defines that."
-                raise ModelkilnError("missing_files", message, "Upload the file that does.", name=name) from error
+                raise ModelkilnError("missing_files", message, "Upload the file that defines it.", name=name) from error
 
     pickler = types.ModuleType("pickler")
     vars(pickler).update(Unpickler=Unpickler, load=lambda stream, **settings: Unpickler(stream, **settings).load())

@@ -21,7 +21,9 @@ from modelkiln.conversion.sources.uploaded_code import UploadedCode
 
 _Build = Callable[[], Any]
 
-_NAME_A_BUILDER = 'Name what builds it: "model.py:Net", "model.py:Net(classes=3)", or a function of no arguments.'
+_NAME_A_BUILDER = (
+    'Set `code` to what builds the model: "model.py:Net", "model.py:Net(classes=3)", or a function of no arguments.'
+)
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
@@ -103,7 +105,7 @@ def _fitting_class(code: UploadedCode, content: Any, file: File, context: Contex
 
 def _built(build: _Build) -> torch.nn.Module:
     if not isinstance(module := build(), torch.nn.Module):
-        message = f"`code` gives a {type(module).__name__}, which is no torch.nn.Module."
+        message = f"`code` gives a {type(module).__name__}, which is not a torch.nn.Module."
         raise ModelkilnError("invalid_options", message, _NAME_A_BUILDER)
     return _unwrapped(module)
 
@@ -117,10 +119,12 @@ def _unwrapped(module: Any) -> torch.nn.Module:
 
 def _prepare(module: torch.nn.Module) -> list[Edit]:
     module.eval()
-    edits = [Edit.inferred("inference_mode", "Called the model's eval().", "PyTorch's models infer in that mode.")]
+    edits = [
+        Edit.inferred("inference_mode", "Called the model's eval().", "PyTorch models run inference in eval mode.")
+    ]
     if {weight.dtype for weight in module.parameters()} & {torch.float16, torch.bfloat16}:
         module.float()
-        summary = "The weights have half precision. The model computes in float32, and `precision` reduces it."
+        summary = "The weights have half precision. The model computes in float32; set `precision` to reduce that."
         edits.append(Edit.inferred("compatibility", summary, "Each such weight is exact in float32."))
     if training := [name for name, part in module.named_modules() if part.training]:
         summary = f"The model's own code keeps {listed(name or 'itself' for name in training)} in training mode."

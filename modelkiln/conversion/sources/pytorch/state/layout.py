@@ -49,7 +49,7 @@ class Layout:
         if changed := [piece for piece in self.pieces if not piece.is_as_saved]:
             starts = (f"{each.place} as {dtype_name(each.initial.dtype)} {[*each.initial.shape]}" for each in changed)
             summary = f"The state starts in the form that calls leave it in, and not as it was saved: {listed(starts)}."
-            evidence = "The model returns the same from either."
+            evidence = "The model gives the same results from either form."
             yield Edit.checked("state", summary, evidence, [piece.place for piece in changed])
         pairs = zip(self.pieces, parts(list(self.forms.values())), strict=True)
         if floats := [piece.place for piece, part in pairs if isinstance(part, float)]:

@@ -21,13 +21,13 @@ _REWRITTEN = {"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch", "
 _RANDOM = r"Stateless(Random|Truncated)\w+"
 # What the operators are there for, in the words that their authors know.
 _CAUSES = {
-    r"Decode(AndCrop)?(Jpeg|Png|Gif|Bmp|WebP|Image)": "The model takes picture files, and has to be given pixels.",
-    r"DecodeWav": "The model takes WAV files, and has to be given their samples.",
+    r"Decode(AndCrop)?(Jpeg|Png|Gif|Bmp|WebP|Image)": "The model decodes image files; give it pixels instead.",
+    r"DecodeWav": "The model decodes WAV files; give it audio samples instead.",
     r"(Static)?RegexReplace|StringSplit(V2)?|StringNGrams|Unicode\w+": (
-        "The model splits or cleans text, as Keras's TextVectorization does, which has to be done before it."
+        "The model splits or cleans text, as Keras's TextVectorization does, so that step must move outside the model."
     ),
     r"Sentencepiece\w+|\w*Tokenize\w*|TFText>\w+|RegexSplit\w*|(CaseFold|Normalize)UTF8\w*": (
-        "The model holds a tokenizer of TensorFlow Text, and has to be given token ids."
+        "The model holds a tokenizer of TensorFlow Text; give it token ids instead."
     ),
     r"StringToHashBucket\w*|(Sparse|Ragged)Cross\w*": (
         "The model hashes strings, as Keras's Hashing layers do, which ONNX cannot."
@@ -87,14 +87,14 @@ def _refusal(
         places[operator].append(place)
     causes = [cause for pattern, cause in _CAUSES.items() if any(re.fullmatch(pattern, each) for each in places)]
     if steps := _steps_after_decoding(graph, places.keys()):
-        causes.append(f"What it does next can be converted: {listed(steps)}.")
+        causes.append(f"The steps after decoding can be converted: {listed(steps)}.")
     switches = [{"inference_mode": True}] if _CAUSES[_RANDOM] in causes else []
     return ModelkilnError(
         "unsupported_op",
         "These operators cannot be converted to ONNX: "
         + "; ".join(f"{operator} (at {listed(where, limit=3)})" for operator, where in places.items())
         + " ".join([".", *causes]),
-        "Cut them off with `inputs` or `outputs`, and do that part outside the model. Or replace them in its code.",
+        "Cut them off with `inputs` or `outputs`, and do that part outside the model. Or replace them and save again.",
         operators=dict(places),
         suggested_options=[*switches, *cuts_around(graph, {name for name, _, _ in lacking}, inputs, outputs, cut_name)],
     )

@@ -110,9 +110,11 @@ def _choose_switches(graph: Graph, endpoints: Endpoints, findings: Findings) -> 
         tensor, evidence = endpoints.input_names.get(name, f"{name}:0"), f"{setting.reason.capitalize()}."
         summary = f"Fixed {tensor} at {setting.value.tolist()}: {setting.reason}."
         if name in declared:
-            summary += " The signature has it as an input, and the result does not."
+            summary += " It is an input of the signature, but not of the converted model."
         if setting.is_a_guess or name in declared:
-            edit = Edit.assumed("training_switch", f"{summary} `constants` settles it.", evidence, [tensor])
+            edit = Edit.assumed(
+                "training_switch", f"{summary} Confirm or change it in `constants`.", evidence, [tensor]
+            )
         else:
             edit = Edit.inferred("training_switch", summary, evidence, [tensor])
         findings.record(edit.with_value(setting.value.tolist()) if name in declared else edit)
@@ -123,7 +125,7 @@ def _record_kept_flags(graph: Graph, endpoints: Endpoints, findings: Findings) -
     settled = {*endpoints.asked_inputs, *endpoints.declared_inputs}
     flags = [name for name in find_flags(graph.pruned(endpoints.outputs.values())) if name not in settled]
     if names := [endpoints.input_names[name] for name in flags if name in endpoints.input_names]:
-        summary = f"Kept {listed(names)} as input: nothing shows a training switch there. `constants` fixes a value."
+        summary = f"Kept {listed(names)} as input: it does not look like a training switch. Use `constants` to fix it."
         findings.record(Edit.checked("training_switch", summary, "Both branches are converted.", names))
 
 

@@ -39,10 +39,10 @@ def make_compatible(model: Config, writer: Writer, findings: Findings) -> None:
             changed[change].append(name_of(layer))
     changes = {f"{change}: {listed(names)}.": names for change, names in changed.items()}
     if writer.release < (2,):
-        changes["The Keras 1 architecture is restated in Keras 2's layers."] = []
+        changes["The Keras 1 architecture is translated to Keras 2's layers."] = []
     if writer.backend == "theano":
         changes["Convolution kernels are flipped, as Theano flips them."] = []
-    evidence = f"The architecture says so, as {writer} wrote it."
+    evidence = f"This follows from the architecture, which {writer} wrote."
     for summary, layers in changes.items():
         findings.record(Edit.inferred("compatibility", summary, evidence, layers).on_both_sides())
 
@@ -110,11 +110,11 @@ def _refuse_theano_padding(layer: Config) -> None:
         return
     window = np.array(config.get("kernel_size") or config.get("pool_size"))
     if (window % 2 == 0).any() or (np.array(config.get("strides") or window) > 1).any():
-        message = (
-            f"{name_of(layer)} has 'same' padding with a stride or an even window, which Theano placed in its own way."
-        )
+        message = f"{name_of(layer)} has 'same' padding with a stride or an even window, which Theano pads differently."
         raise ModelkilnError(
-            "unsupported_op", message, "Rebuild the layer with ZeroPadding and 'valid', and save it again."
+            "unsupported_op",
+            message,
+            "Rebuild the layer with ZeroPadding and 'valid' padding, and save the model again.",
         )
 
 

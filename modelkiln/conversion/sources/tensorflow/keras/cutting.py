@@ -20,7 +20,7 @@ def cut(model: Any, keras: Any, options: Options, findings: Findings) -> tuple[A
     """The part of the model that the options ask for, with flat lists of inputs and outputs."""
     if not getattr(model, "inputs", None):
         message = "The model was saved before it was given an input shape."
-        raise ModelkilnError("missing_files", message, "Begin it with keras.Input(shape), and save it again.")
+        raise ModelkilnError("missing_files", message, "Start the model with keras.Input(shape), and save it again.")
     inputs, outputs = named(model.inputs), named(model.outputs)
     layers = {layer.name: layer for layer in model.layers}
 
@@ -53,8 +53,8 @@ def _about_masks(cuts: Mapping[str, Any]) -> list[Edit]:
     """Warn of the cuts at which Keras passes a mask beside the tensor."""
     masked = [name for name, tensor in cuts.items() if getattr(tensor, "_keras_mask", None) is not None]
     summary = (
-        f"The mask that goes with {listed(masked)} is lost at the cut, so later layers no longer skip padding. Feed "
-        "the result no padding, or name a layer before the mask in `inputs`."
+        f"The mask that goes with {listed(masked)} is lost at the cut, so later layers no longer skip padding. Give "
+        "the converted model only unpadded inputs, or name a layer before the mask in `inputs`."
     )
     return [Edit.assumed("cut", summary, "An input has no mask.", masked).on_both_sides()] if masked else []
 
@@ -66,9 +66,11 @@ def _last_result(layer: Any, model: Any, findings: Findings) -> Any:
     if (count := sum(map(len, results))) > 1:
         summary = (
             f"{layer.name} makes {count} tensors, and the model is cut at the first result of its last call. "
-            "For another, name a layer before or after it in `inputs` or `outputs`."
+            "To cut elsewhere, name a layer before or after it in `inputs` or `outputs`."
         )
-        findings.record(Edit.assumed("cut", summary, "A layer's name does not say which is meant.", [layer.name]))
+        findings.record(
+            Edit.assumed("cut", summary, "A layer's name does not say which of its tensors is meant.", [layer.name])
+        )
     return results[-1][0]
 
 

@@ -31,13 +31,14 @@ def _doubts(layer: Config, writer: Writer) -> Iterator[str]:
         elif name in _HAS_TWO_FORMS and (2,) <= writer.release < (3,) and layer["config"].get("activation") == name:
             built_in, other = _HAS_TWO_FORMS[name]
             yield (
-                f"Keras 2 saves only an activation's name, so {name} is taken to be its own, which is {built_in}. If "
-                f"the model had another function of that name, such as {other}, export a SavedModel and upload that."
+                f"Keras 2 saves only an activation's name, so {name} is taken to be Keras's built-in one, which is "
+                f"{built_in}. If the model had another function of that name, such as {other}, export a SavedModel "
+                "and upload that."
             )
     if kind == "UpSampling2D" and "interpolation" not in layer["config"] and writer.version == "2.2.4-tf":
         yield (
-            "TensorFlow 1.13 and 1.14 did not save UpSampling2D's interpolation. It is taken to be nearest, as they "
-            "took it on loading; a model that was trained with bilinear needs saving again."
+            "TensorFlow 1.13 and 1.14 did not save UpSampling2D's interpolation. It is taken to be nearest, as those "
+            "versions did on loading. If the model was trained with bilinear, save it again with a later version."
         )
     if kind == "BatchNormalization" and writer.release < (2,) and (writer.release < (1, 1) or not writer.is_stated):
         yield (
@@ -46,6 +47,6 @@ def _doubts(layer: Config, writer: Writer) -> Iterator[str]:
         )
     if "Convolution" in kind and writer.backend is None:
         yield (
-            "The weights do not show whether Theano or TensorFlow trained them. They are taken to be TensorFlow's; "
-            "Theano's kernels would need flipping, so save those again with Keras 1.2."
+            "The weights do not show whether Theano or TensorFlow trained them. They are taken to be TensorFlow's. "
+            "If Theano trained them, the kernels need flipping: save the weights again with Keras 1.2."
         )

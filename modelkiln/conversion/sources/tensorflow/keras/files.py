@@ -166,7 +166,11 @@ def _unzip(file: File, context: Context) -> tuple[Config, str, Path]:
     with zipfile.ZipFile(file.path) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > context.limits.max_unpacked_bytes:
             message = f"Unpacked, {file.name} has more than {context.limits.max_unpacked_bytes:,} bytes."
-            raise ModelkilnError("limit_exceeded", message, "Have MODELKILN_MAX_UNPACKED_BYTES raised.")
+            raise ModelkilnError(
+                "limit_exceeded",
+                message,
+                "Raise MODELKILN_MAX_UNPACKED_BYTES, or ask the operator to raise it.",
+            )
         with archive.open(_WEIGHTS_IN_ARCHIVE) as source, weights.open("wb") as target:
             shutil.copyfileobj(source, target)
         return (
@@ -207,5 +211,5 @@ def _refuse_links(file: Any, upload: File) -> None:
         return name if isinstance(entry, h5py.Dataset) and (entry.external or entry.is_virtual) else None
 
     if name := file.visititems_links(reaches_outside):
-        message = f"{upload.name} takes {name} from another place, and other files are never opened."
+        message = f"{upload.name} links {name} to data that is stored elsewhere, and other files are never opened."
         raise ModelkilnError("unsafe_model", message, "Save the model again with Keras's own save().")

@@ -45,7 +45,9 @@ def _about_keys(structure: Any, tensors: Mapping[str, Any], side: str) -> Iterat
             f"`rename_{side}` gives them other names."
         )
         is_crossed = any(key in tensors for key in own.values())
-        yield (Edit.assumed if is_crossed else Edit.inferred)("renamed", summary, "The file has both.", list(own))
+        yield (Edit.assumed if is_crossed else Edit.inferred)(
+            "renamed", summary, "The file has both layer names and dictionary keys.", list(own)
+        )
 
 
 def _keys_in(structure: Any, key: str | None = None) -> Iterator[tuple[int, str]]:

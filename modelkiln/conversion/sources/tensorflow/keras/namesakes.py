@@ -51,7 +51,7 @@ def refuse_unknown_settings(model: Config, keras: Any, complaint: str) -> None:
             constructors = [vars(base)["__init__"] for base in found.__mro__[:-1] if "__init__" in vars(base)]
             known = SAVED_BESIDES_ARGUMENTS.union(*(inspect.signature(each).parameters for each in constructors))
             if unknown := [key for key in layer["config"] if key not in known and key in complaint]:
-                evidence.append((layer, f"has {listed(unknown)}, which Keras's does not take"))
+                evidence.append((layer, f"has {listed(unknown)}, which Keras's layer does not take"))
     refuse_namesakes(evidence)
 
 
@@ -80,7 +80,9 @@ def refuse_namesakes(evidence: Iterable[Evidence]) -> None:
         reasons[layer["class_name"]] = why
     if places:
         names = "; ".join(f"{kind} (at {listed(at, limit=3)}) {reasons[kind]}" for kind, at in places.items())
-        message = f"These layers have the names of Keras's but are not, and their code is not in the file: {names}."
+        message = (
+            f"These custom layers have the names of Keras's own layers, and their code is not in the file: {names}."
+        )
         raise ModelkilnError("unsupported_op", message, RUN_ITS_CODE, operators=dict(places))
 
 
@@ -90,7 +92,7 @@ def _config_evidence(layer: Config, writer: Writer, keras: Any) -> str | None:
         is_a_namesake = not is_from_keras(layer) and (kind in BUILT_IN_LAYERS or layer_class(kind, keras))
         return f"is from the module {layer['module'] or '__main__'}" if is_a_namesake else None
     if kind == "Model" and writer.release >= (2, 5):
-        return "is a subclass, since Keras saves its own as Functional"
+        return "is a subclass, since Keras saves its own models as Functional"
     if (built_in := BUILT_IN_LAYERS.get(kind)) is None:
         return None
     if built_in.since and (writer.is_standalone or writer.release < built_in.since):
@@ -121,5 +123,5 @@ def _with_foreign_weights(model: Config, names: Mapping[str, Sequence[str]]) -> 
             *scopes, last = name.split("/")
             if not any(word in last.lower() for word in words):
                 owner = next((layer for layer in held[::-1] if name_of(layer) in scopes), (held or [outer])[-1])
-                yield owner, f"has a weight called {last}, which Keras's lacks"
+                yield owner, f"has a weight called {last}, which Keras's layer lacks"
                 break

@@ -38,7 +38,11 @@ def own_objects(architecture: Config, keras: Any, found: FoundModel, context: Co
     code = UploadedCode(found, context)
     if code.builder:
         hint = 'Name only the file, as in {"code": "layers.py"}, and upload what model.save() writes.'
-        raise ModelkilnError("invalid_options", "A Keras file says itself how its model is built.", hint)
+        raise ModelkilnError(
+            "invalid_options",
+            "A Keras file already describes how its model is built, so `code` cannot name a builder.",
+            hint,
+        )
     named, own = code.named_module(), {}
     _supply_globals(keras, code, context)
     for key, module, is_keras_own in _names_in(architecture, keras):
@@ -99,7 +103,9 @@ def _supply_globals(keras: Any, code: UploadedCode, context: Context) -> None:
             summary = f"A Lambda's {name} is taken to be keras.{_PARTS_OF_KERAS[name]}. A file in `code` can define it."
             context.findings.record(Edit.assumed("code", summary, "The model's file holds only the name.", [name]))
             return part
-        message = f"A Lambda uses {name} from the script that made it, and the model's file does not hold that."
+        message = (
+            f"A Lambda uses {name} from the script that made it, and the model's file does not hold its definition."
+        )
         raise ModelkilnError(
             "missing_files", message, f"Upload a Python file that defines {name}, and name it in `code`.", name=name
         )
@@ -148,13 +154,17 @@ def with_inputs(model: Any, architecture: Config, keras: Any, context: Context) 
     elif isinstance(built, list) and all(size is None or isinstance(size, int) for size in built):
         specs = [("input", built, "float32")]
         summary = (
-            f"Took {model.name}'s input to be float32, of the shape that it was built for. `inputs` gives another."
+            f"Took {model.name}'s input to be float32, of the shape that it was built for. Use `inputs` to change that."
         )
-        context.findings.record(Edit.assumed("declared_shape", summary, "A subclassed model saves no type.", ["input"]))
+        context.findings.record(
+            Edit.assumed("declared_shape", summary, "A subclassed model does not save its input's type.", ["input"])
+        )
     else:
-        hint = 'Send arrays as `samples`, or give each: {"inputs": [{"name": "x", "shape": ["batch", 28, 28]}]}.'
+        hint = (
+            'Send arrays as `samples`, or describe each input: {"inputs": [{"name": "x", "shape": ["batch", 28, 28]}]}.'
+        )
         raise ModelkilnError(
-            "needs_options", f"{model.name} is a subclassed model, which does not say what it takes.", hint
+            "needs_options", f"{model.name} is a subclassed model, so its file does not describe its inputs.", hint
         )
     inputs = {
         name: keras.Input([size if isinstance(size, int) else None for size in shape[1:]], dtype=dtype, name=name)

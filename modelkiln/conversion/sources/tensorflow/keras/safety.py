@@ -26,7 +26,7 @@ RUN_ITS_CODE = (
     'If you trust it, send {"code": true}, with the Python files that define any layers and functions of your own. '
     f"{ALLOW_CODE} Otherwise: {EXPORT_A_SAVED_MODEL}"
 )
-_ADD_ITS_CODE = "Upload the Python file that defines each, and name it in `code`."
+_ADD_ITS_CODE = "Upload the Python file that defines each of them, and name it in `code`."
 _RUNS_CODE = {"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 _OPERATOR_LAYERS = {"TFOpLambda", "SlicingOpLambda"}
 _UNLISTED_LAYERS = {"AddLoss", "AddMetric", "TensorFlowOpLayer", "TFDConcat", "TFDIdentity"}  # Keras adds these.

@@ -47,7 +47,9 @@ def load(found: FoundModel, context: Context) -> Source:
 def keras_for(writer: Writer, findings: Findings) -> Any:
     """The module of Keras 2 or 3. Each reads the other's files, and gives names like hard_sigmoid its own meaning."""
     evidence = (
-        "The file says so." if writer.is_stated or writer.is_tfjs else "Only that Keras saves settings of these names."
+        "The file states it."
+        if writer.is_stated or writer.is_tfjs
+        else "Only that version of Keras saves settings with these names."
     )
     findings.record(Edit.inferred("compatibility", f"Read the model as {writer} meant it.", evidence))
     return import_module("keras" if writer.release >= (3,) else "tf_keras")
@@ -78,7 +80,7 @@ def source_of(
         why = f"{_NO_CHANNELS_FIRST} Nothing could check the result."
         raise stateful_model((piece.input.removeprefix("state.") for piece in frozen.state), why, hint)
     if not runs_on_cpu:
-        summary = "The original runs as its traced graph, turned to channels last."
+        summary = "The original runs as its traced graph, converted to channels last."
         edit = Edit.inferred("layout", summary, _NO_CHANNELS_FIRST)
         findings.record(edit.on_both_sides())
     source = make_source(

@@ -54,7 +54,7 @@ def load_untouched(files: KerasFiles, loaded: Loaded, keras: Any, context: Conte
         if files.other_weights and (status := model.load_weights(str(files.other_weights))):
             status.expect_partial()
     except (*LOAD_ERRORS, ModelkilnError) as error:
-        raise RunError(f"Keras cannot load it safely without our edits: {gist(error)}") from error
+        raise RunError(f"Keras cannot load it safely without Modelkiln's edits: {gist(error)}") from error
     apply_statistics(model, keras)
     if files.writer.backend == "theano":
         _convolve_as_theano(model, keras)

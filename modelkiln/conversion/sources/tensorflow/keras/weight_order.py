@@ -51,7 +51,7 @@ def in_the_models_order(weights: Path, model: Any, scratch: Path) -> tuple[Path,
                 doubtful.append(layer.name)
     if doubtful:
         summary = (
-            f"The weights of {listed(doubtful)} are taken by position, as Keras takes them, but their names are in "
+            f"The weights of {listed(doubtful)} are taken by position, as Keras loads them, but their names are in "
             "another order than the model's layers. If the names are right, save the trained model as one .keras file."
         )
         edits.append(Edit.assumed("weights_choice", summary, "Keras ignores the names of weights.", doubtful))

@@ -49,7 +49,7 @@ def settle_training(model: Config, writer: Writer, inference_mode: bool | None) 
     confirmation = "" if dropouts else ", and false confirms this"
     kept = (
         f"Batch normalisation that was {_WIRED} uses each batch's own statistics, as in predict(): "
-        f'{listed(norm_names)}. {{"inference_mode": true}} uses the moving ones{confirmation}.'
+        f'{listed(norm_names)}. {{"inference_mode": true}} uses the moving statistics{confirmation}.'
     )
     off = (
         f"Dropout that was {_WIRED} is off, though predict() applies it: {listed(dropout_names)}. "
@@ -124,12 +124,13 @@ def _refuse_frozen(norms: list[Config], writer: Writer) -> None:
             "needs_options",
             f"Frozen batch normalisation is {_WIRED}: {listed(frozen)}. Before TensorFlow 2 it used each batch's "
             "statistics, and since then it uses the moving ones.",
-            "Set `inference_mode` for the moving ones. For the batch's, make the layers trainable and save it again.",
+            "Set `inference_mode` to true to use the moving statistics. To use each batch's statistics, make the "
+            "layers trainable and save the model again.",
             suggested_options=[{"inference_mode": True}],
         )
 
 
 def _refuse_stochastic_depth(dropouts: list[Config]) -> None:
     if names := [name_of(layer) for layer in dropouts if layer["class_name"] == _STOCHASTIC_DEPTH]:
-        message = f"StochasticDepth is {_WIRED} at {listed(names)}, and only its inference can be converted."
+        message = f"StochasticDepth is {_WIRED} at {listed(names)}, and it can be converted only in inference mode."
         raise ModelkilnError("unsupported_op", message, "Leave `inference_mode` out, or set it to true.")

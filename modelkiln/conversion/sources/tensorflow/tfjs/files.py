@@ -58,10 +58,10 @@ def read_model(found: FoundModel, findings: Findings) -> tuple[Json, list[Weight
         ]
         specs = [spec for group in groups for spec in group["weights"]]
         stored = sorted({spec["quantization"]["dtype"] for spec in specs if "quantization" in spec})
-    summary = f"{found.main.name} is restated for TensorFlow, which stands in for TensorFlow.js as the original."
+    summary = f"{found.main.name} is translated to TensorFlow, which runs the original in place of TensorFlow.js."
     findings.record(Edit.inferred("compatibility", summary, "TensorFlow.js is not run here.").on_both_sides())
     if stored:
-        summary = f"Weights stored as {listed(stored)} are expanded, as TensorFlow.js expands them on loading."
+        summary = f"Weights stored as {listed(stored)} are dequantised, as TensorFlow.js does on loading."
         findings.record(Edit.inferred("quantisation", summary, "The manifest says how.").on_both_sides())
     return model, weights
 
@@ -109,7 +109,7 @@ def _read_group(specs: list[Json], shards: list[File], manifest: File) -> list[W
         raise ModelkilnError(
             "corrupt_model",
             f"{manifest.name} lists {'more' if position > len(content) else 'fewer'} weights than are in {sizes}.",
-            "A shard is cut short, or is another model's. Copy or save them again, and upload those.",
+            "A shard is cut short, or belongs to another model. Copy or save the shards again, and upload them.",
         )
     return weights
 

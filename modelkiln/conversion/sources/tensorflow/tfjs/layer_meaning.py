@@ -60,7 +60,7 @@ def restate_for_keras(model: Config) -> list[Edit]:
         elif not _drop_ignored_settings(layer):
             continue
         changed.append(f"{name_of(layer)} ({kind})")
-    summary = f"These layers compute what TensorFlow.js's do, and not Keras's: {listed(changed)}."
+    summary = f"These layers follow TensorFlow.js, which computes them differently from Keras: {listed(changed)}."
     primed = [name_of(layer) for layer in layers_in(model) if has_masks and _has_an_initial_state(layer)]
     doubt = (
         f"Where a sequence begins with padding, {listed(primed)} gives zeros until its first step, and in "
@@ -83,7 +83,7 @@ def about_differences(model: Config, writer: Writer) -> list[Edit]:
     differing = [layer for layer in layers_in(model) if _differs(layer, writer, has_masks)]
     names = [f"{name_of(layer)} ({layer['class_name']})" for layer in (*differing, *_with_a_lost_mask(model))]
     summary = (
-        f"TensorFlow.js computes {listed(names)} otherwise than {writer}, which the model was converted from. The "
+        f"TensorFlow.js computes {listed(names)} differently from {writer}, which the model was converted from. The "
         "result follows Keras. To follow TensorFlow.js, load the model there, save it, and upload that."
     )
     return [Edit.assumed("compatibility", summary, "The weights were trained in Keras.", names)] if names else []
@@ -133,15 +133,17 @@ def _drop_foreign_settings(layer: Config) -> None:
 
 
 def _refuse_unlike_keras(model: Config) -> None:
-    reasons = [(layer, "gets a mask there that Keras would have dropped") for layer in _with_a_lost_mask(model)]
+    reasons = [
+        (layer, "gets a mask in TensorFlow.js that Keras would have dropped") for layer in _with_a_lost_mask(model)
+    ]
     for layer in layers_in(model):
         kind, config = layer["class_name"], layer["config"]
         if kind in ("CenterCrop", "Resizing"):
-            reasons.append((layer, "samples the picture at other places there"))
+            reasons.append((layer, "samples the image at other positions in TensorFlow.js"))
         elif kind in ("RandomHeight", "RandomWidth"):
-            reasons.append((layer, "is random there even at inference"))
+            reasons.append((layer, "is random in TensorFlow.js even at inference"))
         elif kind == "RNN" and config.get("return_state") and config["cell"]["class_name"] == "StackedRNNCells":
-            reasons.append((layer, "returns its cells' states in another order there"))
+            reasons.append((layer, "returns its cells' states in another order in TensorFlow.js"))
     if reasons:
         told = listed(f"{name_of(layer)} ({layer['class_name']}) {why}" for layer, why in reasons)
         operators = {layer["class_name"]: [name_of(layer)] for layer, _ in reasons}

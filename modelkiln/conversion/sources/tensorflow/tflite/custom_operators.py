@@ -37,12 +37,13 @@ _OWNERS = (
     Owner(
         "Landmarks2TransformMatrix|TransformLandmarks|TransformTensorBilinear|Resampler|KmeansEmbeddingLookup|NGramHash",
         "MediaPipe's own",
-        "Upload the model that it was made from, or a variant without them, such as the face mesh without attention.",
+        "Upload the model that it was made from, or a variant without these operators, such as the face mesh without "
+        "attention.",
     ),
     Owner(
         "Signal[A-Z].+|CIRCULAR_BUFFER",
         "TFLite Micro's own",
-        "Do that step outside the model, and upload the network that follows it.",
+        "Run those operators outside the model, and upload the network that follows it.",
     ),
 )
 

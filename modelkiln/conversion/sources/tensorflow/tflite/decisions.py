@@ -17,10 +17,10 @@ from modelkiln.conversion.sources.tensorflow.tflite.variable_threading import Ca
 def about_hybrid_layers(names: list[str]) -> Edit:
     summary = (
         "The result computes in float32 with the file's eight-bit weights, and was checked against LiteRT doing the "
-        f"same. The file itself also rounds activations to eight bits, in {len(names)} of its layers, so its results "
+        f"same. The TFLite model also rounds activations to eight bits, in {len(names)} of its layers, so its results "
         "differ a little."
     )
-    evidence = "On activations that need no rounding, each of those layers gives in LiteRT what it gives in float32."
+    evidence = "On activations that need no rounding, those layers give the same results in LiteRT as in float32."
     return Edit.inferred("quantisation", summary, evidence, names).on_both_sides()
 
 
@@ -48,7 +48,7 @@ def about_fused_state(written: list[Carried], state: list[Carried]) -> Iterator[
         return
     summary = (
         f"The state of fused layers ({listed(names, limit=3)}) is carried between calls too. LiteRT clears it on "
-        "reset_all_variables() and when an input changes its size; to do the same, feed its first values again."
+        "reset_all_variables() and when an input changes its size; to do the same, feed the initial state again."
     )
     yield Edit.checked("state", summary, "LiteRT goes on from the state that the last call left.", names)
 
@@ -66,9 +66,9 @@ def about_recurrent_state(model: Any) -> Iterator[Edit]:
         yield Edit.inferred("compatibility", summary, "Each call takes a whole sequence.", names).on_both_sides()
         return
     summary += (
-        " This model takes one time step in a call, so it is probably meant to go on, and the result would then forget "
-        "every earlier step. If so, save it with the state as inputs and outputs (in Keras: initial_state=…, "
-        "return_state=True)."
+        " This model takes one time step in a call, so it is probably meant to keep its state between calls, but "
+        "the converted model would forget every earlier step. If so, save it with the state as inputs and outputs "
+        "(in Keras: initial_state=…, return_state=True)."
     )
     yield Edit.assumed(
         "compatibility", summary, "The file does not say when its state is reset.", names
@@ -77,7 +77,9 @@ def about_recurrent_state(model: Any) -> Iterator[Edit]:
 
 def about_inputs_and_outputs(model: Any, original: TfliteOriginal) -> Iterator[Edit]:
     if original.new_names:
-        summary = f"Named {listed(original.new_names)} anew. `rename_inputs` and `rename_outputs` choose other names."
+        summary = (
+            f"Gave new names to {listed(original.new_names)}. `rename_inputs` and `rename_outputs` choose other names."
+        )
         evidence = "ONNX needs a different name for each input and output, and the file has none or repeats one."
         yield Edit.inferred("renamed", summary, evidence, original.new_names)
     if original.undefined and (lists := list(original.undefined.detection_lists)):
@@ -98,9 +100,10 @@ def about_metadata(model: Any, file: File) -> Iterator[Edit]:
     packed = _packed_files(file)
     summary = (
         f"Left out the file's metadata{f' and the files packed with it ({listed(packed)})' if packed else ''}. The "
-        "result takes what LiteRT's interpreter takes, so do any normalisation that the metadata describes first."
+        "result takes the same inputs as LiteRT's interpreter, so first apply any normalisation that the metadata "
+        "describes."
     )
-    yield Edit.inferred("unused_files", summary, "Metadata is no part of the model's graph.", packed)
+    yield Edit.inferred("unused_files", summary, "Metadata is not part of the model's graph.", packed)
 
 
 def _packed_files(file: File) -> list[str]:

@@ -38,8 +38,8 @@ def prove_twin(model: Any) -> None:
     ]
     if differing:
         message = (
-            f"LiteRT's results for {listed(dict.fromkeys(differing))} do not follow from the eight-bit weights, even "
-            "on inputs that need no rounding. So a conversion cannot be checked."
+            f"LiteRT's results for {listed(dict.fromkeys(differing))} differ from what the eight-bit weights give in "
+            "float32, even on inputs that need no rounding. So a conversion cannot be checked."
         )
         raise ModelkilnError("unsupported_op", message, USE_ITS_SOURCE)
 

@@ -74,7 +74,7 @@ def obstacles(model: Any) -> Iterator[tuple[MediaPipeLayer, str]]:
         elif not layer.options or layer.options[0] not in (_SAME, _VALID) or min(*layer.strides, *layer.window) < 1:
             yield layer, "its options are not those of MediaPipe's operator of this name"
         elif layer.kind == UNPOOLING and layer.strides != layer.window:
-            yield layer, "its strides differ from its window, so MediaPipe writes values over each other or outside"
+            yield layer, "its strides differ from its window, so MediaPipe overwrites values or writes out of bounds"
 
 
 def decode_options(model: Any) -> None:

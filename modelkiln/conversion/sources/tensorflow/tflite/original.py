@@ -200,7 +200,9 @@ def _named_apart(
 def _spec(name: str, detail: dict[str, Any]) -> TensorSpec:
     dtype = np.dtype(detail["dtype"])
     if dtype.kind in "SO":
-        raise ModelkilnError("unsupported_op", f"{name} holds strings, which a TFLite export cannot.", USE_ITS_SOURCE)
+        raise ModelkilnError(
+            "unsupported_op", f"{name} holds strings, which cannot be converted from TFLite.", USE_ITS_SOURCE
+        )
     return TensorSpec(
         name=name, dtype=dtype.name, shape=[size if size > 0 else None for size in detail["shape_signature"].tolist()]
     )

@@ -113,13 +113,13 @@ def obstacles(model: Any) -> Iterator[tuple[RecurrentLayer, str]]:
         is_lstm, intermediates = layer.kind.endswith("LSTM"), layer.operator.intermediates
         rows = flatbuffer.sizes_of(layer.subgraph.tensors[layer.operator.inputs[0]])[:1]
         if getattr(layer.options, "kernelType", None) == schema.LSTMKernelType.BASIC:
-            yield layer, "it asks for the basic kernel of the first converter"
+            yield layer, "it asks for the basic kernel of TFLite's first converter"
         elif layer.activation in ("SIGN_BIT", "unknown") or (is_lstm and layer.activation == "NONE"):
             yield layer, f"its activation is {layer.activation}"  # Without one, LiteRT's LSTM reads stale memory.
         elif layer.is_integer and (not is_lstm or intermediates is None or len(intermediates) != _INTERMEDIATES):
-            yield layer, "it is quantised in another way than with eight-bit results and sixteen-bit gates"
+            yield layer, "it is quantised, but not as an LSTM with eight-bit results and sixteen-bit gates"
         elif layer.subgraph is not model.subgraphs[0] and layer.kept_states():
-            yield layer, "it keeps its state from one turn of a loop or branch to the next"
+            yield layer, "it keeps its state from one run of a loop body or branch to the next"
         elif is_lstm and getattr(layer.options, "mergeOutputs", False) and not layer.is_time_major and rows != [1]:
             yield layer, "with merged outputs and the batch first, LiteRT reads past its state after the first example"
         elif layer.kind == "BIDIRECTIONAL_SEQUENCE_RNN" and (fault := _fault_in_both_ways(layer)):

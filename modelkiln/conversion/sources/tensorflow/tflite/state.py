@@ -44,7 +44,7 @@ def describe(state: Sequence[Carried], taken: Collection[str]) -> list[State]:
         if other := next((sizes for sizes in each.shapes if not _fits(shape, sizes)), None):
             message = (
                 f"The variable {each.name} changes its shape from {shape} to {other}. LiteRT reads a variable with "
-                "one fixed shape, so the file does not compute what its source did."
+                "one fixed shape, so the file does not compute what its source model did."
             )
             raise ModelkilnError("unsupported_op", message, USE_ITS_SOURCE)
         described.append(State(before, after, each.initial, shape))

@@ -64,7 +64,9 @@ def _refuse_other_types(accesses: list[Access]) -> None:
     for access in accesses:
         if (name := flatbuffer.TYPE_NAMES.get(access.tensor.type, "an unknown type")) not in _REAL_TYPES:
             message = f"The variable {access.variable.name} holds {name}, which cannot be converted to state."
-            raise ModelkilnError("unsupported_op", message, "Keep integers or real numbers in it.")
+            raise ModelkilnError(
+                "unsupported_op", message, "Change the model so that the variable holds integers or real numbers."
+            )
 
 
 def _initialisers(model: Any) -> list[Any]:

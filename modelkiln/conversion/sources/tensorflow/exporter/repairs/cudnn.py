@@ -85,7 +85,7 @@ def _sizes_of(site: Site) -> _Sizes:
         sizes = _Sizes(gates, directions, layers, features, units, projected)
         fitting += [sizes] if min(units, features) > 0 and total in (sizes.total, -1) else []
     if len(fitting) != 1:
-        raise ValueError("the shapes of its input, state and parameters do not settle its sizes")
+        raise ValueError("the shapes of its input, state and parameters do not determine its sizes")
     return fitting[0]
 
 

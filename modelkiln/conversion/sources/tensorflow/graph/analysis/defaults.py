@@ -10,7 +10,7 @@ from modelkiln.conversion.sources.tensorflow.graph.structure.graph import Graph
 from modelkiln.conversion.sources.tensorflow.graph.structure.nodes import Node, shape_of
 from modelkiln.conversion.sources.tensorflow.graph.structure.operators import GATES, PLACEHOLDERS, VARIABLES
 
-_MAY_SWITCH_TRAINING = " It chooses a branch, and the graph has no other training switch, so it may be one."
+_MAY_SWITCH_TRAINING = " It may be a training switch: it chooses a branch, and the graph has no other switch."
 
 
 def choose_defaults(graph: Graph, lacks_a_switch: bool, findings: Findings) -> list[Node]:
@@ -32,7 +32,7 @@ def choose_defaults(graph: Graph, lacks_a_switch: bool, findings: Findings) -> l
         if node.op in VARIABLES and _is_boolean(node):
             reads = [f"{name}:0" for name in _reads_of(graph, node)]
             summary = (
-                f"Kept {node.name} as saved.{_MAY_SWITCH_TRAINING} Fix {', '.join(reads)} in `constants` to settle it."
+                f"Kept {node.name} as saved.{_MAY_SWITCH_TRAINING} Fix {', '.join(reads)} in `constants` to confirm it."
             )
             findings.record(Edit.assumed("constant", summary, "It is a variable.", reads))
     return nodes

@@ -197,7 +197,10 @@ def _choose(
 def _output_edit(chosen: list[str], doubtful: list[str]) -> Edit:
     summary = f"Took {listed(chosen)} as output"
     if doubtful:
-        summary += f". Nothing shows whether {listed(doubtful)} is a result or serves training; `outputs` settles it."
+        summary += (
+            f". The graph does not show whether {listed(doubtful)} is an output or is only for training. "
+            "Naming the tensors that you want in `outputs` settles it."
+        )
         return Edit.assumed("output_choice", summary, "No signature names the outputs.", chosen)
     evidence = "No signature names the outputs. What follows these tensors ends in a loss, a metric or a summary."
     return Edit.inferred("output_choice", f"{summary}: the end of the network.", evidence, chosen)

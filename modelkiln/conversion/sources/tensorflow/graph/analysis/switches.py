@@ -111,7 +111,9 @@ def _setting_by_proof(graph: Graph, name: str, outputs: Collection[str]) -> Sett
         if when_on.layers == when_off.layers:
             return setting
         # It may choose between two models, of which one has dropout.
-        return replace(setting, reason=f"{setting.reason}, but it has other layers too", is_a_guess=True)
+        return replace(
+            setting, reason=f"{setting.reason}, but the branches also differ in their layers", is_a_guess=True
+        )
     if when_on.dropouts and name not in _without_dropout(graph).ancestors(outputs):
         return Setting(off, "it only affects dropout")
     return None

@@ -50,7 +50,7 @@ def find_initialisers(
         if values and all(np.array_equal(value, values[0]) for value in values):
             found[variable] = Initialiser(assignments[0].name, values[0])
     if found:
-        summary = f"Began {listed(found)} with the constant that the graph initialises it with."
+        summary = f"Took the initial value of {listed(found)} from the graph's constant initialiser."
         context.findings.record(Edit.inferred("state", summary, "No saver of the graph holds it.", found))
     return found
 

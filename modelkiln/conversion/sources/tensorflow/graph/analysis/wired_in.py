@@ -39,7 +39,7 @@ def choose_dropouts(
         return switched_off, leaky
     if nodes:
         summary = f"Removed dropout at {listed(nodes)}."
-        evidence = "Plain uniform noise makes a mask there, and the scale is the inverse of the share that is kept."
+        evidence = "Plain uniform noise makes a mask there, and the scale is the inverse of the keep probability."
         edit = Edit.inferred("dropout", summary, evidence, nodes)
         if asked:
             edit = Edit.asked("dropout", summary, "inference_mode", nodes)
@@ -86,7 +86,7 @@ def _batch_norm_edits(
         summary = (
             f"Batch normalisation was built only for training at {listed(nodes)}; it now uses its moving statistics."
         )
-        evidence = "The graph averages these very statistics into variables, which training has moved."
+        evidence = "The graph averages these statistics into variables, which training has updated."
         make = Edit.asked if asked else Edit.assumed if has_switches else Edit.inferred
         if has_switches and not asked:
             summary += (
@@ -106,5 +106,5 @@ def _batch_norm_edits(
             f"Batch normalisation at {listed(nodes)} has no trained moving statistics, so it still uses each "
             f"batch's own. {_MIXES_EXAMPLES} Set `inference_mode` to false to confirm this.{caveat}"
         )
-        evidence = "The checkpoint has no moving averages for it, or only their first values."
+        evidence = "The checkpoint has no moving averages for it, or only their initial values."
         yield Edit.assumed("batch_norm", summary, evidence, nodes)

@@ -36,7 +36,8 @@ def inference_part(graph: Graph, outputs: Collection[str]) -> Graph:
 
 def too_large() -> ModelkilnError:
     message = (
-        "TensorFlow cannot freeze a single weight past 2 GB, nor that much in all outside plain layers and tables."
+        "TensorFlow cannot freeze a single weight larger than 2 GB, or more than 2 GB of weights in total outside "
+        "plain layers and tables."
     )
     return ModelkilnError(
         "limit_exceeded", message, "Split the weight, or convert the model in parts with `inputs` and `outputs`."

@@ -47,7 +47,7 @@ def _inline_all(graph: Graph, scope: Scope) -> None:
             if inputs != list(node.input):
                 scope.nodes[node.name] = edited(node, inputs)
     hint = "Rewrite the recursion as a loop, and save the model again."
-    raise ModelkilnError("unsupported_op", f"The function that {calls[0].op} calls goes on calling itself.", hint)
+    raise ModelkilnError("unsupported_op", f"The function that {calls[0].op} calls is recursive.", hint)
 
 
 def _inline(graph: Graph, scope: Scope, call: Node) -> dict[tuple[str, int], str]:

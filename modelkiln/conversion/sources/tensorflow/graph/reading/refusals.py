@@ -46,8 +46,8 @@ def _refuse_compiled(graph: Graph) -> None:
             "unsupported_op",
             f"The network is a StableHLO program inside XlaCallModule (at {listed(modules, limit=3)}), as JAX's "
             "jax2tf writes it. It has no TensorFlow operators to convert.",
-            "For a Keras model, upload its .keras file. For any other, upload the file that this makes of the "
-            'SavedModel: open("model.tflite", "wb").write(tf.lite.TFLiteConverter.from_saved_model("saved").convert())',
+            "For a Keras model, upload its .keras file. For any other, convert it to TFLite and upload that "
+            'file: open("model.tflite", "wb").write(tf.lite.TFLiteConverter.from_saved_model("saved").convert())',
             operators={"XlaCallModule": modules},
         )
 

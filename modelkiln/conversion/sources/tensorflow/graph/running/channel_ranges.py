@@ -21,7 +21,7 @@ def about_channel_ranges(graph: Graph) -> list[Edit]:
     """The edit that `as_third_version` makes to the original, if it makes one."""
     names = [node.name for node in graph.all_nodes() if _has_channel_ranges(node)]
     summary = "The original runs its quantisers with a range for each channel as QuantizeAndDequantizeV3."
-    evidence = "That has the same arithmetic, and this TensorFlow refuses such ranges in V2 and V4."
+    evidence = "That operator has the same arithmetic, and this TensorFlow refuses such ranges in V2 and V4."
     return [Edit.inferred("compatibility", summary, evidence, names).on_both_sides()] if names else []
 
 

@@ -47,7 +47,7 @@ def _widened(variable: str, piece: State, declared: Sizes, following: tf.TensorS
         raise stateful_model(
             [variable],
             f"It is saved with {len(declared)} axes, and a run leaves it with {following.rank}.",
-            "Give it a first value with as many axes as its later ones, and save the model again.",
+            "Give it an initial value of the same rank as its later values, and save the model again.",
         )
     sizes = zip(piece.shape, declared, following.with_rank(len(declared)).as_list(), strict=True)
     stem = piece.input.replace(".", "_")

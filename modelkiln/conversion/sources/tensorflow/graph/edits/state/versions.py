@@ -73,7 +73,7 @@ class Versions:
             self._write_inside(node, use.position)
             return
         if (found := formula_of(node, self._type)) is None:
-            raise self._refusal(f"ONNX has no form of {node.op}, which writes it at {node.name}.")
+            raise self._refusal(f"ONNX has no equivalent of {node.op}, which writes it at {node.name}.")
         formula, types = found
         operands = list(zip(node.input, map(tf.as_dtype, [self._type, *types]), strict=False))
         splice(scope, node, lambda *tensors: tf.identity(formula(*tensors)), operands)

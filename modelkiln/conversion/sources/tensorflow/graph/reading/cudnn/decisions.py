@@ -24,7 +24,7 @@ def about_cudnn_layers(inference: Graph, inference_mode: bool | None) -> Iterato
         yield Edit.inferred("compatibility", summary, evidence, names).on_both_sides()
     if names := [node.name for node in layers if HAD_MASK_ASSERTION in node.attr]:
         summary = (
-            f"Pad sequences at their end: {listed(names, limit=3)} takes a mask only as a length. The upload stops at "
+            f"Pad sequences at their end: {listed(names, limit=3)} takes a mask only as a length. The original rejects "
             "any other mask, and the result does not. For those, save the model with use_cudnn=False."
         )
         yield Edit.assumed("assertion", summary, "ONNX has no assertions.", names).on_both_sides()
@@ -42,8 +42,10 @@ def about_cudnn_layers(inference: Graph, inference_mode: bool | None) -> Iterato
 def _about_dropout(names: list[str], inference_mode: bool | None) -> Edit:
     if inference_mode is False:
         message = f"The dropout inside the CudnnRNN at {listed(names)} cannot be kept."
-        raise ModelkilnError("unsupported_op", message, "Leave `inference_mode` out, and it is switched off.")
+        raise ModelkilnError("unsupported_op", message, "Leave `inference_mode` out to switch the dropout off.")
     summary = f"Switched off the dropout between the layers of {listed(names)}, which was saved in training mode."
     if inference_mode:
         return Edit.asked("dropout", summary, "inference_mode", names)
-    return Edit.assumed("dropout", f"{summary} `inference_mode` settles it.", "Dropout serves training.", names)
+    return Edit.assumed(
+        "dropout", f"{summary} Set `inference_mode` to true to confirm this.", "Dropout is for training.", names
+    )
