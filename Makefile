@@ -14,11 +14,12 @@ STATE := $(wildcard tests/*/test_state*.py) tests/conversion/test_decoders.py te
 # Engines, reduced precision and samples, which are built, calibrated and timed, and the models that are large on purpose.
 PRECISION := $(patsubst %,tests/conversion/test_%.py,cost cpu_target embedded_preprocessing engine engine_check int8_pairs precision sample_files) tests/service/test_engines.py
 PYTORCH := $(filter-out $(SAMPLES),$(wildcard tests/conversion/test_pytorch*.py)) tests/conversion/test_huggingface.py tests/conversion/test_own_code.py tests/test_live_models.py
+MANUAL := tests/service/test_manual.py tests/service/test_guides.py
 PAGE := $(wildcard tests/service/test_page*.py)
 # In the files' own order, since by default a file of a few slow tests would come last and run alone.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve install install-dev test test-pytorch test-state test-precision test-page test-deployments test-sweeps test-gpu test-images lint lint-page lock
+.PHONY: serve install install-dev test test-pytorch test-state test-precision test-page test-manual test-deployments test-sweeps test-gpu test-images lint lint-page lock
 
 serve: install
 	$(BIN)/modelkiln serve $(ARGS)
@@ -41,7 +42,7 @@ $(VENV)/installed-dev: $(VENV)/installed requirements/dev.txt requirements/trito
 	touch $@
 
 test: install-dev
-	$(PYTEST) $(addprefix --ignore=,$(DEPLOYMENTS) $(SAMPLES) $(STATE) $(PRECISION) $(PYTORCH) $(PAGE)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(DEPLOYMENTS) $(SAMPLES) $(STATE) $(PRECISION) $(PYTORCH) $(PAGE) $(MANUAL)) $(ARGS)
 
 test-pytorch: install-dev
 	$(PYTEST) $(PYTORCH) $(ARGS)
@@ -54,6 +55,10 @@ test-precision: install-dev
 
 test-page: install-dev
 	$(PYTEST) $(PAGE) $(ARGS)
+
+# Each guide is slow and stands alone, so the two processes share them out.
+test-manual: install-dev
+	$(PYTEST) --dist load $(MANUAL) $(ARGS)
 
 test-deployments: install-dev
 	$(PYTEST) $(DEPLOYMENTS) $(ARGS)

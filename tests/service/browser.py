@@ -47,3 +47,12 @@ def downloaded(page, name, folder):
         page.get_by_role("link", name=name).first.click()
     download.value.save_as(folder / download.value.suggested_filename)
     return folder / name
+
+
+def drop(page, name, content):
+    dropping = """([name, bytes]) => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+        dispatchEvent(new DragEvent("drop", {dataTransfer}));
+    }"""
+    page.evaluate(dropping, [name, list(content)])

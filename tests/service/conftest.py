@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.service.harness")
+pytest.register_assert_rewrite("tests.service.harness", "tests.service.manual")
 
 from tests.service import harness, servers  # noqa: E402
 from tests.service.browser import chromium  # noqa: E402

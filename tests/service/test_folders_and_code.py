@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import timm
+import torch
 from playwright.sync_api import expect
 
 from modelkiln.contract.steps import Confinement
@@ -13,7 +14,7 @@ from tests.conversion.hub_folders import bert_folder, encoded
 from tests.conversion.sample_files import picture_folder
 from tests.service.browser import choose, chromium, downloaded, expect_a_match, visit
 from tests.service.harness import start_service
-from tests.service.manual import examples_in, run_example
+from tests.service.manual import examples_in, follow, run_example
 from tests.service.uploads_with_code import LAYERS, X, contents, first_output, net_in
 from tests.support import assert_close, noise
 from tests.sweep_huggingface.tiny import library_outputs, with_lively_weights
@@ -40,8 +41,7 @@ def page(trusting, find_program):
 def test_the_examples_for_a_folder_run(trusting, find_program, tmp_path):
     find_program("curl")
     expected = library_outputs(bert_folder(tmp_path / "classifier"), encoded())["logits"]
-    for language, code in examples_in("huggingface"):
-        run_example(language, code, trusting, tmp_path)
+    follow("huggingface", trusting, tmp_path)
     for result in ("converted/model.onnx", "model.onnx"):
         assert_close(first_output(tmp_path / result, **encoded()), expected)
 
@@ -58,6 +58,7 @@ def test_the_readme_leads_from_a_folder_to_an_int8_model_for_triton(trusting, fi
 
 def resnet_with_photographs(folder):
     """Write a tiny timm folder and some photographs. Returns the model's class for the second."""
+    torch.manual_seed(0)
     model = with_lively_weights(timm.create_model("test_resnet", num_classes=8).eval())
     timm.models._hub.save_for_hf(model, folder / "resnet", safe_serialization=True)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
@@ -65,10 +66,9 @@ def resnet_with_photographs(folder):
 
 
 def test_the_examples_with_photographs_run(trusting, find_program, tmp_path):
-    find_program("curl")
+    find_program("curl"), find_program("jq")
     expected = resnet_with_photographs(tmp_path)
-    printed = [run_example(*each, trusting, tmp_path) for each in examples_in("samples") if each[0] != "json"]
-    assert printed[-1].strip() == str(expected)
+    assert follow("samples", trusting, tmp_path)[-1].strip() == str(expected)
     assert "from 4 pictures" in (tmp_path / "small" / "report.json").read_text()
 
 

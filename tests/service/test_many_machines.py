@@ -12,6 +12,7 @@ from obstore.store import from_url
 from tests import onnx_models
 from tests.service import harness, servers
 from tests.service.harness import assert_problem, eventually, start_service, start_worker
+from tests.service.manual import examples_in
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +42,29 @@ def cluster(tmp_path_factory, find_program, postgres):
             )
         )
         eventually(lambda: len(api.http.get("/v1/capabilities").json()["workers"]) == 2)
-        api.restart_broker = restart_broker
+        api.restart_broker, api.broker_url = restart_broker, settings["broker_url"]
         yield api
+
+
+def test_the_manuals_commands_for_scaling_out_serve_a_conversion(cluster, postgres, tmp_path):
+    port, (_, script, _) = harness.free_port(), examples_in("operations")[1]
+    ours = {
+        "redis://broker:6379/0": f"{cluster.broker_url}/1",
+        "postgresql://user@database/modelkiln": f"'{postgres.new_database()}'",
+        "s3://bucket": "s3://kiln",
+        "0.0.0.0 --port 8000": f"127.0.0.1 --port {port}",
+        "\nmodelkiln ": f"\n{harness.MODELKILN} ",
+    }
+    for theirs, own in ours.items():
+        script = script.replace(theirs, own)
+    headers = {"Authorization": "Bearer choose-a-long-key"}
+    with (
+        harness.running("sh", "-c", script, cwd=tmp_path) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=180, trust_env=False) as http,
+    ):
+        service = harness.Service(http, process, tmp_path)
+        eventually(lambda: service.answers("/readyz"))
+        assert service.ended(service.submit(onnx_models.doubling()))["status"] == "succeeded"
 
 
 def keys_of(job):

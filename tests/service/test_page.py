@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import onnx_models
-from tests.service.browser import PHONE, choose, downloaded, expect_a_match, visit
+from tests.service.browser import PHONE, choose, downloaded, drop, expect_a_match, visit
 from tests.service.harness import start_service
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -91,12 +91,7 @@ def test_a_folder_with_two_models_becomes_a_choice_and_a_failure_can_be_rerun(pa
 
 def test_a_dropped_file_shows_its_stages_and_log_and_can_be_cancelled_and_deleted(page):
     page.get_by_text("Drop a model").wait_for()
-    dropping = """bytes => {
-        const dataTransfer = new DataTransfer();
-        dataTransfer.items.add(new File([new Uint8Array(bytes)], "endless.onnx"));
-        dispatchEvent(new DragEvent("drop", {dataTransfer}));
-    }"""
-    page.evaluate(dropping, list(onnx_models.endless()))
+    drop(page, "endless.onnx", onnx_models.endless())
     expect(page.locator("[aria-current]")).to_have_text("Validate")
     expect(page.get_by_label("Log")).to_contain_text("Stage: export")
 

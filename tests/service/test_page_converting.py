@@ -12,7 +12,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import onnx_models
-from tests.service.browser import PHONE, choose, downloaded, expect_a_match, visit
+from tests.conversion.sample_files import picture_folder
+from tests.service.browser import PHONE, choose, downloaded, drop, expect_a_match, visit
 
 TEXT_GRAPH = """# Written by hand.
 node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } }
@@ -45,15 +46,6 @@ def samples():
 
 def file(name, content):
     return {"name": name, "mimeType": "", "buffer": content}
-
-
-def drop(page, name, content):
-    dropping = """([name, bytes]) => {
-        const dataTransfer = new DataTransfer();
-        dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-        dispatchEvent(new DragEvent("drop", {dataTransfer}));
-    }"""
-    page.evaluate(dropping, [name, list(content)])
 
 
 def run_snippet(page, label, folder):
@@ -101,6 +93,23 @@ def test_a_missing_file_and_then_samples_are_added_without_another_upload(page, 
     page.get_by_role("button", name="Run again").click()
 
     expect(page.locator(".verdict")).to_contain_text("on your samples")
+
+
+def test_a_hint_with_options_becomes_words_and_buttons(page, service, tmp_path):
+    graph = "g (float[N, 8, 8, 3] x) => (float[N, 8, 8, 3] y) { y = Tanh(x) }"
+    picture_folder(tmp_path / "photos", 2)
+    page.get_by_text("Options", exact=True).click()
+    choose(page, "Add samples", sorted((tmp_path / "photos").iterdir()))
+    choose(page, "Choose files", onnx_models.saved(tmp_path, graph))
+    buttons = page.locator(".verdict").get_by_role("button", name="1/255")
+    expect(buttons.first).to_be_visible()
+    assert '{"' in service.job({"id": page.url.rsplit("/", 1)[1]})["error"]["hint"]
+    assert "{" not in page.locator(".verdict").inner_text()
+
+    buttons.first.click()
+
+    expect_a_match(page)
+    assert service.job({"id": page.url.rsplit("/", 1)[1]})["options"]["preprocess"]["scale"] == pytest.approx(1 / 255)
 
 
 def test_a_double_click_makes_one_job(page, service):

@@ -20,8 +20,9 @@ from tests.sweep_huggingface.tiny import tiny_model
 
 @pytest.fixture
 def forecaster(tmp_path):
+    keras.utils.set_random_seed(0)
     steps = keras.Input((3, 4), batch_size=1, name="x")
-    model = keras.Model(steps, keras.layers.LSTM(2, stateful=True)(steps))
+    model = keras.Model(steps, keras.layers.LSTM(2, stateful=True, name="lstm")(steps))
     model.save(tmp_path / "forecaster.keras")
     return model
 
@@ -79,3 +80,11 @@ def test_an_engine_is_checked_on_sequences_and_one_file_comes_with_its_first_sta
     x, first = np.ones((1, 3, 4), np.float32), np.load(tmp_path / "out/initial_state.npz")
     session = onnxruntime.InferenceSession(tmp_path / "out/a.onnx")
     assert_close(session.run(None, {"x": x, **first})[0], forecaster(x).numpy())
+
+
+def test_replacing_what_may_be_another_models_first_state_gets_a_warning(forecaster, tmp_path):
+    (tmp_path / "other.onnx").touch()
+    np.savez(tmp_path / "initial_state.npz", memory=np.ones(3))
+    command = [MODELKILN, "convert", "forecaster.keras", "-o", "a.onnx"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "initial_state.npz is replaced. If it belonged to other.onnx" in result.stderr
