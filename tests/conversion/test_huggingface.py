@@ -4,6 +4,7 @@ import codecs
 import os
 import shutil
 import zipfile
+from collections import Counter
 
 import pytest
 import safetensors.torch
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers.sentence_transformer import modules
 
 from modelkiln.conversion.sources.pytorch.eager import exporter, recording
+from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
 from tests import onnx_models
 from tests.conversion.hub_folders import LABELS, TEXTS, bert_folder, edit_json, encoded
 from tests.support import assert_close, convert, noise
@@ -239,6 +241,21 @@ def test_a_picture_size_that_the_model_insists_on_stays_fixed(folder):
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
     assert shapes(inspected(folder)) == {"pixel_values": ["batch", 3, 32, 32]}
     assert "cannot become" in convert(folder, inputs="pixel_values[1,3,64,64]").failed("invalid_options").error.message
+
+
+def test_the_runs_that_find_the_inputs_are_not_made_again_but_for_the_test_of_randomness(folder, monkeypatch):
+    tiny_model("ViTForImageClassification", num_hidden_layers=1).save_pretrained(folder)
+    usual, feeds = EagerModel.run, []
+    monkeypatch.setattr(EagerModel, "run", lambda model, feed: feeds.append(feed["pixel_values"]) or usual(model, feed))
+    convert(folder).passed()
+    counts = Counter((len(pixels), pixels.tobytes()) for pixels in feeds if pixels.shape[2:] == (32, 32))
+    assert [(rows, count) for (rows, _), count in counts.items() if count > 1] == [(3, 2)]
+
+
+def test_a_model_that_masks_patches_at_random_is_not_passed(folder):
+    tiny_model("ViTMAEModel", num_hidden_layers=1).save_pretrained(folder)
+    validation = convert(folder).report.validation
+    assert (validation.verdict, "each time it runs" in validation.reason) == ("not_run", True)
 
 
 def test_two_towers_have_a_batch_each(folder):

@@ -1,7 +1,6 @@
 """The original as a runner for any batch size, and the recording of its results as trials."""
 
 import copy
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from modelkiln.conversion.core.input_shapes import InputShapes
 from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.runner import Intermediate
 from modelkiln.conversion.core.state_loop import replay
-from modelkiln.conversion.core.tensors import Array, Tensors, probe_name
+from modelkiln.conversion.core.tensors import Array, Tensors, digest_of, probe_name
 from modelkiln.conversion.core.trial import Call, Trial
 
 _FIRST_AXIS = BatchAxis(0, 0)
@@ -140,7 +139,7 @@ class Reference:
 
     def _outputs(self, feeds: list[Tensors], batch: int, *, is_a_repeat: bool) -> list[Tensors]:
         def run(parts: list[Tensors], _rows: range) -> list[Tensors]:
-            key = _digest(parts), is_a_repeat
+            key = digest_of(*parts), is_a_repeat
             if key not in self._cache:
                 try:
                     self._cache[key] = self._accepted_calls(parts)
@@ -195,16 +194,6 @@ class Reference:
         return (
             _merged(_by_example(name, array, layout, batch).take(rows, layout.index + 1), layout) if layout else array
         )
-
-
-def _digest(feeds: Sequence[Tensors]) -> bytes:
-    digest = hashlib.sha256()
-    for name, array in (item for feed in feeds for item in feed.items()):
-        digest.update(
-            repr((name, array.shape, array.dtype, array.tolist() if array.dtype == object else None)).encode()
-        )
-        digest.update(b"" if array.dtype == object else np.ravel(array).view(np.uint8).data)
-    return digest.digest()
 
 
 def _by_example(name: str, array: Array, layout: BatchAxis, batch: int) -> Array:

@@ -23,7 +23,7 @@ _NOISE = re.compile(
 )
 _TIMED_RUNS = 9
 _TIMING_SECONDS = 0.05
-_SLOW_SECONDS = 1  # A run that takes so long gains little from a warm session, and is not repeated to time it.
+_SLOW_SECONDS = 0.3  # A run that takes so long gains little from a warm session, and is not repeated to time it.
 
 
 def session_settings() -> onnxruntime.SessionOptions:

@@ -1,5 +1,6 @@
 """The types of tensors and shapes as they pass between modules."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,3 +25,14 @@ def tiled(array: Array, shape: Sequence[int]) -> Array:
     for axis, size in enumerate(shape):
         array = array.take(np.arange(size), axis, mode="wrap")
     return array
+
+
+def digest_of(*feeds: Tensors) -> bytes:
+    """A key that only feeds with the same names, shapes, types and values share."""
+    digest = hashlib.sha256()
+    for name, array in (item for feed in feeds for item in feed.items()):
+        digest.update(
+            repr((name, array.shape, array.dtype, array.tolist() if array.dtype == object else None)).encode()
+        )
+        digest.update(b"" if array.dtype == object else np.ravel(array).view(np.uint8).data)
+    return digest.digest()

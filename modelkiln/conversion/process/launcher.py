@@ -18,12 +18,14 @@ from modelkiln.conversion.process import sandbox
 
 
 def serve(parent: socket.socket, *, with_tensorflow: bool, with_huggingface: bool) -> None:
+    gc.disable()  # Imports leave little garbage, and each search for it would walk all that came before.
     from modelkiln.conversion.process import job, warm_up
 
     # The operator's keras.json must not change what a model means, and Keras does without a folder that it cannot make.
     os.environ["KERAS_HOME"] = f"{os.devnull}/keras"
     warm_up.import_libraries(with_tensorflow=with_tensorflow, with_huggingface=with_huggingface)
     gc.freeze()  # Otherwise each collection in a fork walks, and so copies, all that was imported.
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):
         parent.send(sandbox.available().model_dump_json().encode())

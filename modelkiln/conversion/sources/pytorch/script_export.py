@@ -14,12 +14,19 @@ from modelkiln.conversion.sources.pytorch.translations import symbolics_register
 
 
 def export_script(
-    module: Any, arguments: Sequence[Any], free_axes: Mapping[str, Mapping[int, str]], opset: int, *, is_quick: bool
+    module: Any,
+    arguments: Sequence[Any],
+    free_axes: Mapping[str, Mapping[int, str]],
+    opset: int,
+    *,
+    is_quick: bool,
+    results: Any = None,
 ) -> ir.Model:
     """The model, whose initializers share their memory with PyTorch's tensors.
 
     `is_quick` leaves out the exporter's two passes of shape inference over the whole graph, which take half of its
-    time. It has inferred each node's shape already, and ours follows.
+    time. It has inferred each node's shape already, and ours follows. Given the module's `results` for these
+    arguments, the exporter does not run it again to learn their types.
     """
     weights: dict[str, torch.Tensor] = {}
     usual = utils._model_to_graph
@@ -36,6 +43,9 @@ def export_script(
         if is_quick:
             stack.enter_context(patch.object(torch._C, "_jit_pass_onnx_graph_shape_type_inference", lambda *_: None))
             stack.enter_context(torch.jit._fuser.optimized_execution(False))
+        if results is not None:
+            outputs = utils._get_example_outputs(lambda: results, ())  # type: ignore[no-untyped-call]
+            stack.enter_context(patch.object(utils, "_get_example_outputs", lambda *_: outputs))
         torch.onnx.export(
             module,
             tuple(arguments),

@@ -176,10 +176,11 @@ class TorchScript:
     def export(self, examples: Sequence[torch.Tensor], shapes: Shapes, opset: int) -> ir.Model:
         if self._failure:
             raise self._failure
+        results = None
         if not self._is_ready_for_export:
             self._flow, self._is_ready_for_export = None, True
             try:
-                prepare_for_export(self._module, self._arguments, examples, self.has_traced_code)
+                results = prepare_for_export(self._module, self._arguments, examples, self.has_traced_code)
             except Exception as error:  # The graph may be half edited, so no later attempt may export it.
                 self._failure = error
                 raise
@@ -188,7 +189,7 @@ class TorchScript:
             for name, shape in shapes.items()
         }
         try:
-            return self._export(examples, free, opset)
+            return self._export(examples, results, free, opset)
         except (RuntimeError, Untranslatable) as refusal:
             # The newer exporter has more operators, and loses no ranks.
             _log.exception("The TorchScript exporter failed")
@@ -201,13 +202,16 @@ class TorchScript:
                 _log.exception("So did torch.export")
                 raise refusal from None
 
-    def _export(self, examples: Sequence[torch.Tensor], free: dict[str, dict[int, str]], opset: int) -> ir.Model:
+    def _export(
+        self, examples: Sequence[torch.Tensor], results: Any, free: dict[str, dict[int, str]], opset: int
+    ) -> ir.Model:
         return export_script(
             self._module,
             [*self._arguments.given(examples).values()],
             free,
             min(opset, _NEWEST_OPSET),
             is_quick=self.exports_quickly,
+            results=results if self.exports_quickly else None,
         )
 
 

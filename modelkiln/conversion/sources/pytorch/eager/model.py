@@ -11,7 +11,7 @@ from modelkiln.contract.errors import gist
 from modelkiln.conversion.core.errors import RunError, RunOutOfMemory
 from modelkiln.conversion.core.original import Original
 from modelkiln.conversion.core.signature import Signature
-from modelkiln.conversion.core.tensors import Tensors
+from modelkiln.conversion.core.tensors import Tensors, digest_of
 from modelkiln.conversion.sources.pytorch.eager.snapshot import Snapshot
 from modelkiln.conversion.sources.pytorch.program import named_results
 
@@ -61,10 +61,20 @@ def are_the_same(results: Tensors, others: Tensors) -> bool:
 
 
 class EagerOriginal(Original):
-    """The module, run as Python. `results` has its own name for each output."""
+    """The module, run as Python. `results` has its own name for each output.
 
-    def __init__(self, model: EagerModel, signature: Signature, results: Mapping[str, str]) -> None:
+    Each of the `earlier` runs stands in for one call only, since a second call is to show whether the model is random.
+    """
+
+    def __init__(
+        self,
+        model: EagerModel,
+        signature: Signature,
+        results: Mapping[str, str],
+        earlier: Mapping[bytes, Tensors] | None = None,
+    ) -> None:
         self._model, self.signature, self._results = model, signature, results
+        self._earlier = dict(earlier or {})
 
     def run(self, feed: Tensors, names: Sequence[str]) -> Tensors:
         results = self._call({name: feed[name] for name in self.signature.input_names})
@@ -73,7 +83,8 @@ class EagerOriginal(Original):
         return {name: results[self._results[name]] for name in names}
 
     def _call(self, feed: Tensors) -> Tensors:
-        return self._model.run(feed)
+        earlier = self._earlier.pop(digest_of(feed), None) if self._earlier else None
+        return earlier or self._model.run(feed)
 
 
 class StatefulOriginal(EagerOriginal):

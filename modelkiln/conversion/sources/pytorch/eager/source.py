@@ -1,7 +1,7 @@
 """Make both halves of a source from a module and two examples that it takes."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from modelkiln.contract.errors import ModelkilnError
@@ -23,8 +23,12 @@ def eager_source(
     results: Tensors,
     context: Context,
     left_out: Collection[str] = (),
+    earlier: Mapping[bytes, Tensors] | None = None,
 ) -> Source:
-    """`takes` has only the inputs. `results` are those for the first example, of which `left_out` are no outputs."""
+    """`takes` has only the inputs. `results` are those for the first example, of which `left_out` are no outputs.
+
+    `earlier` has the results of runs that were made already, by the digest of their feeds.
+    """
     findings = context.findings
     findings.operators = dict(Counter(type(part).__name__ for part in model.module.modules()).most_common())
     own_names = {name + "_output" * (name in takes.input_names): name for name in results}
@@ -44,4 +48,4 @@ def eager_source(
         signature, exporter = stateful_exporter(model, state, signature, list(own_names), examples, context)
         return Source(StatefulOriginal(model, signature, own_names), exporter)
     exporter = EagerExporter(model, signature, list(own_names), examples, context)
-    return Source(EagerOriginal(model, signature, own_names), exporter)
+    return Source(EagerOriginal(model, signature, own_names, earlier), exporter)

@@ -25,7 +25,8 @@ from modelkiln.conversion.sources.pytorch.script_arguments import ScriptArgument
 
 def prepare_for_export(
     module: Any, arguments: ScriptArguments, examples: Sequence[torch.Tensor], has_traced_code: bool
-) -> None:
+) -> Any:
+    """Edit the module's graph. Returns what the module gives for the examples."""
     graph = module.forward.graph
 
     def given() -> list[Any]:
@@ -45,10 +46,11 @@ def prepare_for_export(
 
     # The exporter calls the module, which keeps the graph of its first call. The edits below leave none that runs.
     with torch.no_grad(), torch.jit._fuser.optimized_execution(False):
-        module(*given())
+        results = module(*given())
     compute_in_float(graph, quantised)
     keep_weights_quantised(graph)
     unpack_sequences(graph, ranks)
     for position, entry in reversed(list(enumerate(arguments.parameters, 1))):
         if entry.name not in arguments.inputs_of:
             graph.eraseInput(position)
+    return results

@@ -19,6 +19,7 @@ from modelkiln.conversion.sources.interface import Context, Source
 from modelkiln.conversion.sources.pytorch.eager.source import eager_source
 from modelkiln.conversion.sources.pytorch.huggingface import with_sentence_transformers, with_timm, with_transformers
 from modelkiln.conversion.sources.pytorch.huggingface.decoder import with_cache, without_cache
+from modelkiln.conversion.sources.pytorch.huggingface.first_runs import FirstRuns
 from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, Folder, lay_out
 from modelkiln.conversion.sources.pytorch.huggingface.free_axes import find_inputs, first_feed
 from modelkiln.conversion.sources.pytorch.huggingface.loaded import Loaded
@@ -34,8 +35,9 @@ def load(found: FoundModel, context: Context) -> Source:
         UploadedCode(found, context).named_module()
     loaded = _load(lay_out(found, context), context)
     companions, model, findings = loaded.folder.companions(), loaded.model, context.findings
+    runs = FirstRuns(model)
     try:
-        model.run(first_feed(loaded.modalities))
+        runs.run(first_feed(loaded.modalities))
     except RunError as error:
         name = type(model.module).__name__
         message = f"{name} does not run on {listed(first_feed(loaded.modalities))} as the folder gives them. {error}"
@@ -44,11 +46,11 @@ def load(found: FoundModel, context: Context) -> Source:
             "with torch.export."
         )
         raise ModelkilnError("unsupported_op", message, hint, operators={name: []}) from error
-    inputs = find_inputs(model, loaded.modalities)
+    inputs = find_inputs(runs, loaded.modalities)
     _refuse_other_sizes(inputs.signature, context)
-    results = model.run(inputs.examples[0])
+    results = runs.run(inputs.examples[0])
     left_out = _outputs_without_weights(loaded, results, context)
-    source = eager_source(model, inputs.signature, inputs.examples, results, context, left_out)
+    source = eager_source(model, inputs.signature, inputs.examples, results, context, left_out, runs.results)
     source.original.input_facts = InputFacts(prepared=inputs.trials)
     if loaded.generates:
         source = _as_a_decoder(source, loaded, inputs.examples, context)
