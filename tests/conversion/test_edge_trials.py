@@ -6,6 +6,8 @@ import pytest
 import tensorflow as tf
 
 from modelkiln.contract.steps import StepLimits
+from modelkiln.conversion.build.candidate_runner import CandidateRunner
+from modelkiln.conversion.core.errors import RunOutOfMemory
 from modelkiln.conversion.passes import OPTIMISATIONS
 from tests.conversion.graphs import frozen
 from tests.onnx_models import saved
@@ -241,3 +243,19 @@ def test_a_run_that_times_out_ends_the_edge_trials_with_a_warning(tmp_path):
     }"""
     (warning,) = convert(saved(tmp_path, graph), limits=StepLimits(trial_seconds=1)).passed().report.warnings
     assert 'did not finish in time on "inputs that are all zero"' in warning
+
+
+def test_an_edge_trial_that_runs_out_of_memory_gets_a_warning_and_the_others_go_on(tmp_path, monkeypatch):
+    path, usual = saved(tmp_path, "g (float[N, 6] x) => (float[N, 6] y) { y = Tanh(x) }"), CandidateRunner.run
+
+    def run(runner, feed, names):
+        if not feed["x"].any():
+            raise RunOutOfMemory("Failed to allocate")
+        return usual(runner, feed, names)
+
+    count = convert(path).passed().report.validation.edge_trials
+    monkeypatch.setattr(CandidateRunner, "run", run)
+    report = convert(path).passed().report
+    (warning,) = report.warnings
+    assert 'ran out of memory on "inputs that are all zero"' in warning
+    assert report.validation.edge_trials == count - 1

@@ -272,6 +272,27 @@ def test_sounds_are_brought_to_the_rate_of_the_folders_extractor(tmp_path, sampl
     torch.testing.assert_close(row[20:-20], expected[20:-20], atol=5e-3, rtol=0)  # A filter rings at the ends.
 
 
+@pytest.mark.parametrize(
+    ("inputs", "preprocess", "unused"),
+    [
+        (["float[N,T] input_values"], {"sampling_rate": 8000}, None),
+        (["float[N,T] input_values"], {"sampling_rate": 16000}, "sampling_rate"),
+        (["float[N,T] input_values"], {"scale": 32768}, "scale"),
+        (["float[N,T] input_values"], {"columns": ["p"]}, "columns"),
+        (["int64[N] p", "int64[N] q"], {"columns": ["p", "q"]}, None),
+        (["int64[N] p", "int64[N] q"], {"columns": ["label"]}, "columns"),
+    ],
+)
+def test_a_key_of_preprocess_that_takes_no_effect_gets_a_warning(tmp_path, samples, inputs, preprocess, unused):
+    transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000).save_pretrained(folder := tmp_path / "upload")
+    taking(folder, *inputs)
+    wavfile.write(samples / "tone.wav", 8000, tone(8000).astype(np.float32))
+    (samples / "rows.csv").write_text("p,q,label\n1,2,0\n3,4,1\n")
+    warnings = convert(folder, samples, preprocess=preprocess).passed().report.warnings
+    named = [warning.split("`")[1] for warning in warnings if warning.startswith("Did not apply")]
+    assert named == [f"preprocess.{unused}"] * bool(unused)
+
+
 @pytest.mark.parametrize("width", [1, 2, 3, 4])
 def test_a_waveform_of_any_depth_is_cut_into_stretches_once_its_scale_is_known(tmp_path, samples, width):
     whole = np.rint(tone(8000, 0.03) * 2 ** (8 * width - 1)).astype("<i8") + 128 * (width == 1)

@@ -1,8 +1,10 @@
 """What the makers of samples share."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from modelkiln.contract.edits import Edit
+from modelkiln.contract.errors import listed
 from modelkiln.contract.options import PreprocessOptions
 from modelkiln.contract.report import Findings, TensorSpec
 from modelkiln.conversion.core.tensors import Tensors
@@ -26,3 +28,14 @@ class Preparation:
 
     def say(self, summary: str, evidence: str) -> None:
         self.findings.record(Edit.inferred("samples", summary, evidence))
+
+    def leave_unused(self, keys: Collection[str], reason: str) -> None:
+        """Warn of those of these keys that the caller has given, who may believe that they took effect."""
+        if given := list(self.asked.model_dump(exclude_defaults=True, include=set(keys))):
+            summary = f"Did not apply {spelt_out(given)}, since {reason}."
+            self.findings.record(Edit.assumed("samples", summary, "The samples were made without.", given))
+
+
+def spelt_out(keys: Collection[str]) -> str:
+    """Keys of `preprocess`, as a message names them."""
+    return listed(f"`preprocess.{key}`" for key in keys)

@@ -1,6 +1,6 @@
 """Make an array of examples for each of a model's inputs, from whatever files the caller has sent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from modelkiln.contract.errors import ModelkilnError, listed
@@ -12,7 +12,7 @@ from modelkiln.conversion.core.sample_files import misfit, read_arrays
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.preprocessing.files import Medium, SampleFiles
 from modelkiln.conversion.preprocessing.pictures import from_pictures
-from modelkiln.conversion.preprocessing.preparation import Preparation
+from modelkiln.conversion.preprocessing.preparation import Preparation, spelt_out
 from modelkiln.conversion.preprocessing.processors import Processors
 from modelkiln.conversion.preprocessing.sounds import from_sounds
 from modelkiln.conversion.preprocessing.tables import from_tables
@@ -47,12 +47,15 @@ def preparation_for(original: Original, found: FoundModel, options: Options, fin
 
 def refuse_idle_keys(asked: PreprocessOptions, files: SampleFiles | None) -> None:
     """Refuse keys of `preprocess` that would do nothing, since the caller may believe that the result applies them."""
-    media: list[Medium] = [*(files.by_medium if files else ()), *(["pictures"] if asked.embed else [])]  # type: ignore[list-item]
-    used = {"embed", *(key for medium in media for key in _KEYS.get(medium, ()))}
-    if idle := list(asked.model_dump(exclude_defaults=True, exclude=used)):
-        message = f"The request has no samples that {listed(f'`preprocess.{key}`' for key in idle)} could apply to."
+    if idle := _idle_keys(asked, files.by_medium if files else ()):
+        message = f"The request has no samples that {spelt_out(idle)} could apply to."
         hint = 'Send such files as `samples`. To have the result prepare pictures itself, add {"embed": true}.'
         raise ModelkilnError("invalid_options", message, hint)
+
+
+def _idle_keys(asked: PreprocessOptions, media: Iterable[Medium]) -> list[str]:
+    used = {key for medium in media for key in _KEYS.get(medium, ())} | (_FOR_PICTURES if asked.embed else set())
+    return list(asked.model_dump(exclude_defaults=True, exclude={"embed", *used}))
 
 
 def sample_arrays(files: SampleFiles, preparation: Preparation) -> Tensors:
@@ -62,11 +65,13 @@ def sample_arrays(files: SampleFiles, preparation: Preparation) -> Tensors:
         given = {specs[0].name.removesuffix(":0"): next(iter(given.values()))}
     arrays = {spec.name: given[name] for spec in specs if (name := spec.name.removesuffix(":0")) in given}
     unused = [*files.others, *(files.by_medium.get("arrays", ()) if not arrays else ())]
+    read: list[Medium] = []
     for medium, make in _MAKERS.items():
         lacking = {own: spec for own, spec in preparation.inputs.items() if spec.name not in arrays}
         own = files.by_medium.get(medium, [])
         made = make(own, replace(preparation, inputs=lacking)) if own and lacking else {}
         arrays, unused = arrays | made, unused + own * (not made)
+        read += [medium] * bool(made)
     if missing := [spec for spec in specs if spec.name not in arrays]:
         held = [*given, *(medium for medium in files.by_medium if medium != "arrays")]
         names = listed(spec.name for spec in missing)
@@ -74,4 +79,5 @@ def sample_arrays(files: SampleFiles, preparation: Preparation) -> Tensors:
         raise misfit(f"The samples have no array for {names}; they hold {listed(held) or 'nothing'}.{takes}")
     if unused:
         preparation.say(f"Took no samples from {listed(file.name for file in unused)}.", "No input needs them.")
+        preparation.leave_unused(_idle_keys(preparation.asked, read), "no input takes its samples from such files")
     return arrays

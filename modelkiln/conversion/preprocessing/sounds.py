@@ -56,6 +56,8 @@ def from_sounds(files: list[File], preparation: Preparation) -> Tensors:
     counted = f"{share(len(taken), len(files), 'sound')} at {rate} Hz"
     if extractor:
         preparation.say(f"Made the samples from {counted}, with {type(extractor).__name__}.", "The folder has it.")
+        overruled = ["scale", *["sampling_rate"] * (preparation.asked.sampling_rate != rate)]
+        preparation.leave_unused(overruled, "the folder's feature extractor prepares the sounds")
         return preparation.taken_from(_extracted(extractor, waves))
     (spec,) = candidates
     scale = preparation.asked.scale or (_INT16_SCALE if spec.dtype == "int16" else None)

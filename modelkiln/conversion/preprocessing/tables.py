@@ -49,6 +49,8 @@ def from_tables(files: list[File], preparation: Preparation) -> Tensors:
     if by_name:
         summary = f"The samples for {listed(by_name)} are {share(count, count, 'row')} of the columns of those names."
         preparation.say(summary, "The header names them.")
+        if set(asked) != set(by_name.values()):
+            preparation.leave_unused(["columns"], "each of several inputs takes the column of its own name")
     return {spec.name: _examples(spec, {name: columns[name]}) for spec in specs if (name := by_name.get(spec.name, ""))}
 
 
