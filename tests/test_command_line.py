@@ -112,6 +112,15 @@ def test_a_slip_in_a_command_is_named_and_nothing_is_written(tmp_path, arguments
     assert (result.returncode, mention in result.stderr, len(list(tmp_path.iterdir()))) == (1, True, 1)
 
 
+def test_a_model_may_have_more_weights_than_the_shell_allows_open_files(tmp_path):
+    weights = {f"w{at}": np.full(300, at, np.float32) for at in range(200)}
+    nodes = " ".join(f"t{at + 1} = Add(t{at}, w{at})" for at in range(200))
+    path = onnx_models.saved(tmp_path, f"g (float[N, 300] t0) => (float[N, 300] t200) {{ {nodes} }}", **weights)
+    limited = ["prlimit", "--nofile=128:", MODELKILN, "convert", path, "-o", "out", "--precision", "fp16"]
+    result = subprocess.run(limited, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+
+
 def test_each_model_gets_a_folder_and_a_row_and_one_that_fails_stops_no_other(tmp_path):
     for folder, content in (("a", b"no model"), ("b", onnx_models.doubling())):
         (tmp_path / folder).mkdir()

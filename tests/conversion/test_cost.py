@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from modelkiln.conversion.check.trials import generation
 from modelkiln.conversion.core import onnx_files, scratch
 from modelkiln.conversion.core.errors import RunTimeout
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
+from modelkiln.conversion.core.operators import constant
 from modelkiln.conversion.sources.onnx import reading
 from tests import onnx_models
 from tests.onnx_models import saved
@@ -52,6 +54,12 @@ def test_drafts_share_weights_that_are_on_disk_and_go_when_nothing_needs_them(tm
     assert bytes_in(drafts) == pytest.approx(2 * U.nbytes, rel=0.02)
     del same
     assert list(drafts.iterdir()) == []
+
+
+def test_a_weight_that_is_read_from_a_draft_leaves_no_mapping(tmp_path, drafts):
+    model = onnx_files.load(onnx_files.save_draft(ir.load(saved(tmp_path, DENSE, u=U, v=V))))
+    assert np.array_equal(constant(model.graph.initializers["v"]), V)
+    assert str(drafts) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_large_model_has_its_weights_on_disk_three_times_at_most(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Facts about ONNX nodes that several layers need."""
 
+import copy
 from collections.abc import Iterable
 
 import onnx
@@ -20,6 +21,8 @@ _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 def constant(value: ir.Value | None) -> Array | None:
     tensor = ir.convenience.get_const_tensor(value) if value is not None else None
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor = copy.copy(tensor)  # Once read, it would keep a descriptor and a mapping of the whole file.
     return tensor.numpy() if tensor is not None else None
 
 

@@ -86,6 +86,9 @@ def _set_limits(limits: StepLimits) -> None:
         _, ceiling = resource.getrlimit(kind)
         size = size if ceiling == resource.RLIM_INFINITY else min(size, ceiling)
         resource.setrlimit(kind, (size, size))
+    # Each weight that is mapped from a file holds a descriptor, and a model may have more than the usual 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def _restrict_files(launch: Launch, writable: Sequence[Path]) -> None:
