@@ -12,7 +12,7 @@ from modelkiln.conversion.core import onnx_files
 from modelkiln.conversion.core.errors import RunError
 from modelkiln.conversion.core.graph_editor import GraphEditor
 from modelkiln.conversion.core.onnx_runner import OnnxRunner
-from modelkiln.conversion.core.operators import label
+from modelkiln.conversion.core.operators import constant, label
 from modelkiln.conversion.core.tensors import Tensors
 from modelkiln.conversion.passes import NarrowPrecisionPass, RoundingTwinPass
 from modelkiln.conversion.passes.narrowing import FLOAT
@@ -65,10 +65,16 @@ def _floats_of(node: ir.Node) -> list[ir.Value]:
     return [value for value in (*node.inputs, *node.outputs) if value and value.name and value.dtype == FLOAT]
 
 
+def _largest_finite(weight: ir.Value) -> float:
+    array = constant(weight)
+    assert array is not None
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
 def _overflowing(model: ir.Model, nodes: dict[str, ir.Node], feeds: Iterable[Tensors], seconds: float) -> list[str]:
     values = {str(value.name): value for node in nodes.values() for value in _floats_of(node)}
-    weights = {name: value.const_value.numpy() for name, value in values.items() if value.const_value is not None}
-    largest = {name: float(np.abs(array[np.isfinite(array)]).max(initial=0)) for name, array in weights.items()}
+    weights = {name: value for name, value in values.items() if value.const_value is not None}
+    largest = {name: _largest_finite(value) for name, value in weights.items()}
 
     gauged = model.clone()
     editor, tensors, gauges = GraphEditor(gauged, "gauge"), ir.convenience.create_value_mapping(gauged.graph), {}
