@@ -223,6 +223,78 @@ def test_a_sentence_transformer_gets_no_default_for_what_it_lacks(folder, embedd
     convert(folder).failed("missing_files", "1_Pooling/config.json")
 
 
+def test_a_sparse_encoder_keeps_as_many_values_as_its_folder_says(folder, tmp_path):
+    bert_folder(tmp_path / "body", "BertForMaskedLM")
+    model = sentence_transformers.SparseEncoder(str(tmp_path / "body"), device="cpu", max_active_dims=4)
+    model.save(str(folder), create_model_card=False)
+    assert_close(convert(folder).passed().only_output(**encoded()), model.encode(TEXTS).to_dense(), 1e-4)
+
+
+def test_a_sentence_transformers_routes_and_prompts_are_named(folder, tmp_path):
+    bert_folder(tmp_path / "body", "BertModel")
+    router = modules.Router.for_query_document([modules.Dense(16, 6)], [modules.Dense(16, 6)])
+    parts = [modules.Transformer(str(tmp_path / "body")), modules.Pooling(16), router]
+    model = sentence_transformers.SentenceTransformer(modules=parts, device="cpu", prompts={"query": "find: "})
+    model.save(str(folder), create_model_card=False)
+    result = convert(folder).passed()
+    (warning,) = result.report.warnings
+    assert ("the routes query, document" in warning, "'find: ' for query" in result.said) == (True, True)
+    assert_close(result.run(**encoded())["sentence_embedding"], model.encode(TEXTS), 1e-4)
+
+
+def test_a_cross_encoder_brings_its_labels(folder, tmp_path):
+    bert_folder(tmp_path / "body")
+    sentence_transformers.CrossEncoder(str(tmp_path / "body"), device="cpu").save(str(folder), create_model_card=False)
+    assert triton_labels(convert(folder).passed()) == list(LABELS.values())
+
+
+@pytest.mark.parametrize(
+    ("head", "settings", "mention"),
+    [
+        ("LlamaForSequenceClassification", {"pad_token_id": None}, "padded on the right"),
+        ("BertForSequenceClassification", {"vocab_size": 20}, "and the model only 20"),
+    ],
+)
+def test_text_that_the_model_would_mistreat_gets_a_warning(folder, head, settings, mention):
+    bert_folder(folder, head, **settings)
+    report = convert(folder).passed().report
+    (warning,) = report.warnings
+    assert (mention in warning, shapes(report)["input_ids"]) == (True, ["batch", "sequence"])
+
+
+def test_weights_that_were_saved_from_inside_a_wrapper_are_refused_by_that_cause(folder):
+    weights = bert_folder(folder).state_dict()
+    save_file({f"_orig_mod.{name}": tensor for name, tensor in weights.items()}, folder / "model.safetensors")
+    convert(folder).failed("corrupt_model", "torch.compile")
+
+
+def test_a_processor_is_not_used_for_channels_that_no_picture_has(folder):
+    tiny_model("ViTForImageClassification", num_hidden_layers=1, num_channels=4).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    assert shapes(inspected(folder)) == {"pixel_values": ["batch", 4, 32, 32]}
+
+
+@pytest.mark.parametrize(
+    ("name", "trained", "loaded", "mention"),
+    [
+        ("test_resnet", {"num_classes": 3}, {"num_classes": 5}, "fc.weight is [3,"),
+        ("test_vit", {"img_size": 64}, {}, "pos_embed is [1, 17,"),
+    ],
+)
+def test_weights_that_timm_would_redraw_or_resample_are_refused(folder, name, trained, loaded, mention):
+    timm.models._hub.save_for_hf(timm.create_model(name, **trained), folder, safe_serialization=True)
+    edit_json(folder / "config.json", model_args=loaded)
+    convert(folder).failed("corrupt_model", mention)
+
+
+def test_a_pooling_that_timms_loader_ignores_gets_a_warning(folder):
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet", global_pool="max"), folder, safe_serialization=True)
+    assert inspected(folder).warnings == []
+    edit_json(folder / "config.json", model_args={})
+    (warning,) = inspected(folder).warnings
+    assert "has 'max' as `global_pool`" in warning
+
+
 def test_a_timm_folder_takes_any_picture_size_and_brings_its_labels(folder):
     model = with_lively_weights(timm.create_model("test_resnet", num_classes=3))
     timm.models._hub.save_for_hf(

@@ -82,9 +82,9 @@ class Folder:
             _link(self.path / name, file)
         self.mark_as_read(*chosen.values())
         self.weights = [file for file in chosen.values() if file.kind in TORCH_WEIGHTS]
-        context.findings.record(
-            *_about_unused(self.weights, {n: f for n, f in rivals.items() if f not in chosen.values()})
-        )
+        inside = {name: file for name, file in self.files.items() if "/" in name and file.kind in TORCH_WEIGHTS}
+        unused = {name: file for name, file in (rivals | inside).items() if file not in chosen.values()}
+        context.findings.record(*_about_unused(self.weights, unused))
 
     def _asked(self, asked: str, context: Context) -> dict[str, File]:
         eligible = [file for file in self.found.others if file.kind in TORCH_WEIGHTS or file.name.endswith(_INDEX)]
@@ -151,7 +151,7 @@ def _whole(weights: File) -> File:
 def _about_unused(chosen: list[File], others: dict[str, File]) -> list[Edit]:
     """Account for the files that hold no other weights. The rest get the usual warning."""
     edits = []
-    if states := [file.name for name, file in others.items() if _OF_A_TRAINER.fullmatch(name)]:
+    if states := [file.name for name, file in others.items() if _OF_A_TRAINER.fullmatch(PurePosixPath(name).name)]:
         evidence = "transformers' Trainer keeps its own state under these names."
         edits.append(Edit.inferred("unused_files", f"Did not use {listed(states)}.", evidence, states))
     twin = others.get(_SINGLE[Kind.TORCH_PICKLE])

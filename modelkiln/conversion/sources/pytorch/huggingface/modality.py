@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
+from modelkiln.contract.edits import Edit
 from modelkiln.conversion.core.original import PreparedFeed
 from modelkiln.conversion.core.tensors import Tensors
 
@@ -29,5 +30,5 @@ class Modality(Protocol):
     def trials(self, is_free: bool) -> list[PreparedFeed]:
         """The feeds to check with. The second is small, and has several rows and any padding."""
 
-    def doubts(self) -> list[str]:
-        """Warnings about what those feeds do not reach."""
+    def doubts(self) -> list[Edit]:
+        """Warnings about what those feeds do not reach, or have to avoid."""

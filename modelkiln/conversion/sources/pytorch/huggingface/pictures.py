@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from modelkiln.contract.edits import Edit
 from modelkiln.conversion.core.original import PreparedFeed
 from modelkiln.conversion.core.tensors import Array, Tensors
 
@@ -78,7 +79,7 @@ class Pictures:
         }
         return [PreparedFeed("a picture as its processor gives it", self._one), PreparedFeed("three pictures", three)]
 
-    def doubts(self) -> list[str]:
+    def doubts(self) -> list[Edit]:
         return []
 
     def _resampled(self, size: tuple[int, ...]) -> Tensors:

@@ -36,7 +36,7 @@ def modalities_of(model: Any, folder: Folder, context: Context, *, has_choices: 
         )
     if "pixel_values" in arguments:
         processor = _load(lambda: transformers.AutoImageProcessor, "image processor", _PROCESSORS, folder, context)
-        modalities.append(_pictures(model.config, arguments, processor))
+        modalities.append(_pictures(model.config, arguments, processor, context))
     if "input_values" in arguments or "input_features" in arguments:
         extractor = _load(lambda: transformers.AutoFeatureExtractor, "feature extractor", _PROCESSORS, folder, context)
         own = [name for name in arguments if name != "attention_mask" or not modalities]
@@ -70,7 +70,7 @@ def _load(auto: Callable[[], Any], what: str, files: Collection[str], folder: Fo
         return None
 
 
-def _pictures(config: Any, arguments: Collection[str], processor: Any) -> Pictures:
+def _pictures(config: Any, arguments: Collection[str], processor: Any, context: Context) -> Pictures:
     config = getattr(config, "vision_config", None) or config
     size = getattr(config, "image_size", None) or _USUAL_PICTURE
     height, width = (size, size) if isinstance(size, int) else tuple(size)[-2:]
@@ -82,7 +82,15 @@ def _pictures(config: Any, arguments: Collection[str], processor: Any) -> Pictur
             given = processor(images=[each.resize(pictures[0].size) for each in pictures], return_tensors="pt")
         return {name: given[name].numpy() for name in arguments if name in given}
 
-    return Pictures(process if processor else None, getattr(config, "num_channels", 3), (height, width))
+    channels = getattr(config, "num_channels", 3)
+    try:
+        return Pictures(process if processor and channels in (1, 3) else None, channels, (height, width))
+    except (ValueError, RuntimeError, TypeError) as error:
+        summary = f"The folder's image processor fails, so the inputs follow from the configuration: {gist(error, 200)}"
+        context.findings.record(
+            Edit.assumed("preprocessing", summary, "It refuses a picture with the model's channels.")
+        )
+        return Pictures(None, channels, (height, width))
 
 
 def _plain_extractor(model: Any) -> Any:

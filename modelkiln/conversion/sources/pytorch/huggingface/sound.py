@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.contract.edits import Edit
 from modelkiln.conversion.core.original import PreparedFeed
 from modelkiln.conversion.core.tensors import Array, Tensors
 
@@ -54,7 +55,7 @@ class Sound:
             *[PreparedFeed("a longer sound", self._feed([3.3011]))] * is_free,
         ]
 
-    def doubts(self) -> list[str]:
+    def doubts(self) -> list[Edit]:
         return []
 
     def _feed(self, seconds: Sequence[float]) -> Tensors:

@@ -1,6 +1,6 @@
 """Load a Hugging Face folder with the library that wrote it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import huggingface_hub
@@ -54,12 +54,8 @@ def load(found: FoundModel, context: Context) -> Source:
     source.original.input_facts = InputFacts(prepared=inputs.trials)
     if loaded.generates:
         source = _as_a_decoder(source, loaded, inputs.examples, context)
-    for doubt in (doubt for modality in loaded.modalities for doubt in modality.doubts()):
-        findings.record(
-            Edit.assumed(
-                "declared_shape", f"{doubt} Fix the sizes in `inputs`.", "A longer trial would take too much time."
-            )
-        )
+    findings.record(*(doubt for modality in loaded.modalities for doubt in modality.doubts()))
+    findings.record(*_about_single_rows(model.module, inputs.signature))
     findings.class_labels = _labels(loaded, results, source.original.signature.output_names)
     return replace(source, companions=companions)
 
@@ -94,6 +90,18 @@ def _load(folder: Folder, context: Context) -> Loaded:
     return (with_timm if is_timm else with_transformers).load(folder, context)  # type: ignore[no-any-return]
 
 
+def _about_single_rows(module: object, signature: Signature) -> Iterator[Edit]:
+    """The library refuses a batch where it cannot find the end of a padded row. A freed batch has that fault."""
+    ids = next((spec.shape for spec in signature.inputs if spec.name == "input_ids"), None)
+    if ids and ids[0] == 1:
+        summary = (
+            f"The library runs {type(module).__name__} on only one row at a time, as it does a decoder's classifier "
+            "whose config.json lacks `pad_token_id`. A row that is padded on the right may get the scores of its "
+            "padding. Do not pad so, or set `pad_token_id` and convert it again."
+        )
+        yield Edit.assumed("preprocessing", summary, "It refuses a batch of two.")
+
+
 def _refuse_other_sizes(signature: Signature, context: Context) -> None:
     own = {spec.name: spec.shape or [] for spec in signature.inputs}
     for name, entry in asked_inputs(signature.inputs, context.options).items():
@@ -122,9 +130,10 @@ def _outputs_without_weights(loaded: Loaded, results: Tensors, context: Context)
 
 
 def _labels(loaded: Loaded, results: Tensors, outputs: Collection[str]) -> dict[str, list[str]]:
-    """The labels of `logits`, where its last axis has the classes. Triton takes one on each line."""
+    """The labels of the scores, where their last axis has the classes. Triton takes one on each line."""
     labels = [" ".join(label.split()) for label in loaded.labels]
-    if not labels or "logits" not in outputs or results["logits"].ndim > 3:
+    name = "logits" if "logits" in results else "scores"
+    if not labels or name not in outputs or not 1 < results[name].ndim <= 3:
         return {}
-    labels += [_NO_OBJECT] * ("pred_boxes" in results and results["logits"].shape[-1] == len(labels) + 1)
-    return {"logits": labels} if results["logits"].shape[-1] == len(labels) else {}
+    labels += [_NO_OBJECT] * ("pred_boxes" in results and results[name].shape[-1] == len(labels) + 1)
+    return {name: labels} if results[name].shape[-1] == len(labels) else {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist
 from modelkiln.conversion.core.original import PreparedFeed
 from modelkiln.conversion.core.tensors import Tensors
@@ -92,10 +93,21 @@ class Text:
             PreparedFeed(f"long {kind}", self._feed([longest, *[longest // 3] * (0 < self._window < _LONG)])),
         ]
 
-    def doubts(self) -> list[str]:
+    def doubts(self) -> list[Edit]:
+        edits, rows = [], self._setting("vocab_size")
         if self._limit <= self._window < (self._positions or self._window + 1) - self._reserved:
-            return [f"The attention window has {self._window} tokens, and no trial is longer than {self._limit}."]
-        return []
+            summary = (
+                f"The attention window has {self._window} tokens, and no trial is longer than {self._limit}. "
+                "Fix the sizes in `inputs`."
+            )
+            edits.append(Edit.assumed("declared_shape", summary, "A longer trial would take too much time."))
+        if self._tokenizer and rows and len(self._tokenizer) > rows:
+            summary = (
+                f"The tokenizer has {len(self._tokenizer):,} tokens, and the model only {rows:,}, so it fails on text "
+                "with any of the others. Check that they belong together; added tokens need resize_token_embeddings()."
+            )
+            edits.append(Edit.assumed("preprocessing", summary, "The trials have other ids in their place."))
+        return edits
 
     def _feed(
         self,
@@ -126,9 +138,11 @@ class Text:
         words = list(islice(cycle(_WORDS), start, start + length))
         texts = [" ".join(words[: length // 2]), " ".join(words[length // 2 :])] if in_pairs else [" ".join(words)]
         row = self._encoded(texts, max(length, self._tokenizer.num_special_tokens_to_add(in_pairs) + len(texts)))
-        if is_drawn:
-            ids = np.array(row["input_ids"])
-            row["input_ids"] = np.where(np.isin(ids, self._tokenizer.all_special_ids), ids, self._ids(len(ids)))
+        ids = np.array(row["input_ids"])
+        is_kept = ids < (self._setting("vocab_size") or np.inf)
+        is_kept &= np.isin(ids, self._tokenizer.all_special_ids) | (not is_drawn)
+        if is_drawn or not is_kept.all():
+            row["input_ids"] = np.where(is_kept, ids, self._ids(len(ids)))
         return row
 
     def _encoded(self, texts: list[str], length: int | None) -> dict[str, Any]:

@@ -23,6 +23,8 @@ _RESULTS = {
     "CrossEncoder": ("scores",),
 }
 _WITHOUT_FILES = ("Normalize",)
+_NO_LIMIT = 2**31  # A tokenizer without a limit states a far larger one.
+_SETTINGS_SAY_SO = "The folder's settings say so."
 
 
 def body_of(folder: Folder) -> Folder:
@@ -48,15 +50,24 @@ def load(folder: Folder, context: Context) -> Loaded:
         _, missing, left_over = with_transformers.from_pretrained(type(inner), body, may_run_code)
     with_transformers.spoil(inner, missing)
     findings.record(*with_transformers.about_left_over(inner, left_over, is_asked=False), *_decisions(model, body))
-    width = getattr(model, "truncate_dim", None)
+    width, most_active = getattr(model, "truncate_dim", None), getattr(model, "max_active_dims", None)
 
     def call(model: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         features = model(dict(tensors))
-        results = {name: features[name] for name in _RESULTS[kind]}
-        return results | ({"sentence_embedding": results["sentence_embedding"][:, :width]} if width else {})
+        main, *others = _RESULTS[kind]
+        result = features[main][:, :width] if width else features[main]
+        result = _largest_of(result, most_active) if most_active else result
+        return {main: result} | {name: features[name] for name in others if name in features}
 
     text = Text(inner.config, arguments_of(inner), model.tokenizer, longest=model.max_seq_length)
-    return Loaded(EagerModel(model, call), [text], body, missing=missing)
+    labels = with_transformers.labels_of(inner.config) if kind == "CrossEncoder" else []
+    return Loaded(EagerModel(model, call), [text], body, labels, missing)
+
+
+def _largest_of(rows: torch.Tensor, count: int) -> torch.Tensor:
+    """Each row with only so many values left, as encode() leaves it."""
+    places = rows.abs().topk(min(count, int(rows.shape[-1]))).indices
+    return torch.zeros_like(rows).scatter(-1, places, rows.gather(-1, places))
 
 
 def _modules(folder: Folder) -> list[tuple[str, str]]:
@@ -81,7 +92,9 @@ def _examine_modules(folder: Folder, context: Context) -> None:
         hint = "Upload the folder as a zip, which keeps its subfolders; with curl, give each file its `;filename=`."
         raise ModelkilnError("missing_files", message, hint)
     activations = [
-        str(part.read(CONFIG).get("activation_function", "torch.")) for part in parts[1:] if part.path != folder.path
+        str(part.read(CONFIG).get("activation_function", "torch."))
+        for name, part in zip(names[1:], parts[1:], strict=True)
+        if part.path != folder.path and name != "SpladePooling"  # Its activation is one of two fixed words.
     ]
     foreign = [kind for kind, _ in modules if not kind.startswith("sentence_transformers.")]
     foreign += [name for name in activations if not name.startswith("torch.")]
@@ -95,23 +108,50 @@ def _examine_modules(folder: Folder, context: Context) -> None:
     for name, part in zip(names, parts, strict=True):
         if name == "Dense":
             part.choose_weights(context)
+        elif part.path != parts[0].path and part.path != folder.path:
+            part.mark_as_read(*(file for own, file in part.files.items() if own.endswith("model.safetensors")))
 
 
 def _decisions(model: Any, body: Folder) -> Iterator[Edit]:
     names = [type(module).__name__ for module in model]
     yield Edit.inferred("head", f"Converted the modules {listed(names)}.", "modules.json lists them.", names)
-    steps = [f"cut each text at {model.max_seq_length} tokens"]
+    steps = [f"cut each text at {model.max_seq_length} tokens"] * (0 < (model.max_seq_length or 0) < _NO_LIMIT)
     steps += ["convert it to lower case"] * bool(body.read("sentence_bert_config.json").get("do_lower_case"))
     steps += [f"put {prompt!r} before it"] if (prompt := model.prompts.get(model.default_prompt_name)) else []
-    yield Edit.inferred(
-        "preprocessing", f"To match the library, {' and '.join(steps)}.", "The folder's settings say so."
-    )
+    steps += ["pad on the left"] * (getattr(model.tokenizer, "padding_side", None) == "left")
+    if steps:
+        yield Edit.inferred("preprocessing", f"To match the library, {' and '.join(steps)}.", _SETTINGS_SAY_SO)
+    if prompts := [f"{text!r} for {name}" for name, text in model.prompts.items() if text and text != prompt]:
+        summary = f"The folder has prompts, which you put before a text yourself: {listed(prompts)}."
+        yield Edit.inferred("preprocessing", summary, _SETTINGS_SAY_SO)
+    yield from _doubts(model)
+    if type(activation := getattr(model, "activation_fn", None)).__name__ not in ("NoneType", "Identity"):
+        summary = f"The library's predict() applies {type(activation).__name__} to the scores, and the result does not."
+        yield Edit.inferred("preprocessing", summary, "The activation is not one of the model's modules.")
+
+
+def _doubts(model: Any) -> Iterator[Edit]:
+    """Warnings of what the library can do with the folder, and the result with its tokenizer does not."""
+    if "message" in getattr(model[0], "modality_config", ()):
+        summary = (
+            "The library puts each text into the tokenizer's chat template, and the result takes the ids of that. "
+            "Make its inputs with the library's preprocess(), and not with the tokenizer alone."
+        )
+        yield Edit.assumed("preprocessing", summary, _SETTINGS_SAY_SO)
+    if "pixel_values" in arguments_of(model.transformers_model):
+        summary = (
+            "The model also takes pictures, and the result embeds only text. Name a `task` to convert both towers."
+        )
+        yield Edit.assumed("head", summary, "The library embeds one kind of input in each call.")
+    for router in (module for module in model if len(getattr(module, "sub_modules", ())) > 1):
+        summary = (
+            f"The model has the routes {listed(router.sub_modules)}, and the result takes only the one that encode() "
+            "takes. For another, make it the `default_route` in router_config.json and convert the folder again."
+        )
+        yield Edit.assumed("head", summary, "No input says which route a text is for.")
     if any(getattr(module, "include_prompt", True) is False for module in model):
         summary = (
             "The library leaves a prompt's tokens out of the pooling, and the result pools every token of its mask. "
             "With a prompt, pool token_embeddings yourself."
         )
         yield Edit.assumed("preprocessing", summary, "No input says how long the prompt is.")
-    if type(activation := getattr(model, "activation_fn", None)).__name__ not in ("NoneType", "Identity"):
-        summary = f"The library's predict() applies {type(activation).__name__} to the scores, and the result does not."
-        yield Edit.inferred("preprocessing", summary, "The activation is not one of the model's modules.")

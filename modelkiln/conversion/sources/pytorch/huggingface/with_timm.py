@@ -1,12 +1,12 @@
 """Load a timm folder, whose configuration names an architecture and no class."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from modelkiln.contract.edits import Edit
-from modelkiln.contract.errors import ModelkilnError
+from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
 from modelkiln.conversion.sources.pytorch.huggingface import heads
@@ -28,10 +28,12 @@ def load(folder: Folder, context: Context) -> Loaded:
     if not timm.is_model(name):
         message = f"timm {timm.__version__} has no architecture called {name}."
         raise ModelkilnError("unsupported_op", message, "Install a newer timm where jobs run.")
-    with loading(folder, "timm"):  # It refuses weights that are missing or left over.
+    with loading(folder, "timm"):
         model = timm.create_model(f"local-dir:{folder.path}", pretrained=True).eval()
         settings = timm.data.resolve_model_data_config(model)
         transform = timm.data.create_transform(**settings)
+        _refuse_adapted_weights(timm, model, folder, config)
+    context.findings.record(*_about_the_pooling(model, config))
     classifies = bool(model.num_classes) and task in (None, _CLASSIFICATION)
     summary = f"Converted timm's {name}, {'with' if classifies else 'without'} a classifier."
     context.findings.record(Edit.inferred("head", summary, "The configuration names it.", [name]))
@@ -55,6 +57,35 @@ def load(folder: Folder, context: Context) -> Loaded:
     channels, height, width = settings["input_size"]
     pictures = Pictures(process if channels in (1, 3) else None, channels, (height, width))
     return Loaded(EagerModel(model, call), [pictures], folder, _labels(timm, model))
+
+
+def _refuse_adapted_weights(timm: Any, model: Any, folder: Folder, config: Mapping[str, Any]) -> None:
+    """timm refuses weights that are missing, but fits others to the model: it resamples them, or draws a new head."""
+    path = next(path for name in ("model.safetensors", "pytorch_model.bin") if (path := folder.path / name).exists())
+    saved, own = timm.models.load_state_dict(str(path)), model.state_dict()
+    misfits = [
+        f"{name} is {list(saved[name].shape)} and not {list(tensor.shape)}"
+        for name, tensor in own.items()
+        if name in saved and saved[name].numel() != tensor.numel() and not model.pretrained_cfg.get("label_offset")
+    ]
+    if model.num_classes and (classes := config.get("num_classes", model.num_classes)) != model.num_classes:
+        misfits.append(f"they are for {classes} classes and not {model.num_classes}")
+    if misfits:
+        message = f"The weights do not fit the configuration, and timm would change them: {listed(misfits, limit=4)}."
+        hint = 'Put the arguments that built the model into config.json, as in "model_args": {"img_size": 384}.'
+        raise ModelkilnError("corrupt_model", message, hint)
+
+
+def _about_the_pooling(model: Any, config: Mapping[str, Any]) -> Iterator[Edit]:
+    """Older releases of timm recorded the pooling only where its loader does not look."""
+    pools = (part.global_pool for part in (model, getattr(model, "head", None)) if hasattr(part, "global_pool"))  # type: ignore[union-attr]
+    built = [kind for pool in pools if isinstance(kind := getattr(pool, "pool_type", pool), str)]
+    if built and (stated := config.get("global_pool")) and stated not in built:
+        summary = (
+            f"config.json has {stated!r} as `global_pool`, but timm loads the model with {built[0]!r}, and so does the "
+            "result. If it was trained with the first, add `global_pool` to `model_args` in that file."
+        )
+        yield Edit.assumed("head", summary, "timm builds a model only from `model_args`.")
 
 
 def _labels(timm: Any, model: Any) -> list[str]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ def load(folder: Folder, context: Context) -> Loaded:
     modalities = modalities_of(model, folder, context, has_choices="MultipleChoice" in name)
     optional = ["pooler_output"] if whole.base_model is whole else []
     generates = model is whole and whole.can_generate()
-    return Loaded(EagerModel(model, call), modalities, folder, _labels(whole.config), missing, optional, generates)
+    return Loaded(EagerModel(model, call), modalities, folder, labels_of(whole.config), missing, optional, generates)
 
 
 def examine(folder: Folder, may_run_code: bool) -> Iterator[Edit]:
@@ -95,7 +95,16 @@ def from_pretrained(maker: Any, folder: Folder, may_run_code: bool) -> tuple[Any
         raise ModelkilnError("corrupt_model", message, "Upload the config.json that was saved with these weights.")
     # A batch norm counts its training steps, and the frozen kind that detectors use has no place for that count.
     left_over = [name for name in sorted(info["unexpected_keys"]) if not name.endswith(".num_batches_tracked")]
+    _refuse_a_wrappers_prefix(info["missing_keys"], left_over)
     return model.eval(), spoil(model, sorted(info["missing_keys"])), left_over
+
+
+def _refuse_a_wrappers_prefix(missing: Collection[str], left_over: Sequence[str]) -> None:
+    for prefix, wrapper in (("_orig_mod.", "torch.compile"), ("module.", "DataParallel")):
+        if missing and left_over and all(name.startswith(prefix) for name in left_over):
+            message = f"The weights' names begin with {prefix!r}, since they were saved from inside {wrapper}."
+            hint = f"Call save_pretrained() on `model.{prefix[:-1]}`, or take that prefix off each name."
+            raise ModelkilnError("corrupt_model", message, hint)
 
 
 def spoil(model: torch.nn.Module, missing: Sequence[str]) -> list[str]:
@@ -149,7 +158,7 @@ def _return_names(config: Any) -> None:
             _return_names(inner)
 
 
-def _labels(config: Any) -> list[str]:
+def labels_of(config: Any) -> list[str]:
     names = getattr(config, "id2label", None) or {}
     is_whole = set(names) == set(range(len(names)))
     labels = [str(names[number]) for number in range(len(names))] if is_whole else []
