@@ -37,11 +37,43 @@ def test_a_module_of_a_class_that_is_not_installed_converts_and_stays_in_trainin
     assert_close(actual, model.eval()(torch.tensor(X), torch.tensor(mask))["scores"][:2].detach())
 
 
-def converted(model, tmp_path, samples=None):
+def test_a_module_with_a_weight_norm_takes_samples_that_skip_an_argument(tmp_path):
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dense = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4))
+
+        def forward(self, x, mask=None, offset=0):
+            return self.dense(x) + offset
+
+    model, x = Net(), torch.tensor(X)
+    result = modelkiln.convert(model, tmp_path, samples=(x.bfloat16(), None, x))
+    (actual,) = onnxruntime.InferenceSession(result.path).run(None, {"x": X, "offset": 2 * X})
+    assert_close(actual, model(x, offset=2 * x).detach())
+
+
+def test_what_a_copy_of_a_module_would_lose_is_refused(tmp_path, monkeypatch):
+    model = torch.nn.Sequential(torch.nn.GELU())
+    monkeypatch.setattr(torch.nn.Module, "summary", lambda module: "", raising=False)
+    with pytest.raises(modelkiln.ModelkilnError, match="holds several tensors"):
+        modelkiln.convert(model, tmp_path, samples=((X, X),))
+    monkeypatch.setattr(torch.nn.GELU, "forward", lambda module, x: x * x.sigmoid())
+    with pytest.raises(modelkiln.ModelkilnError, match=r"replaced GELU\.forward,"):
+        modelkiln.convert(model, tmp_path, samples=X)
+
+
+def converted(model, tmp_path, samples=None, **options):
     """The file that `convert` would upload, converted in this process."""
     file = samples is not None and live.save_samples(samples, model, tmp_path / "samples.npz")
-    path, _ = live.save_model(model, file or None, isinstance(samples, dict), modelkiln.Options(), tmp_path / "model")
-    return convert(path, dict(np.load(file)) if file else None).passed()
+    asked = modelkiln.Options.model_validate(options)
+    path, _ = live.save_model(model, file or None, isinstance(samples, dict), asked, tmp_path / "model")
+    return convert(path, dict(np.load(file)) if file else None, **options).passed()
+
+
+def test_a_scripted_module_needs_no_code(tmp_path):
+    model = torch.jit.script(torch.nn.Linear(4, 2))
+    result = converted(model, tmp_path, inputs="input[batch,4]")
+    assert_close(result.only_output(X), model(torch.tensor(X)).detach())
 
 
 @pytest.mark.parametrize("keras", [keras, tf_keras], ids=["keras3", "keras2"])
@@ -64,6 +96,39 @@ def test_a_subclassed_keras_model_takes_its_inputs_from_the_samples(tmp_path):
     (model := Sum())({"one": X, "other": X})
     result = converted(model, tmp_path, {"one": X, "other": X.astype(np.float64)})
     assert_close(result.only_output(one=X, other=X + 1), -X - 2)
+
+
+def test_a_subclassed_keras_model_may_have_several_arguments_nested_results_and_no_samples(tmp_path):
+    class Pair(keras.Model):
+        def call(self, x, y):
+            return {"both": (x - y, x * y)}
+
+    (model := Pair())(X, X)
+    results = converted(model, tmp_path, inputs="y[batch,4],x[batch,4]").run(x=X, y=X + 1)
+    assert_close(results["both_0"], model(X, X + 1)["both"][0])
+
+
+@pytest.mark.parametrize("keras", [keras, tf_keras], ids=["keras3", "keras2"])
+@pytest.mark.parametrize("samples", [None, noise(2, 5, 4)], ids=["alone", "with samples"])
+def test_keras_code_that_computes_otherwise_in_a_graph_is_refused(tmp_path, keras, samples):
+    mean = keras.layers.Lambda(lambda x: tf.reduce_sum(x, 1) / (x.shape[1] or 1))
+    with pytest.raises(modelkiln.ModelkilnError, match="As a graph"):
+        converted(keras.Sequential([keras.Input((None, 4)), mean]), tmp_path, samples)
+
+
+@pytest.mark.parametrize("keras", [keras, tf_keras], ids=["keras3", "keras2"])
+def test_a_keras_model_keeps_its_attributes_and_its_state(tmp_path, keras):
+    class Attention(keras.layers.Layer):
+        def call(self, x):
+            self.scores = tf.nn.softmax(x)
+            return self.scores * x
+
+    recurrent, attention = keras.layers.GRU(2, stateful=True), Attention()
+    (model := keras.Sequential([keras.Input((3, 4), batch_size=1), recurrent, attention]))(X[None])
+    scores, state = attention.scores, recurrent.states[0].numpy()
+    live.save_model(model, None, False, modelkiln.Options(), tmp_path / "model")
+    assert attention.scores is scores
+    assert state.any() and np.array_equal(recurrent.states[0].numpy(), state)
 
 
 def test_a_config_json_that_is_not_ours_is_not_overwritten(tmp_path):
