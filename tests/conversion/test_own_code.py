@@ -42,6 +42,7 @@ def unhosted(monkeypatch, tmp_path):
     yield
     for name in [name for name, module in sys.modules.items() if str(tmp_path) in str(vars(module).get("__file__"))]:
         del sys.modules[name]
+    sys.modules.pop("nets", None)  # A package without __init__.py has no file.
 
 
 @pytest.fixture
@@ -83,6 +84,7 @@ SAVED = {
     "old format": lambda model, path: torch.save(model.state_dict(), path, _use_new_zipfile_serialization=False),
     "safetensors": lambda model, path: save_model(model, path),
     "compiled and parallel": lambda model, path: torch.save(prefixed("module._orig_mod.", model), path),
+    "list": lambda model, path: torch.save([model.state_dict(), {"rate": 0.1}, 3], path),
     "training checkpoint": lambda model, path: torch.save(
         {
             "args": argparse.Namespace(rate=0.1),
@@ -111,6 +113,108 @@ def test_a_checkpoints_hyperparameters_build_the_one_class_that_fits(upload):
     )
     result = convert(upload, {"x": X.astype(np.float64)}, code=True).passed()
     assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
+
+
+def test_a_class_that_fits_only_some_of_the_weights_is_not_taken_for_the_model(upload):
+    whole = """
+class Whole(nn.Module):
+    def __init__(self, classes):
+        super().__init__()
+        self.net, self.head = Net(), nn.Linear(5, classes)
+
+    def forward(self, x):
+        return self.head(self.net(x))
+"""
+    torch.save(defined(upload, NET + whole).Whole(3).state_dict(), upload / "weights.pt")
+    convert(upload, code=True, inputs="x[2,4]").failed("needs_options", "Without arguments, model.py:Whole")
+    (warning,) = convert(upload, code="model.py:Net", inputs="x[2,4]").passed().report.warnings
+    assert "no place for head.weight" in warning
+
+
+SLOPED = """
+class Base(nn.Module):
+    def __init__(self, slope=0.01):
+        super().__init__()
+        self.slope = slope
+
+class Net(Base):
+    def __init__(self, settings=None, **others):
+        super().__init__(**(settings or others))
+        self.dense = nn.Linear(4, 8)
+
+    def forward(self, x):
+        return nn.functional.leaky_relu(self.dense(x), self.slope)
+"""
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"hyper_parameters": {"slope": 0.5}},
+        {"hyper_parameters": argparse.Namespace(slope=0.5)},
+        {"hyper_parameters": {"slope": 0.5}, "hparams_name": "settings"},
+    ],
+)
+def test_hyperparameters_reach_the_class_in_each_form_that_lightning_saves(upload, saved):
+    model = defined(upload, SLOPED).Net(slope=0.5)
+    torch.save({"state_dict": model.state_dict(), **saved}, upload / "last.ckpt")
+    result = convert(upload, code="model.py:Net", inputs="x[batch,4]", validation={"strict": True}).passed()
+    assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
+
+
+@pytest.mark.parametrize("saved", [{"args": argparse.Namespace(slope=0.5, rate=1)}, {"slope": 0.5}])
+def test_another_setting_under_an_arguments_name_gets_a_warning_until_code_gives_it(upload, saved):
+    torch.save({"model": defined(upload, SLOPED).Net(slope=0.5).state_dict(), **saved}, upload / "last.pt")
+    (warning,) = convert(upload, code="model.py:Net", inputs="x[2,4]").passed().report.warnings
+    assert "records slope=0.5," in warning
+    assert convert(upload, code="model.py:Net(slope=0.5)", inputs="x[2,4]").passed().report.warnings == []
+
+
+def test_so_does_a_whole_configuration(upload):
+    torch.save({"model": defined(upload, SLOPED).Net().state_dict(), "settings": {"slope": 0.5}}, upload / "last.pt")
+    (warning,) = convert(upload, code="model.py:Net", inputs="x[2,4]").passed().report.warnings
+    assert "records settings={'slope': 0.5}" in warning
+
+
+def test_extra_state_is_loaded_and_may_not_be_missing(upload):
+    extra = """
+    def get_extra_state(self):
+        return {"slope": self.slope}
+
+    def set_extra_state(self, state):
+        self.slope = state["slope"]
+"""
+    model = defined(upload, SLOPED + extra).Net(slope=0.5)
+    torch.save(prefixed("module.", model), upload / "weights.pt")
+    result = convert(upload, code="model.py:Net", inputs="x[batch,4]").passed()
+    assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
+    torch.save(dict(model.named_parameters()), upload / "weights.pt")
+    convert(upload, code="model.py:Net", inputs="x[batch,4]").failed("missing_files", "_extra_state")
+
+
+@pytest.mark.parametrize(
+    ("saved", "built"),
+    [
+        ("nn.Linear(4, 3)", "nn.LazyLinear(3)"),
+        ("nn.utils.weight_norm(nn.Linear(4, 3))", "nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))"),
+    ],
+)
+def test_weights_load_wherever_pytorch_would_load_them(upload, saved, built):
+    expected = with_forward(upload, "return self.dense(x)", f"self.dense = {saved}")
+    (upload / "model.py").write_text((upload / "model.py").read_text().replace(saved, built))
+    assert_close(convert(upload, code=True, inputs="x[batch,4]").passed().only_output(X), expected(X))
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_lost"),
+    [("MIX = torch.randn(4, 4)", True), ("unused = torch.randn(4)\nMIX = torch.eye(4)", False)],
+)
+def test_values_that_the_code_draws_as_it_is_imported_are_refused_if_they_matter(upload, ending, is_lost):
+    with_forward(upload, "return x @ MIX * self.w")
+    with (upload / "model.py").open("a") as file:
+        file.write(ending)
+    result = convert(upload, code="model.py:Net", inputs="x[batch,4]", validation={"strict": True})
+    result.failed("missing_files", "is imported") if is_lost else result.passed()
 
 
 def test_weights_that_do_not_fit_are_named_and_arguments_cure_it(upload):
@@ -156,6 +260,17 @@ def test_code_in_a_package_imports_its_neighbours_and_opens_its_own_files(upload
     result = convert(upload, code="nets/types.py:make", inputs="x[batch,4]").passed()
     assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
     assert "nets/parts.py" in result.report.provenance.sources
+
+
+def test_a_package_needs_no_init_file_and_runs_from_the_folder_above(upload):
+    model = trained(defined(upload, NET, "nets/parts.py").Net(3))
+    (upload / "width.txt").write_text("3")
+    (upload / "nets/make.py").write_text(
+        "from .parts import Net\ndef make(): return Net(int(open('width.txt').read()))"
+    )
+    torch.save(model.state_dict(), upload / "weights.pt")
+    result = convert(upload, code="nets/make.py:make", inputs="x[batch,4]").passed()
+    assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
 
 
 @pytest.mark.parametrize(
@@ -348,6 +463,44 @@ def test_keras_layers_activations_and_namesakes_of_the_authors_own(upload, own, 
     (upload / "layers.py").write_text("")
     keras.saving.get_custom_objects().clear()
     convert(upload, code=code).failed("unsupported_op", "Gate", "Upload the Python file")
+
+
+UNSAVED = """
+import numpy as np
+
+class Mix(keras.layers.Layer):
+    def __init__(self, seed=None, **settings):
+        super().__init__(**settings)
+        self.seed, self.table = seed, np.random.default_rng(seed).random((4, 4), np.float32)
+
+    def call(self, x):
+        return keras.ops.matmul(x, self.table)
+
+class Scale(keras.layers.Layer):
+    def __init__(self, factor=1, **settings):
+        super().__init__(**settings)
+        self.factor = factor
+
+    def call(self, x):
+        return x * self.factor
+
+    def get_config(self):
+        return super().get_config()
+"""
+
+
+def test_what_a_keras_layer_has_not_saved_is_never_replaced_in_silence(upload):
+    def converted(layer):
+        keras.Sequential([keras.Input((4,)), layer]).save(upload / "model.keras")
+        return convert(upload, code="layers.py")
+
+    own = defined(upload, UNSAVED, "layers.py")
+    converted(own.Mix()).failed("missing_files", "Mix.table")
+    result = converted(seeded := own.Mix(seed=1)).passed()
+    assert_close(result.only_output(X), seeded(X))
+    assert result.report.warnings == []
+    (warning,) = converted(own.Scale(3)).passed().report.warnings
+    assert "Scale(factor=1)" in warning
 
 
 def test_a_subclassed_keras_model_takes_its_inputs_from_the_option(upload, own):

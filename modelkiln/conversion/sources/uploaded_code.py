@@ -1,6 +1,7 @@
 """Import the Python files of an upload. Only the process that hosts uploaded code does this."""
 
 import ast
+import contextlib
 import importlib.util
 import inspect
 import os
@@ -36,7 +37,8 @@ class UploadedCode:
             shutil.copyfile(file.path, path) if file in self.files else path.symlink_to(file.path.resolve())
         folder = (self.named or found.main).folder
         sys.path[:0] = [str(self._root / each) for each in (folder, *folder.parents)]
-        os.chdir(self._root / folder)
+        top = self._top_of(self._root / self.named.name) if self.named else self._root / folder
+        os.chdir(top if top.is_relative_to(self._root) else self._root)
 
     def _file_called(self, typed: str) -> File:
         if not self.files:
@@ -57,7 +59,7 @@ class UploadedCode:
 
     def _import(self, path: Path) -> ModuleType:
         """Import a file under the name that its own package gives it, or under another if a library has that."""
-        top = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+        top = self._top_of(path)
         if str(top) not in sys.path:
             sys.path.insert(0, str(top))
         name = ".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__")
@@ -69,8 +71,35 @@ class UploadedCode:
         spec.loader.exec_module(module)
         return module
 
+    def _top_of(self, path: Path) -> Path:
+        """The folder that holds a file's package, from which its author ran it. A package may lack __init__.py."""
+        levels = [node.level for node in _statements_in(path) if isinstance(node, ast.ImportFrom)]
+        inside = [folder for folder in path.parents if folder.is_relative_to(self._root)]
+        start = min(max(levels, default=0), len(inside) - 1)
+        return next(folder for folder in list(path.parents)[start:] if not (folder / "__init__.py").exists())
+
+    @contextlib.contextmanager
+    def imported_afresh(self) -> Iterator[None]:
+        """Meanwhile, each of the upload's files runs again when it is asked for."""
+        earlier, own, self._modules = self._in_python(), self._modules, {}
+        for name in earlier:
+            del sys.modules[name]
+        try:
+            yield
+        finally:
+            sys.modules.update(earlier)
+            self._modules = own
+
+    def _in_python(self) -> dict[str, ModuleType]:
+        """The upload's modules that have been imported, by their names."""
+        paths = {str(self._root / file.name) for file in self.files}
+        modules = list(sys.modules.items())
+        return {
+            name: each for name, each in modules if type(each) is ModuleType and vars(each).get("__file__") in paths
+        }
+
     def _imported(self) -> list[File]:
-        paths = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType}
+        paths = {module.__file__ for module in self._in_python().values()}
         return [file for file in self.files if str(self._root / file.name) in paths]
 
     @cached_property
@@ -127,12 +156,15 @@ def python_files(found: FoundModel) -> list[File]:
     return [file for file in found.others if file.name.endswith(".py")]
 
 
-def _definitions_in(file: File) -> Iterator[ast.ClassDef | ast.FunctionDef]:
+def _statements_in(path: Path) -> list[ast.stmt]:
     try:
-        body = ast.parse(file.path.read_bytes()).body
+        return ast.parse(path.read_bytes()).body
     except (SyntaxError, ValueError):  # It is reported if the file is imported, and need not be the model's.
-        body = []
-    return (node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef))
+        return []
+
+
+def _definitions_in(file: File) -> Iterator[ast.ClassDef | ast.FunctionDef]:
+    return (node for node in _statements_in(file.path) if isinstance(node, ast.ClassDef | ast.FunctionDef))
 
 
 def causes_of(error: BaseException) -> list[BaseException]:

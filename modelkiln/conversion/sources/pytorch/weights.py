@@ -25,7 +25,7 @@ def other_weights(found: FoundModel, program: Program, context: Context) -> Weig
 
     @functools.lru_cache(1)
     def fitting(file: File) -> dict[str, Weights]:
-        renamed = {place: _under_own_names(weights, program) for place, weights in state_dicts(_read(file))}
+        renamed = {place: _under_own_names(tensors_in(saved), program) for place, saved in state_dicts(_read(file))}
         return {place: weights for place, weights in renamed.items() if weights}
 
     def fit_of(file: File) -> Fit:
@@ -87,15 +87,19 @@ def _read(file: File) -> Any:
         return None
 
 
-def state_dicts(content: Any, place: str = "") -> Iterator[tuple[str, Weights]]:
-    """Each mapping of names to tensors in a checkpoint, with the keys that lead to it."""
+def state_dicts(content: Any, place: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """Each mapping with tensors in a checkpoint, and the keys that lead to it."""
     content = content.state_dict() if isinstance(content, torch.nn.Module) else content
-    if not isinstance(content, Mapping) or place.count("[") > _MOST_NESTING:
+    if not isinstance(content, Mapping | list | tuple) or place.count("[") > _MOST_NESTING:
         return
-    if tensors := {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}:
-        yield place or "its top level", tensors
-    for name, inner in content.items():
+    if isinstance(content, Mapping) and tensors_in(content):
+        yield place or "its top level", content
+    for name, inner in content.items() if isinstance(content, Mapping) else enumerate(content):
         yield from state_dicts(inner, f"{place}[{name!r}]")
+
+
+def tensors_in(saved: Mapping[Any, Any]) -> Weights:
+    return {str(name): value for name, value in saved.items() if isinstance(value, torch.Tensor)}
 
 
 def _under_own_names(weights: Weights, program: Program) -> Weights:

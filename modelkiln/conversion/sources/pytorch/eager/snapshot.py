@@ -36,6 +36,7 @@ class Snapshot:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._parts = [(f"{name}." * bool(name), part, _copied(vars(part))) for name, part in module.named_modules()]
+        self._classes = [(part, type(part)) for _, part, _ in self._parts]  # A lazy layer's first call changes its own.
         self._versions = {name: (weight, weight._version) for name, weight in module.named_parameters()}
         values = (value for _, _, saved in self._parts for value in _flat(saved).values())
         held = parts([value for value in values if isinstance(value, torch.Tensor | list | tuple)])
@@ -51,6 +52,9 @@ class Snapshot:
         for _, part, saved in self._parts:
             vars(part).clear()
             vars(part).update(_copied(saved))
+        for part, own in self._classes:
+            if type(part) is not own:
+                part.__class__ = own
         self._refill(self._contents)
 
     def restore_only(self, names: Collection[str]) -> None:

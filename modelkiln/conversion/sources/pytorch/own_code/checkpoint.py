@@ -2,7 +2,7 @@
 
 import pickle
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -11,11 +11,10 @@ import torch
 from modelkiln.contract.edits import Edit
 from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.conversion.recognise.found import File, Kind
+from modelkiln.conversion.sources.pytorch.own_code.saved_state import SavedState, saved_states
 from modelkiln.conversion.sources.pytorch.program import Weights
-from modelkiln.conversion.sources.pytorch.weights import are_same, state_dicts
+from modelkiln.conversion.sources.pytorch.weights import are_same, tensors_in
 from modelkiln.conversion.sources.uploaded_code import UploadedCode
-
-_COMPILED = "_orig_mod."  # torch.compile puts it before the names of whatever it wraps.
 
 
 def read_checkpoint(file: File, code: UploadedCode) -> Any:
@@ -54,29 +53,36 @@ def whole_module(content: Any, file: File) -> tuple[torch.nn.Module, list[Edit]]
     }
     if not modules:
         return (content, []) if isinstance(content, torch.nn.Module) else None
-    sets = {place: module.state_dict() for place, module in modules.items()}
+    sets = {place: tensors_in(module.state_dict()) for place, module in modules.items()}
     place, module = next(iter(modules.items()))
-    return module, list(_about_rivals(file, place, sets | _fitting(content, module)))
+    return module, list(_about_rivals(file, place, sets | _by_place(_fitting(content, module))))
 
 
 def fits(content: Any, module: torch.nn.Module) -> bool:
     """Whether the file has weights for all of a module, and none besides under the same prefix."""
-    return any(weights.keys() <= module.state_dict().keys() for weights in _fitting(content, module).values())
+    own = module.state_dict().keys()
+    return any(state.weights.keys() <= own for state in _fitting(content, module))
+
+
+def weights_beside(content: Any, module: torch.nn.Module) -> list[str]:
+    """The tensors that share a state_dict with a module's, and are not another set of weights for it."""
+    states = _fitting(content, module)
+    prefixes = tuple(state.prefix for state in states if state.place == states[0].place)
+    return [name for name in tensors_in(states[0].whole) if not name.startswith(prefixes)]
 
 
 def load_weights(module: torch.nn.Module, content: Any, file: File) -> list[Edit]:
     """Fill a module from the first set of weights that fits it. Nothing keeps the value that it was built with."""
-    name, sets = type(module).__name__, _fitting(content, module)
-    if not sets:
+    name, states = type(module).__name__, _fitting(content, module)
+    if not states:
         raise _misfit(module, content, file)
-    place, weights = next(iter(sets.items()))
-    left_over = module.load_state_dict(weights, strict=False).unexpected_keys
+    place, left_over = str(states[0]), [*states[0].load_into(module), *weights_beside(content, module)]
     evidence = "It has each of the module's parameters and buffers, with their shapes."
     edits = [Edit.inferred("weights_choice", f"Took the weights from {file.name}, at {place}.", evidence, [file.name])]
     if left_over:
         summary = f"{name} has no place for {listed(left_over)} in {file.name}. Check that `code` builds that model."
         edits.append(Edit.assumed("unused_weights", summary, "They are left out.", left_over))
-    return [*edits, *_about_rivals(file, place, sets)]
+    return [*edits, *_about_rivals(file, place, _by_place(states))]
 
 
 def _about_rivals(file: File, taken: str, sets: Mapping[str, Weights]) -> Iterator[Edit]:
@@ -88,30 +94,22 @@ def _about_rivals(file: File, taken: str, sets: Mapping[str, Weights]) -> Iterat
         yield Edit.assumed("weights_choice", summary, "It comes first.", [file.name])
 
 
-def _candidates(content: Any, module: torch.nn.Module) -> Iterator[tuple[str, Weights]]:
-    """Each set of weights, and each without a prefix that a wrapper such as DataParallel may have given it."""
-    first = next(iter(module.state_dict()), "")
-    for place, saved in state_dicts(content):
-        weights = {name.replace(_COMPILED, ""): tensor for name, tensor in saved.items()}
-        ends = (name.removesuffix(first) for name in weights if f".{name}".endswith(f".{first}"))
-        for prefix in sorted(
-            {"", *ends}, key=lambda each: (each != "", list(weights).index(each + first) if each else 0)
-        ):
-            own = {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
-            yield f"{place} under {prefix!r}" if prefix else place, own
+def _by_place(states: Iterable[SavedState]) -> dict[str, Weights]:
+    return {str(state): state.weights for state in states}
 
 
-def _fitting(content: Any, module: torch.nn.Module) -> dict[str, Weights]:
-    return {place: weights for place, weights in _candidates(content, module) if not any(_faults(module, weights))}
+def _fitting(content: Any, module: torch.nn.Module) -> list[SavedState]:
+    return [state for state in saved_states(content, module) if not any(_faults(module, state.entries))]
 
 
-def _faults(module: torch.nn.Module, weights: Weights) -> tuple[list[str], list[str]]:
-    """The module's tensors that these weights lack, and those that have another shape in them."""
-    own = {name: each for name, each in module.state_dict(keep_vars=True).items() if isinstance(each, torch.Tensor)}
-    given = {id(tensor) for name, tensor in own.items() if name in weights}  # A tied weight may be saved once.
-    missing = [name for name, each in own.items() if id(each) not in given and not name.endswith("num_batches_tracked")]
-    sized = {name: each for name, each in own.items() if name in weights and not torch.nn.parameter.is_lazy(each)}
-    return missing, [
+def _faults(module: torch.nn.Module, entries: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """What a module saves and these entries lack, and its tensors that have another shape in them."""
+    own, weights = module.state_dict(keep_vars=True), tensors_in(entries)
+    tensors = tensors_in(own)
+    given = {id(tensor) for name, tensor in tensors.items() if name in weights}  # A tied weight may be saved once.
+    missing = [name for name, each in own.items() if not (id(each) in given if name in tensors else name in entries)]
+    sized = {name: each for name, each in tensors.items() if name in weights and not torch.nn.parameter.is_lazy(each)}
+    return [name for name in missing if not name.endswith("num_batches_tracked")], [
         f"{name} is {list(weights[name].shape)} and not {list(tensor.shape)}"
         for name, tensor in sized.items()
         if weights[name].shape != tensor.shape
@@ -119,7 +117,7 @@ def _faults(module: torch.nn.Module, weights: Weights) -> tuple[list[str], list[
 
 
 def _misfit(module: torch.nn.Module, content: Any, file: File) -> ModelkilnError:
-    faults = [_faults(module, weights) for _, weights in _candidates(content, module)]
+    faults = [_faults(module, state.entries) for state in saved_states(content, module)]
     missing, misshapen = min(faults, key=lambda each: len(each[0]), default=_faults(module, {}))
     name = type(module).__name__
     hint = 'Build the model as it was for training. `code` can give arguments: "model.py:Net(classes=3)".'

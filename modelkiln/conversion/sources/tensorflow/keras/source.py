@@ -21,10 +21,11 @@ from modelkiln.conversion.sources.tensorflow.graph.reading.refusals import state
 from modelkiln.conversion.sources.tensorflow.graph.running.channels_last import is_channels_first
 from modelkiln.conversion.sources.tensorflow.keras import compatibility, cutting
 from modelkiln.conversion.sources.tensorflow.keras.files import Writer, read_files
-from modelkiln.conversion.sources.tensorflow.keras.loading import Loaded, load_in_order
+from modelkiln.conversion.sources.tensorflow.keras.loading import Loaded, load_in_order, load_model
 from modelkiln.conversion.sources.tensorflow.keras.own_code import own_objects, with_inputs
 from modelkiln.conversion.sources.tensorflow.keras.runner import EagerRunner, KerasOriginal, KerasRunner
 from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, Traced, call_of, trace
+from modelkiln.conversion.sources.tensorflow.keras.unsaved_values import about_unsaved_arguments, refuse_random_arrays
 from modelkiln.conversion.sources.tensorflow.keras.untouched import load_untouched
 from modelkiln.conversion.sources.tensorflow.keras.variables import SavedValues, possible_state
 from modelkiln.conversion.sources.tensorflow.keras.weights_beside import with_chosen_weights
@@ -41,6 +42,10 @@ def load(found: FoundModel, context: Context) -> Source:
         files = replace(files, own_objects=own_objects(files.architecture, keras, found, context))
     files = with_chosen_weights(files, keras, found, context)
     files, loaded = load_in_order(files, keras, found, context)
+    if files.own_objects:
+        context.findings.record(*about_unsaved_arguments(files.architecture, files.own_objects, keras))
+        unrecorded = replace(context, findings=Findings())
+        refuse_random_arrays(loaded.model, lambda: load_model(files, keras, found, unrecorded).model)
     return source_of(loaded, files.writer, keras, context, lambda: load_untouched(files, loaded, keras, context))
 
 
