@@ -108,6 +108,28 @@ def test_a_subclassed_keras_model_may_have_several_arguments_nested_results_and_
     assert_close(results["both_0"], model(X, X + 1)["both"][0])
 
 
+@pytest.mark.parametrize(
+    ("call", "given", "samples"),
+    [
+        (lambda self, x, *rest, **settings: x[0] - x[1], [X, X * X], (X, X * X)),
+        (lambda self, x, training: x[0] - x[1], [X, X * X], (X, X * X)),
+        (lambda self, x: 2 * x["x"], {"x": X}, {"x": X}),
+        (lambda self, x: 2 * x, X, {"x": X}),
+    ],
+)
+def test_a_subclassed_keras_model_gets_its_samples_in_the_form_that_it_takes(tmp_path, call, given, samples):
+    model = type("Own", (keras.Model,), {"call": call})()
+    expected = model(given, training=False)
+    assert_close(converted(model, tmp_path, samples).only_output(*tf.nest.flatten(given)), expected)
+
+
+@pytest.mark.parametrize("keras", [keras, tf_keras], ids=["keras3", "keras2"])
+def test_a_functional_keras_model_may_take_a_dictionary(tmp_path, keras):
+    inputs = {"second": keras.Input((4,), name="a"), "first": keras.Input((4,), name="z")}
+    model = keras.Model(inputs, keras.layers.Lambda(lambda pair: pair[0] - 2 * pair[1])(list(inputs.values())))
+    assert_close(converted(model, tmp_path).only_output(a=X, z=X * X), model({"second": X, "first": X * X}))
+
+
 @pytest.mark.parametrize("keras", [keras, tf_keras], ids=["keras3", "keras2"])
 @pytest.mark.parametrize("samples", [None, noise(2, 5, 4)], ids=["alone", "with samples"])
 def test_keras_code_that_computes_otherwise_in_a_graph_is_refused(tmp_path, keras, samples):

@@ -38,7 +38,7 @@ def save(model: Any, samples: Path | None, takes_a_dictionary: bool, options: Op
         return folder / "model.keras"
     arrays = dict(import_module("numpy").load(samples)) if samples else {}
     specs = _specs(model, arrays, options)
-    serve = _endpoint(model, [spec.name for spec in specs], takes_a_dictionary and not input_names(model))
+    serve = _endpoint(model, [spec.name for spec in specs], takes_a_dictionary)
     with _left_as_it_was(model):
         archive = keras.export.ExportArchive()
         archive.track(model)
@@ -82,18 +82,10 @@ def _specs(model: Any, arrays: Mapping[str, Any], options: Options) -> list[Any]
 
 def _endpoint(model: Any, names: list[str], takes_a_dictionary: bool) -> Callable[..., Any]:
     """The model as a function of its inputs in order, whose results are not nested."""
-    nest, parameters = sys.modules["tensorflow"].nest, inspect.signature(model.call).parameters
-    required = [name for name, each in parameters.items() if each.default is each.empty and name != "kwargs"]
+    nest = sys.modules["tensorflow"].nest
 
     def serve(*tensors: Any) -> Any:
-        by_name = dict(zip(names, tensors, strict=True))
-        if not input_names(model) and set(required) == set(names):
-            arguments = [by_name[name] for name in required]
-        elif len(required) == len(names) > 1:
-            arguments = list(tensors)
-        else:
-            arguments = [by_name if takes_a_dictionary else tensors[0] if len(tensors) == 1 else list(tensors)]
-        results = model(*arguments, training=False)
+        results = _called(model, dict(zip(names, tensors, strict=True)), takes_a_dictionary)
         if isinstance(results, Mapping):
             return {
                 f"{name}_{at}" if nest.is_nested(held) else name: each
@@ -104,6 +96,23 @@ def _endpoint(model: Any, names: list[str], takes_a_dictionary: bool) -> Callabl
         return dict(zip(outputs, flat, strict=True)) if len(set(outputs)) == len(flat) else flat
 
     return serve
+
+
+def _called(model: Any, tensors: dict[str, Any], takes_a_dictionary: bool) -> Any:
+    """The model's results, with the tensors in the form that its inputs have or its call() names."""
+    nest, flat = sys.modules["tensorflow"].nest, list(tensors.values())
+    if input_names(model):
+        structure = getattr(model, "input", None)
+        return model(nest.pack_sequence_as(structure, flat) if nest.is_nested(structure) else flat[0], training=False)
+    parameters = inspect.signature(model.call).parameters.values()
+    positional = (each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty)
+    required = [each.name for each in positional if each.name not in ("training", "mask") or each.name in tensors]
+    if len(required) == len(flat) > 1:
+        return model(*(map(tensors.get, required) if tensors.keys() == set(required) else flat), training=False)
+    if takes_a_dictionary and list(tensors) == required:  # The one key may name the argument, or an entry of it.
+        with contextlib.suppress(TypeError):
+            return model(flat[0], training=False)
+    return model(tensors if takes_a_dictionary else flat if flat[1:] else flat[0], training=False)
 
 
 @contextlib.contextmanager

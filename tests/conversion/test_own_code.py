@@ -113,6 +113,7 @@ def test_a_checkpoints_hyperparameters_build_the_one_class_that_fits(upload):
     )
     result = convert(upload, {"x": X.astype(np.float64)}, code=True).passed()
     assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
+    assert "given to the module that holds it as net" in result.report.warnings[0]
 
 
 def test_a_class_that_fits_only_some_of_the_weights_is_not_taken_for_the_model(upload):
@@ -162,7 +163,9 @@ def test_hyperparameters_reach_the_class_in_each_form_that_lightning_saves(uploa
     assert_close(result.only_output(X), model(torch.from_numpy(X)).detach())
 
 
-@pytest.mark.parametrize("saved", [{"args": argparse.Namespace(slope=0.5, rate=1)}, {"slope": 0.5}])
+@pytest.mark.parametrize(
+    "saved", [{"args": argparse.Namespace(slope=0.5, rate=1)}, {"slope": 0.5}, {"config": {"model": {"slope": 0.5}}}]
+)
 def test_another_setting_under_an_arguments_name_gets_a_warning_until_code_gives_it(upload, saved):
     torch.save({"model": defined(upload, SLOPED).Net(slope=0.5).state_dict(), **saved}, upload / "last.pt")
     (warning,) = convert(upload, code="model.py:Net", inputs="x[2,4]").passed().report.warnings
@@ -173,7 +176,7 @@ def test_another_setting_under_an_arguments_name_gets_a_warning_until_code_gives
 def test_so_does_a_whole_configuration(upload):
     torch.save({"model": defined(upload, SLOPED).Net().state_dict(), "settings": {"slope": 0.5}}, upload / "last.pt")
     (warning,) = convert(upload, code="model.py:Net", inputs="x[2,4]").passed().report.warnings
-    assert "records settings={'slope': 0.5}" in warning
+    assert "records settings={'slope': 0.5}," in warning
 
 
 def test_extra_state_is_loaded_and_may_not_be_missing(upload):
@@ -476,6 +479,10 @@ class Mix(keras.layers.Layer):
     def call(self, x):
         return keras.ops.matmul(x, self.table)
 
+class Unmixed(Mix):
+    def call(self, x):
+        return 2 * x
+
 class Scale(keras.layers.Layer):
     def __init__(self, factor=1, **settings):
         super().__init__(**settings)
@@ -496,6 +503,7 @@ def test_what_a_keras_layer_has_not_saved_is_never_replaced_in_silence(upload):
 
     own = defined(upload, UNSAVED, "layers.py")
     converted(own.Mix()).failed("missing_files", "Mix.table")
+    converted(own.Unmixed()).passed()
     result = converted(seeded := own.Mix(seed=1)).passed()
     assert_close(result.only_output(X), seeded(X))
     assert result.report.warnings == []

@@ -1,7 +1,8 @@
 """Build or unpickle the author's module, and give it its weights."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,15 +12,27 @@ from modelkiln.contract.errors import ModelkilnError, gist, listed
 from modelkiln.contract.report import Findings
 from modelkiln.conversion.recognise.found import File
 from modelkiln.conversion.sources.pytorch.own_code import checkpoint
-from modelkiln.conversion.sources.pytorch.own_code.hyperparameters import about_arguments, saved_arguments
+from modelkiln.conversion.sources.pytorch.own_code.hyperparameters import (
+    about_other_settings,
+    about_saved_arguments,
+    saved_arguments,
+)
 from modelkiln.conversion.sources.uploaded_code import UploadedCode
-
-_Build = Callable[[], Any]
 
 _NAME_A_BUILDER = (
     'Set `code` to what builds the model: "model.py:Net", "model.py:Net(classes=3)", or a function of no arguments.'
 )
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+@dataclass(frozen=True)
+class _Build:
+    """A way to build the module."""
+
+    call: Callable[[], Any]
+    builder: Any = None  # The class or function, unless the code holds the module itself.
+    given: Collection[str] = ()  # The arguments that the option `code` gives it.
+    saved: Mapping[str, Any] = field(default_factory=dict)  # Those that the checkpoint does.
 
 
 class ModuleMaker:
@@ -38,16 +51,22 @@ class ModuleMaker:
         if self._whole:
             module, edits = self._whole
         else:
-            self._build = self._build or (self._named if self._code.builder else self._fitting_class)(findings)
+            self._build = self._build or (self._named() if self._code.builder else self._fitting_class(findings))
             module = _built(self._build)
-            edits = checkpoint.load_weights(module, self._content, self._file)
+            loading = checkpoint.load_weights(module, self._content, self._file)
+            edits = [*self._about_arguments(self._build, module), *loading]
         findings.record(*edits, *_prepare(module := _unwrapped(module)))
         return module
 
-    def _named(self, findings: Findings) -> _Build:
+    def _about_arguments(self, build: _Build, module: torch.nn.Module) -> Iterator[Edit]:
+        if build.builder:
+            yield from about_saved_arguments(build.saved, checkpoint.prefix_of(self._content, module))
+            yield from about_other_settings(build.builder, type(module), self._content, [*build.given, *build.saved])
+
+    def _named(self) -> _Build:
         target, arguments, keywords = self._code.target()
         if isinstance(target, torch.nn.Module) or not callable(target):
-            return lambda: target
+            return _Build(lambda: target)
         signature = inspect.signature(target)
         given = signature.bind_partial(*arguments[: len(signature.parameters)]).arguments.keys() | keywords.keys()
         saved = saved_arguments(target, self._content, given)
@@ -56,8 +75,7 @@ class ModuleMaker:
         except TypeError as error:
             message = f"{self._code.builder} cannot be called: {gist(error)}."
             raise ModelkilnError("invalid_options", message, _NAME_A_BUILDER) from error
-        findings.record(*about_arguments(target, self._content, given))
-        return lambda: target(*arguments, **keywords, **saved)
+        return _Build(lambda: target(*arguments, **keywords, **saved), target, given, saved)
 
     def _fitting_class(self, findings: Findings) -> _Build:
         """The one class whose tensors are exactly the file's. One that leaves some over may be a part of the model."""
@@ -80,13 +98,13 @@ class ModuleMaker:
             suggestions = [{"code": name} for name in fitting or left_over]
             raise ModelkilnError("needs_options", message, _NAME_A_BUILDER, suggested_options=suggestions)
         chosen, evidence = classes[fitting[0]], "No other class has exactly those tensors."
-        built = Edit.inferred("code", f"Built {fitting[0]}, which the weights fit.", evidence)
-        findings.record(built, *about_arguments(chosen, content))
-        return lambda: chosen(**saved_arguments(chosen, content))
+        findings.record(Edit.inferred("code", f"Built {fitting[0]}, which the weights fit.", evidence))
+        saved = saved_arguments(chosen, content)
+        return _Build(lambda: chosen(**saved), chosen, saved=saved)
 
 
 def _built(build: _Build) -> torch.nn.Module:
-    if not isinstance(module := build(), torch.nn.Module):
+    if not isinstance(module := build.call(), torch.nn.Module):
         message = f"`code` gives a {type(module).__name__}, which is not a torch.nn.Module."
         raise ModelkilnError("invalid_options", message, _NAME_A_BUILDER)
     return _unwrapped(module)

@@ -64,6 +64,11 @@ def fits(content: Any, module: torch.nn.Module) -> bool:
     return any(state.weights.keys() <= own for state in _fitting(content, module))
 
 
+def prefix_of(content: Any, module: torch.nn.Module) -> str:
+    """What the names of a module's weights begin with in the file."""
+    return _fitting(content, module)[0].prefix
+
+
 def weights_beside(content: Any, module: torch.nn.Module) -> list[str]:
     """The tensors that share a state_dict with a module's, and are not another set of weights for it."""
     states = _fitting(content, module)

@@ -56,7 +56,7 @@ def saved_states(content: Any, module: torch.nn.Module) -> Iterator[SavedState]:
     newer = {f"{found[1]}{found[2]}_{'gv'[int(found[3])]}": found[0] for found in matches}
     for place, saved in state_dicts(content):
         whole = {_renamed(str(name).replace(_COMPILED, ""), newer): each for name, each in saved.items()}
-        metadata = getattr(saved, "_metadata", {})
+        metadata = getattr(saved, "__dict__", {}).get("_metadata") or {}
         versions = {f"{name}.".lstrip(".").replace(_COMPILED, ""): each for name, each in metadata.items()}
         prefixes = (name.removesuffix(first) for name in whole if first and f".{name}".endswith(f".{first}"))
         yield from (SavedState(place, prefix, whole, versions) for prefix in dict.fromkeys(["", *prefixes]))

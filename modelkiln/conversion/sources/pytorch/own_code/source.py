@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -48,7 +49,7 @@ def load(found: FoundModel, context: Context) -> Source:
 
 
 def _generator_states() -> bytes:
-    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state()))
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
 
 def _after_another_import(code: UploadedCode, file: File, findings: Findings) -> torch.nn.Module | None:

@@ -25,7 +25,7 @@ from modelkiln.conversion.sources.tensorflow.keras.loading import Loaded, load_i
 from modelkiln.conversion.sources.tensorflow.keras.own_code import own_objects, with_inputs
 from modelkiln.conversion.sources.tensorflow.keras.runner import EagerRunner, KerasOriginal, KerasRunner
 from modelkiln.conversion.sources.tensorflow.keras.tracing import ModelCall, Traced, call_of, trace
-from modelkiln.conversion.sources.tensorflow.keras.unsaved_values import about_unsaved_arguments, refuse_random_arrays
+from modelkiln.conversion.sources.tensorflow.keras.unsaved_values import about_unsaved_arguments, refuse_random_values
 from modelkiln.conversion.sources.tensorflow.keras.untouched import load_untouched
 from modelkiln.conversion.sources.tensorflow.keras.variables import SavedValues, possible_state
 from modelkiln.conversion.sources.tensorflow.keras.weights_beside import with_chosen_weights
@@ -45,7 +45,7 @@ def load(found: FoundModel, context: Context) -> Source:
     if files.own_objects:
         context.findings.record(*about_unsaved_arguments(files.architecture, files.own_objects, keras))
         unrecorded = replace(context, findings=Findings())
-        refuse_random_arrays(loaded.model, lambda: load_model(files, keras, found, unrecorded).model)
+        refuse_random_values(loaded.model, lambda: load_model(files, keras, found, unrecorded).model)
     return source_of(loaded, files.writer, keras, context, lambda: load_untouched(files, loaded, keras, context))
 
 
