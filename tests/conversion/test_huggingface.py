@@ -235,7 +235,7 @@ def test_a_sentence_transformers_routes_and_prompts_are_named(folder, tmp_path):
     router = modules.Router.for_query_document([modules.Dense(16, 6)], [modules.Dense(16, 6)])
     parts = [modules.Transformer(str(tmp_path / "body")), modules.Pooling(16), router]
     model = sentence_transformers.SentenceTransformer(modules=parts, device="cpu", prompts={"query": "find: "})
-    model.save(str(folder), create_model_card=False)
+    model.save(str(folder), create_model_card=False, safe_serialization=False)
     result = convert(folder).passed()
     (warning,) = result.report.warnings
     assert ("the routes query, document" in warning, "'find: ' for query" in result.said) == (True, True)
@@ -328,6 +328,12 @@ def test_a_model_that_masks_patches_at_random_is_not_passed(folder):
     tiny_model("ViTMAEModel", num_hidden_layers=1).save_pretrained(folder)
     validation = convert(folder).report.validation
     assert (validation.verdict, "each time it runs" in validation.reason) == ("not_run", True)
+
+
+def test_an_export_that_is_wrong_at_an_odd_number_of_frames_is_not_passed(folder):
+    frames = {"conv_stride": (10, 8), "conv_kernel": (10, 8), "conv_dim": (8, 8), "num_hidden_layers": 1}
+    tiny_model("SEWForCTC", **frames).save_pretrained(folder)
+    convert(folder).failed("validation_failed", "another number of frames")
 
 
 def test_two_towers_have_a_batch_each(folder):

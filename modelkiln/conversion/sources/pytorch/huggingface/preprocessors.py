@@ -1,6 +1,7 @@
 """Find which kinds of input a transformers model takes, and load the folder's tokenizer or processor for each."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -40,7 +41,8 @@ def modalities_of(model: Any, folder: Folder, context: Context, *, has_choices: 
     if "input_values" in arguments or "input_features" in arguments:
         extractor = _load(lambda: transformers.AutoFeatureExtractor, "feature extractor", _PROCESSORS, folder, context)
         own = [name for name in arguments if name != "attention_mask" or not modalities]
-        modalities.append(Sound(extractor or _plain_extractor(model), own))
+        strides = getattr(model.config, "conv_stride", None)
+        modalities.append(Sound(extractor or _plain_extractor(model), own, math.prod(strides) if strides else None))
     if not modalities:
         name = type(model).__name__
         message = f"{name} takes neither text, pictures nor sound, but {listed(arguments, limit=4)}."

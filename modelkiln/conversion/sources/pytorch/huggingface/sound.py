@@ -10,6 +10,8 @@ from modelkiln.contract.edits import Edit
 from modelkiln.conversion.core.original import PreparedFeed
 from modelkiln.conversion.core.tensors import Array, Tensors
 
+_SHORT = 0.4507  # Seconds.
+
 
 @dataclass(frozen=True)
 class RandomSpectra:
@@ -28,7 +30,9 @@ class Sound:
 
     name = "audio"
 
-    def __init__(self, extractor: Any, arguments: Collection[str]) -> None:
+    def __init__(self, extractor: Any, arguments: Collection[str], frame_samples: int | None = None) -> None:
+        """`frame_samples` is the number of samples from one of the model's frames to the next, if it frames them."""
+        self._frame_samples = frame_samples
         self._extractor, self._arguments, self._random = extractor, arguments, np.random.default_rng(0)
         self.usual_sizes: dict[str, int] = {}
         short, long = self.usual(), self._feed([0.9, 0.4])
@@ -49,10 +53,13 @@ class Sound:
         yield self._feed([0.5773, 0.41])
 
     def trials(self, is_free: bool) -> list[PreparedFeed]:
+        # A model that pools its frames, as SEW does, pads where their number leaves a remainder.
+        frame = (self._frame_samples or 0) * is_free / self._extractor.sampling_rate
         return [
             PreparedFeed("a second of sound", self._feed([1])),
-            PreparedFeed("sounds padded to one length", self._feed([0.4507, 0.25, 0.33])),
+            PreparedFeed("sounds padded to one length", self._feed([_SHORT, 0.25, 0.33])),
             *[PreparedFeed("a longer sound", self._feed([3.3011]))] * is_free,
+            *(PreparedFeed("another number of frames", self._feed([_SHORT + at * frame])) for at in (1, 2) if frame),
         ]
 
     def doubts(self) -> list[Edit]:

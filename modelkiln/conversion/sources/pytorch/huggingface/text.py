@@ -121,7 +121,9 @@ class Text:
         lengths = [min(length, self._limit) for length in lengths for _ in range(choices if self._has_choices else 1)]
         rows = [self._row(length, in_pairs, is_drawn) for length in lengths]
         pad = getattr(self._tokenizer, "pad_token_id", None)
-        fill = {"input_ids": (getattr(self._config, "pad_token_id", None) or 0) if pad is None else pad}
+        if pad is None or pad >= (self._setting("vocab_size") or np.inf):
+            pad = getattr(self._config, "pad_token_id", None)
+        fill = {"input_ids": pad or 0}
         width, feed = max(len(row["input_ids"]) for row in rows), {}
         for name in self._names:
             ends = [(0, width - len(row[name]))[:: 1 if side == "right" else -1] for row in rows]

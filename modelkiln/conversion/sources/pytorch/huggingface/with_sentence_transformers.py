@@ -23,6 +23,7 @@ _RESULTS = {
     "CrossEncoder": ("scores",),
 }
 _WITHOUT_FILES = ("Normalize",)
+_WEIGHTS = ("pytorch_model.bin", "model.safetensors")
 _NO_LIMIT = 2**31  # A tokenizer without a limit states a far larger one.
 _SETTINGS_SAY_SO = "The folder's settings say so."
 
@@ -109,7 +110,9 @@ def _examine_modules(folder: Folder, context: Context) -> None:
         if name == "Dense":
             part.choose_weights(context)
         elif part.path != parts[0].path and part.path != folder.path:
-            part.mark_as_read(*(file for own, file in part.files.items() if own.endswith("model.safetensors")))
+            # The library reads one file for each module, and prefers the safetensors, which come last here.
+            read = {file.folder: file for name in _WEIGHTS for own, file in part.files.items() if own.endswith(name)}
+            part.mark_as_read(*read.values())
 
 
 def _decisions(model: Any, body: Folder) -> Iterator[Edit]:
