@@ -25,8 +25,10 @@ TWO_LAYERS = (
 STATIC, DYNAMIC = {"precision": "int8", "target": "cpu"}, {"precision": "int8", "quantization": "dynamic"}
 
 
-def results_of(path, feed, optimised=None):
+def results_of(path, feed, optimised=None, *, is_for_tensorrt=False):
     settings = onnxruntime.SessionOptions()
+    if is_for_tensorrt:  # Its weights have eight bits, whose products saturate on an x86 processor without VNNI.
+        settings.add_session_config_entry("session.x64quantprecision", "1")
     if optimised:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         settings.optimized_model_filepath = str(optimised)
@@ -34,8 +36,9 @@ def results_of(path, feed, optimised=None):
 
 
 def error_of(result, original, feed):
-    exact = results_of(original, feed)
-    return np.sqrt(np.mean((results_of(result.output / "model.int8.onnx", feed) - exact) ** 2)) / exact.std()
+    exact, is_for_tensorrt = results_of(original, feed), result.report.reduction.target == "tensorrt"
+    reduced = results_of(result.output / "model.int8.onnx", feed, is_for_tensorrt=is_for_tensorrt)
+    return np.sqrt(np.mean((reduced - exact) ** 2)) / exact.std()
 
 
 def residual(folder):
