@@ -21,6 +21,7 @@ from modelkiln.conversion.sources.interface import Context
 
 CONFIG = "config.json"
 _SINGLE = {Kind.SAFETENSORS: "model.safetensors", Kind.TORCH_PICKLE: "pytorch_model.bin"}
+WEIGHTS_FILES = tuple(_SINGLE.values())  # In the order in which the libraries prefer them.
 _INDEX = ".index.json"
 _SHARD = re.compile(r".*-\d+-of-\d+\.\w+")
 _OF_A_TRAINER = re.compile(r"(training_args\.bin|optimizer\.(pt|bin)|scheduler\.pt|scaler\.pt|rng_state(_\d+)?\.pth)")
@@ -95,7 +96,7 @@ class Folder:
         return {_SINGLE[file.kind]: file} if file.kind in _SINGLE else self._with_shards(file)
 
     def _usual(self, beside: dict[str, File]) -> dict[str, File]:
-        for name in _SINGLE.values():
+        for name in WEIGHTS_FILES:
             if file := beside.get(name):
                 return {_SINGLE[_whole(file).kind]: file}
             if index := beside.get(name + _INDEX):

@@ -8,7 +8,7 @@ from modelkiln.contract.report import Dimension, TensorSpec
 from modelkiln.conversion.core.original import PreparedFeed
 from modelkiln.conversion.core.signature import Signature
 from modelkiln.conversion.core.tensors import BATCH, Tensors, tiled
-from modelkiln.conversion.sources.pytorch.huggingface.first_runs import FirstRuns
+from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
 from modelkiln.conversion.sources.pytorch.huggingface.modality import Modality
 
 _EXAMPLE_ROWS = (2, 3)  # An exporter takes a size of 1 for broadcasting.
@@ -36,7 +36,7 @@ def first_feed(modalities: Sequence[Modality]) -> Tensors:
     return _joined([modality.usual() for modality in modalities], [1] * len(modalities))
 
 
-def find_inputs(model: FirstRuns, modalities: Sequence[Modality]) -> Inputs:
+def find_inputs(model: EagerModel, modalities: Sequence[Modality]) -> Inputs:
     sizes: list[_Sizes] = []
     for at, modality in enumerate(modalities):
         others = [*(each.feeds[0] for each in sizes), *(each.usual() for each in modalities[at:])]
@@ -72,7 +72,7 @@ def find_inputs(model: FirstRuns, modalities: Sequence[Modality]) -> Inputs:
     return Inputs(Signature(specs, [], usual_sizes=usual_sizes), examples, _trials(modalities, sizes, are_apart))
 
 
-def _free_sizes(model: FirstRuns, modality: Modality, others: list[Tensors], at: int) -> _Sizes:
+def _free_sizes(model: EagerModel, modality: Modality, others: list[Tensors], at: int) -> _Sizes:
     def is_taken(feed: Tensors) -> bool:
         return model.takes(_joined([*others[:at], feed, *others[at + 1 :]], [1] * len(others)))
 

@@ -35,7 +35,7 @@ def load(found: FoundModel, context: Context) -> Source:
         UploadedCode(found, context).named_module()
     loaded = _load(lay_out(found, context), context)
     companions, model, findings = loaded.folder.companions(), loaded.model, context.findings
-    runs = FirstRuns(model)
+    runs = FirstRuns(model.module, model.call)
     try:
         runs.run(first_feed(loaded.modalities))
     except RunError as error:

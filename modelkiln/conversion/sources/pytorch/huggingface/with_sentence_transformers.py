@@ -10,7 +10,7 @@ from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
 from modelkiln.conversion.sources.pytorch.huggingface import with_transformers
-from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, Folder
+from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, WEIGHTS_FILES, Folder
 from modelkiln.conversion.sources.pytorch.huggingface.loaded import Loaded, library, loading, needs_code
 from modelkiln.conversion.sources.pytorch.huggingface.preprocessors import arguments_of
 from modelkiln.conversion.sources.pytorch.huggingface.text import Text
@@ -23,7 +23,6 @@ _RESULTS = {
     "CrossEncoder": ("scores",),
 }
 _WITHOUT_FILES = ("Normalize",)
-_WEIGHTS = ("pytorch_model.bin", "model.safetensors")
 _NO_LIMIT = 2**31  # A tokenizer without a limit states a far larger one.
 _SETTINGS_SAY_SO = "The folder's settings say so."
 
@@ -110,8 +109,10 @@ def _examine_modules(folder: Folder, context: Context) -> None:
         if name == "Dense":
             part.choose_weights(context)
         elif part.path != parts[0].path and part.path != folder.path:
-            # The library reads one file for each module, and prefers the safetensors, which come last here.
-            read = {file.folder: file for name in _WEIGHTS for own, file in part.files.items() if own.endswith(name)}
+            names_by_rank = WEIGHTS_FILES[::-1]  # The library reads one file for each module, so the best comes last.
+            read = {
+                file.folder: file for name in names_by_rank for own, file in part.files.items() if own.endswith(name)
+            }
             part.mark_as_read(*read.values())
 
 

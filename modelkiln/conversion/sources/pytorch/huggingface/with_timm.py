@@ -10,7 +10,7 @@ from modelkiln.contract.errors import ModelkilnError, listed
 from modelkiln.conversion.sources.interface import Context
 from modelkiln.conversion.sources.pytorch.eager.model import EagerModel
 from modelkiln.conversion.sources.pytorch.huggingface import heads
-from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, Folder
+from modelkiln.conversion.sources.pytorch.huggingface.folder import CONFIG, WEIGHTS_FILES, Folder
 from modelkiln.conversion.sources.pytorch.huggingface.loaded import Loaded, library, loading
 from modelkiln.conversion.sources.pytorch.huggingface.pictures import Pictures
 
@@ -61,7 +61,7 @@ def load(folder: Folder, context: Context) -> Loaded:
 
 def _refuse_adapted_weights(timm: Any, model: Any, folder: Folder, config: Mapping[str, Any]) -> None:
     """timm refuses weights that are missing, but fits others to the model: it resamples them, or draws a new head."""
-    path = next(path for name in ("model.safetensors", "pytorch_model.bin") if (path := folder.path / name).exists())
+    path = next(path for name in WEIGHTS_FILES if (path := folder.path / name).exists())
     saved, own = timm.models.load_state_dict(str(path)), model.state_dict()
     misfits = [
         f"{name} is {list(saved[name].shape)} and not {list(tensor.shape)}"

@@ -53,14 +53,14 @@ class ModuleMaker:
         else:
             self._build = self._build or (self._named() if self._code.builder else self._fitting_class(findings))
             module = _built(self._build)
-            loading = checkpoint.load_weights(module, self._content, self._file)
-            edits = [*self._about_arguments(self._build, module), *loading]
+            prefix, loading = checkpoint.load_weights(module, self._content, self._file)
+            edits = [*self._about_arguments(self._build, module, prefix), *loading]
         findings.record(*edits, *_prepare(module := _unwrapped(module)))
         return module
 
-    def _about_arguments(self, build: _Build, module: torch.nn.Module) -> Iterator[Edit]:
+    def _about_arguments(self, build: _Build, module: torch.nn.Module, prefix: str) -> Iterator[Edit]:
         if build.builder:
-            yield from about_saved_arguments(build.saved, checkpoint.prefix_of(self._content, module))
+            yield from about_saved_arguments(build.saved, prefix)
             yield from about_other_settings(build.builder, type(module), self._content, [*build.given, *build.saved])
 
     def _named(self) -> _Build:
@@ -87,8 +87,8 @@ class ModuleMaker:
             except TypeError:
                 needing.append(name)
                 continue
-            if checkpoint.fits(content, module := each(**saved)):
-                left_over[name] = checkpoint.weights_beside(content, module)
+            if (beside := checkpoint.weights_beside(content, each(**saved))) is not None:
+                left_over[name] = beside
         fitting = [name for name, names in left_over.items() if not names]
         if len(fitting) != 1:
             known = f"{len(fitting)} of the upload's classes fit them: {listed(fitting or classes) or 'it has none'}"

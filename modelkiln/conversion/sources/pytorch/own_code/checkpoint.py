@@ -58,36 +58,33 @@ def whole_module(content: Any, file: File) -> tuple[torch.nn.Module, list[Edit]]
     return module, list(_about_rivals(file, place, sets | _by_place(_fitting(content, module))))
 
 
-def fits(content: Any, module: torch.nn.Module) -> bool:
-    """Whether the file has weights for all of a module, and none besides under the same prefix."""
-    own = module.state_dict().keys()
-    return any(state.weights.keys() <= own for state in _fitting(content, module))
+def weights_beside(content: Any, module: torch.nn.Module) -> list[str] | None:
+    """The tensors outside the prefix of a module's weights. None unless those are all there, with no more under it."""
+    states, own = _fitting(content, module), module.state_dict().keys()
+    return _beside(states) if any(state.weights.keys() <= own for state in states) else None
 
 
-def prefix_of(content: Any, module: torch.nn.Module) -> str:
-    """What the names of a module's weights begin with in the file."""
-    return _fitting(content, module)[0].prefix
-
-
-def weights_beside(content: Any, module: torch.nn.Module) -> list[str]:
-    """The tensors that share a state_dict with a module's, and are not another set of weights for it."""
-    states = _fitting(content, module)
+def _beside(states: list[SavedState]) -> list[str]:
+    """The tensors that share a state_dict with the first of these, and belong to none of the others."""
     prefixes = tuple(state.prefix for state in states if state.place == states[0].place)
     return [name for name in tensors_in(states[0].whole) if not name.startswith(prefixes)]
 
 
-def load_weights(module: torch.nn.Module, content: Any, file: File) -> list[Edit]:
-    """Fill a module from the first set of weights that fits it. Nothing keeps the value that it was built with."""
+def load_weights(module: torch.nn.Module, content: Any, file: File) -> tuple[str, list[Edit]]:
+    """Fill a module from the first set of weights that fits it, and return the prefix of their names in the file.
+
+    Nothing keeps the value that it was built with.
+    """
     name, states = type(module).__name__, _fitting(content, module)
     if not states:
         raise _misfit(module, content, file)
-    place, left_over = str(states[0]), [*states[0].load_into(module), *weights_beside(content, module)]
+    place, left_over = str(states[0]), [*states[0].load_into(module), *_beside(states)]
     evidence = "It has each of the module's parameters and buffers, with their shapes."
     edits = [Edit.inferred("weights_choice", f"Took the weights from {file.name}, at {place}.", evidence, [file.name])]
     if left_over:
         summary = f"{name} has no place for {listed(left_over)} in {file.name}. Check that `code` builds that model."
         edits.append(Edit.assumed("unused_weights", summary, "They are left out.", left_over))
-    return [*edits, *_about_rivals(file, place, _by_place(states))]
+    return states[0].prefix, [*edits, *_about_rivals(file, place, _by_place(states))]
 
 
 def _about_rivals(file: File, taken: str, sets: Mapping[str, Weights]) -> Iterator[Edit]:
